@@ -1,0 +1,1 @@
+"""The sweep over rows, and the planning that makes it meet a tolerance."""

@@ -1,0 +1,1 @@
+"""The optimal filter on a grid."""

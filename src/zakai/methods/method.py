@@ -1,0 +1,75 @@
+"""What the sweep asks of a representation of the law: move it, then weight it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from jax import Array
+
+from zakai.laws import Law
+from zakai.model.system import System
+from zakai.model.table import Rows
+
+
+def static(**options: Any) -> Any:
+    """Mark a field as part of the compiled program rather than as its input."""
+    return field(metadata={"static": True}, **options)
+
+
+class Report(NamedTuple):
+    """What one step found. Trouble is data: an impossible row has loglik -inf, an undefined one NaN."""
+
+    loglik: Any  # the log of the row's predictive density
+    mean: Any  # (states,)
+    sd: Any  # (states,)
+    doubt: Any  # error of this row's loglik that comparing resolutions cannot reveal, such as rounding or lost mass
+    extra: Any = ()  # whatever else the method's planner reads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """Subclasses are frozen dataclasses under `jax.tree_util.register_dataclass`.
+
+    All but `law` and `quantiles` is traced: pure, with fixed shapes. A step with no gap and no observation that is
+    not `real` must leave the law as it was.
+    """
+
+    system: System = static()
+    params: Mapping[str, Array] | None = None
+
+    def prepare(self, params: Mapping[str, Array]) -> Self:
+        """Bind the parameters, and do the work that all rows share."""
+        return replace(self, params=params)
+
+    def terms(self, row: Rows) -> Any:
+        """The work of one step that does not depend on the law. It is vectorised over steps, outside the loop."""
+        return row
+
+    def init(self, row: Rows) -> Any:
+        """The prior, which holds at `row.t - row.gap`."""
+        raise NotImplementedError
+
+    def predict(self, state: Any, terms: Any) -> Any:
+        """Carry the law across the gap."""
+        raise NotImplementedError
+
+    def update(self, state: Any, terms: Any) -> tuple[Any, Any]:
+        """Bayes' rule. Returns the new state and a note, from which `report` and `law` work."""
+        raise NotImplementedError
+
+    def after_row(self, state: Any, terms: Any) -> Any:
+        """Apply the model's `after_row` on a real row. Called only if the model has one."""
+        raise NotImplementedError
+
+    def report(self, note: Any, terms: Any) -> Report:
+        """Summarise one step. It is vectorised over steps, outside the loop."""
+        raise NotImplementedError
+
+    def law(self, note: Any) -> Law:
+        """The whole law at one step, on the host. It has `marginal(state)`."""
+        raise NotImplementedError
+
+    def quantiles(self, notes: Any, levels: np.ndarray) -> np.ndarray:
+        """Steps × states × levels, on the host, from the stacked notes of several steps."""
+        raise NotImplementedError

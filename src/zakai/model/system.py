@@ -1,0 +1,61 @@
+"""A model's equations in the one form that methods use. Everything here can be traced."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from zakai.laws import Law
+
+Values = Mapping[str, Any]
+"""Parameters and inputs, by name."""
+
+Field = Callable[[Array, Array, Values], Array]
+Blocks = Callable[[Array, Array, Values], tuple[Law, ...]]
+
+
+class Observation(NamedTuple):
+    """The law of one column, or the joint law of several."""
+
+    columns: tuple[str, ...]
+    law: Callable[[Array, Array, Values], Law]
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    """Itô: dx = drift dt + diffusion dW. Every function takes (x, t, values), with x of shape (states,).
+
+    It holds no parameter values and hashes by identity, so programs compiled for it serve every value.
+    """
+
+    states: tuple[str, ...]
+    inputs: tuple[str, ...]
+    drift: Field  # (states,)
+    diffusion: Field  # (states, noises)
+    prior: Blocks  # laws that cover the states in order; each may read the states before its own
+    next: Blocks | None  # a Markov chain, in place of drift and diffusion: independent blocks given x
+    after_row: Field | None  # (states,)
+    observations: tuple[Observation, ...]
+    limits: Callable[[Values], tuple[Array, Array, Array]]  # min, max, period (inf if none), each (states,)
+
+    @property
+    def dim(self) -> int:
+        return len(self.states)
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(column for observation in self.observations for column in observation.columns)
+
+    def values(self, params: Values, inputs: Array) -> Values:
+        return {**params, **{name: inputs[i] for i, name in enumerate(self.inputs)}}
+
+    def log_likelihood(self, x: Array, t: Array, values: Values, y: Array) -> Array:
+        """log p(y | x), leaving out missing cells. NaN where a formula or a law is undefined at x."""
+        total, start = jnp.zeros(()), 0
+        for columns, law in self.observations:
+            total += law(x, t, values).log_likelihood(y[start : start + len(columns)])
+            start += len(columns)
+        return total

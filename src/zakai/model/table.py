@@ -1,0 +1,45 @@
+"""The data, checked and ordered: `Table` on the host, `Rows` in traced code."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Rows(NamedTuple):
+    """Steps of a sweep, along the first axis of every field (or one step, without that axis).
+
+    A step moves the law from `t - gap` to `t`, then weights it by `y`. Planners insert steps between the rows of the
+    data, and the sweep pads with steps of no length: neither kind is `real`, and their `y` is missing.
+    """
+
+    t: Any  # the time, as formulas see it
+    gap: Any  # time since the step before; on a first step, since the prior
+    first: Any  # a series starts here, from the prior
+    opening: Any  # part of the lead-in from the prior to a series' first row, or that row
+    real: Any  # a row of the data
+    y: Any  # (columns,) in the order of `System.columns`; NaN is missing
+    inputs: Any  # (inputs,) as they hold at t, for the observations and `after_row`
+    held: Any  # (inputs,) as they hold during the gap: the previous row's, or a first row's own
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows grouped by series, in order of first appearance, and in time order within each."""
+
+    source: str  # the file's name, or a word such as "data"
+    rows: Rows
+    time_name: str
+    times: np.ndarray  # as the user gave them: numbers or datetime64
+    numbers: np.ndarray  # each row's place among the source's data rows, from 1
+    lines: np.ndarray | None = None  # each row's line in the file, where it has lines
+    series_name: str | None = None
+    series: np.ndarray | None = None  # each row's label
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def where(self, index: int) -> str:
+        """Name a row for a message."""
+        line = "" if self.lines is None else f" (line {self.lines[index]})"
+        return f"{self.source}, row {self.numbers[index]}{line}"

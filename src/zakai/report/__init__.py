@@ -1,0 +1,1 @@
+"""Plots and summaries for people to read."""
