@@ -1,0 +1,5 @@
+"""`python -m zakai`."""
+
+from zakai.cli import main
+
+main()

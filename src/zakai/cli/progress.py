@@ -1,0 +1,52 @@
+"""A progress bar on standard error, for a terminal and a long run only."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+PATIENCE = 1.5
+"""Seconds of work before the bar appears."""
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """Follow the sweeps made inside the block. A run may pass over the data several times, so passes are counted."""
+    from zakai.engine.sweep import progress
+
+    began, passes, bar = time.monotonic(), 1, None
+
+    def tell(done: int, total: int) -> None:
+        nonlocal passes, bar
+        if bar is None and time.monotonic() - began >= PATIENCE:
+            bar = stack.enter_context(_bar())
+        if bar is not None:
+            bar.update(bar.task_ids[0], description=f"pass {passes}", completed=done % total, total=total)
+        passes += done == total
+
+    with ExitStack() as stack:
+        if sys.stderr is not None and sys.stderr.isatty():
+            stack.callback(progress.reset, progress.set(tell))
+        yield
+
+
+def _bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TimeElapsedColumn
+
+    bar = Progress(
+        SpinnerColumn(),
+        "{task.description}",
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.add_task("")
+    return bar

@@ -1,0 +1,152 @@
+"""What a run over the data found, and the forms that it can take."""
+
+import math
+import operator
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from zakai.errors import InputError
+from zakai.io.export import Export
+from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, replacing
+from zakai.laws import Law
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.report.summary import summarise
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+    from matplotlib.figure import Figure
+
+LEVELS = {"q05": 0.05, "q50": 0.5, "q95": 0.95}
+
+
+class Laws(Protocol):
+    """The whole law at each row, computed on demand."""
+
+    def __getitem__(self, row: int, /) -> Law:
+        """Cheap when rows are asked for in increasing order."""
+
+    def quantiles(self, levels: np.ndarray, /) -> np.ndarray:
+        """Rows × states × levels, at the cost of a pass over the data."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Result:
+    """The law of the state at each row of the data, and the log-likelihood.
+
+    Rows are in time order within each series. A moment that does not exist is NaN or infinite.
+    """
+
+    model: Model
+    table: Table
+    method: str
+    kind: str  # which rows each law is conditioned on: "filtered" is those up to its own
+    loglik: float
+    loglik_error: float | None
+    moment_error: float  # of the worst mean or sd, in its row's sd
+    row_loglik: np.ndarray  # (rows,) the log of each row's predictive density
+    mean: np.ndarray  # (rows, states)
+    sd: np.ndarray  # (rows, states)
+    laws: Laws
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        """The names along the last axis of `mean` and `sd`."""
+        return self.model.system.states
+
+    @property
+    def times(self) -> np.ndarray:
+        """Each row's time as the data gave it: a number or a datetime64."""
+        return self.table.times
+
+    def law(self, row: int) -> Law:
+        """The whole law at a row, counted from 0, or from the end if negative."""
+        count = len(self.table)
+        if not -count <= operator.index(row) < count:
+            raise IndexError(f"there is no row {row}: the result has {count} rows, counted from 0")
+        return self.laws[int(row) % count]
+
+    def quantiles(self, levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
+        """Each state's quantiles at every row: rows × states × levels, or rows × states for one number."""
+        asked = np.asarray(levels, float)
+        if not asked.size or not ((asked > 0) & (asked < 1)).all():
+            raise InputError(f"levels must lie strictly between 0 and 1, not {levels}.")
+        return np.asarray(self.laws.quantiles(asked.ravel())).reshape(self.mean.shape + asked.shape)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints. What is undefined is None."""
+        return {
+            "kind": self.kind,
+            "method": self.method,
+            "rows": len(self.table),
+            "series": int(self.table.rows.first.sum()),
+            "loglik": _defined(self.loglik),
+            "loglik_error": _defined(self.loglik_error),
+            "moment_error": _defined(self.moment_error),
+            "parameters": {name: _defined(value) for name, value in self.model.values.items()},
+            "last": {
+                state: {"mean": _defined(mean), "sd": _defined(sd)}
+                for state, mean, sd in zip(self.states, self.mean[-1], self.sd[-1], strict=True)
+            },
+        }
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each row of the data: time, series, each state's mean, sd and quantiles, and loglik."""
+        return self._export.frame()
+
+    def to_xarray(self) -> "xr.Dataset":
+        """The columns of `to_frame`, with the time and the series as coordinates."""
+        return self._export.dataset().copy(deep=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
+        check_output(Path(path), TABLE_SUFFIXES, self._inputs)
+        self._export.save(Path(path))
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw each state's density over time with its bands and the data, and save the figure if given a path."""
+        from zakai.report.plot import draw
+
+        if path is not None:
+            check_output(Path(path), PLOT_SUFFIXES, self._inputs)
+        figure = draw(self)
+        if path is not None:
+            with replacing(Path(path)) as draft:
+                figure.savefig(draft, format=Path(path).suffix[1:].lower())
+        return figure
+
+    def __repr__(self) -> str:
+        return summarise(self)
+
+    @property
+    def _inputs(self) -> list[Path]:
+        return [Path(self.table.source)]
+
+    @cached_property
+    def _export(self) -> Export:
+        table, quantiles = self.table, self.quantiles(list(LEVELS.values()))
+        keys = {table.time_name: table.times}
+        if table.series_name is not None and table.series is not None:
+            keys[table.series_name] = table.series
+        values = {}
+        for j, state in enumerate(self.states):
+            found = {"mean": self.mean[:, j], "sd": self.sd[:, j], **dict(zip(LEVELS, quantiles[:, j].T, strict=True))}
+            values |= {f"{state}_{name}": np.where(np.isfinite(a), a, np.nan) for name, a in found.items()}
+        facts = self.to_dict() | {
+            "model": self.model.source,
+            "data": table.source,
+            "zakai_version": version("zakai"),
+        }
+        return Export(keys, values | {"loglik": self.row_loglik}, facts)
+
+
+def _defined(value: Any) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None

@@ -1,0 +1,99 @@
+"""A table of results as CSV, Parquet, netCDF, a pandas frame or an xarray dataset."""
+
+import csv
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zakai.io.outputs import replacing
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Export:
+    """Columns of one length, with facts about the run that JSON can hold. NaN is undefined."""
+
+    keys: dict[str, np.ndarray]  # the time and, if there is one, the series
+    values: dict[str, np.ndarray]
+    facts: dict[str, Any]
+
+    @property
+    def columns(self) -> dict[str, np.ndarray]:
+        return {self._free(name): column for name, column in self.keys.items()} | self.values
+
+    def _free(self, name: str) -> str:
+        """A time column may be called `loglik` too."""
+        return f"{name}_" if name in self.values else name
+
+    def frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        frame = pd.DataFrame(self.columns)
+        frame.attrs = {"format_version": FORMAT_VERSION, **self.facts}
+        return frame
+
+    def dataset(self) -> "xr.Dataset":
+        """Along the time if there is one series, else along `row`."""
+        import xarray as xr
+
+        keys = {self._free(name): column for name, column in self.keys.items()}
+        dim = next(iter(keys)) if len(keys) == 1 else "row_" if "row" in keys else "row"
+        attrs = {
+            name: json.dumps(fact) if isinstance(fact, dict) else fact
+            for name, fact in self.facts.items()
+            if fact is not None
+        }
+        return xr.Dataset(
+            {name: (dim, column) for name, column in self.values.items()},
+            {name: (dim, column) for name, column in keys.items()},
+            {"format_version": FORMAT_VERSION, **attrs},
+        )
+
+    def save(self, path: Path) -> None:
+        write = {".csv": self._write_csv, ".parquet": self._write_parquet, ".nc": self._write_netcdf}
+        with replacing(path) as draft:
+            write[path.suffix.lower()](draft)
+
+    def _write_csv(self, path: Path) -> None:
+        columns = [dates_as_text(column) if column.dtype.kind == "M" else column for column in self.columns.values()]
+        with path.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(map(_inert, self.columns))
+            for start in range(0, len(columns[0]), 4096):
+                writer.writerows(zip(*(_cells(column[start : start + 4096]) for column in columns), strict=True))
+
+    def _write_parquet(self, path: Path) -> None:
+        self.frame().to_parquet(path, index=False)
+
+    def _write_netcdf(self, path: Path) -> None:
+        dataset = self.dataset()
+        slashed = {name: str(name).replace("/", "_") for name in dataset.variables if "/" in str(name)}
+        dataset.rename(slashed).to_netcdf(path, engine="h5netcdf")
+
+
+def dates_as_text(dates: np.ndarray) -> np.ndarray:
+    """ISO 8601, no finer than the dates need."""
+    units: Any = ("D", "s", "ms", "us", "ns")
+    unit = next(unit for unit in units if (dates.astype(f"datetime64[{unit}]") == dates).all())
+    return np.datetime_as_string(dates, unit).astype(np.dtypes.StringDType())
+
+
+def _cells(column: np.ndarray) -> list[Any]:
+    if column.dtype == object:
+        return [_inert(str(label)) for label in column]
+    return (np.where(np.isnan(column), None, column) if column.dtype.kind == "f" else column).tolist()  # type: ignore[call-overload]
+
+
+def _inert(name: str) -> str:
+    """Keep a spreadsheet from running a name as a formula."""
+    formula = name.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]+", name)
+    return f"'{name}" if formula else name

@@ -1,0 +1,98 @@
+"""Cells as numbers, correctly rounded, whichever way their decimals and thousands are marked."""
+
+import re
+
+import numpy as np
+
+from zakai.io.sheet import TEXT, BadCell, quoted, refuse
+
+MISSING = ("", "NA", "NaN", "N/A", "#N/A", "null", ".")
+
+_WORDS = {word.casefold(): "nan" for word in MISSING} | {"true": "1", "false": "0"}
+_SPACES = "' \u00a0\u2009\u202f\u2019"
+_GROUPED = {
+    decimal: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+(?:[{decimal}]\d*)?")
+    for decimal, group in (".,", ",.")
+}
+"""For each decimal mark, a number with its thousands grouped."""
+
+
+def read_numbers(cells: np.ndarray, semicolons: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Floats, NaN where missing; and the cells again, with any text respelt as Python spells numbers."""
+    if cells.dtype.kind in "Mm":
+        raise BadCell(0, f"{quoted(cells[0])} is a date or a duration, not a number.")
+    plain = cells
+    if cells.dtype == TEXT:
+        decimal = _decimal_mark(cells, semicolons)
+        values = _floats(cells) if decimal == "." else None
+        if values is None:
+            plain = np.fromiter((_respell(cell, decimal) for cell in cells), TEXT, len(cells))
+            values = _floats(plain)
+        if values is None:
+            index = next(i for i, cell in enumerate(plain) if not is_number(cell))
+            raise BadCell(index, _not_a_number(cells[index], decimal))
+    else:
+        values = cells.astype(float)
+    refuse(np.isinf(values), cells, "{} is not a finite number.")
+    return values, plain
+
+
+def is_number(cell: str) -> bool:
+    """Whether the text is a number or a missing value, under either decimal mark."""
+    return _floats(np.array([cell], TEXT)) is not None
+
+
+def looks_numeric(cell: str) -> bool:
+    return any(is_number(_respell(cell, decimal)) for decimal in ".,")
+
+
+def _floats(cells: np.ndarray) -> np.ndarray | None:
+    try:
+        with np.errstate(over="ignore"):
+            values = cells.astype(float)
+    except ValueError:
+        return None
+    return None if (np.strings.find(cells, "_") >= 0).any() else values  # Python would read 1_2 as 12
+
+
+def _respell(cell: str, decimal: str) -> str:
+    cell = cell.strip().replace("\u2212", "-")
+    if len(cell) <= 5 and (word := _WORDS.get(cell.casefold())):
+        return word
+    if _GROUPED[decimal].fullmatch(cell):
+        return re.sub(rf"[^\d{decimal}+-]", "", cell).replace(",", ".")
+    return cell if decimal == "." else "?" if "." in cell else cell.replace(",", ".")
+
+
+def _decimal_mark(cells: np.ndarray, semicolons: bool) -> str:
+    """The mark that a column uses. Only cells such as 1,234 and 1.234 leave it open."""
+    commas = np.strings.find(cells, ",") >= 0
+    if not semicolons and not commas.any():
+        return "."
+    marked = np.flatnonzero(commas | (np.strings.find(cells, ".") >= 0) & (cells != "."))
+    for index in marked:
+        cell = cells[index].strip().replace("\u2212", "-")
+        mark, other = ",." if cell.rfind(",") > cell.rfind(".") else ".,"
+        if not _GROUPED[other].fullmatch(cell):
+            return mark
+        if cell.count(mark) > 1:
+            return other
+    if not marked.size or semicolons and commas.any():
+        return ","
+    mark, other = ",." if commas.any() else ".,"
+    # A program that writes 963 with no decimals would not write 1.120 with a final zero.
+    if np.strings.isdigit(cells).any() and np.strings.endswith(cells[marked], "0").any():
+        return other
+    raise BadCell(
+        marked[0],
+        f"in {quoted(cells[marked[0]])} the {mark!r} could mark decimals or thousands. "
+        "Save the table with commas between fields, decimal points and no thousands separators.",
+    )
+
+
+def _not_a_number(cell: str, decimal: str) -> str:
+    if looks_numeric(cell):
+        return f"{quoted(cell)} does not use this column's decimal mark, {decimal!r}."
+    if cell.startswith(("<", ">")):
+        return f"{quoted(cell)} is not a number. Write the limit itself, and give the column a Censored law."
+    return f"{quoted(cell)} is not a number. A missing value is empty or one of: {' '.join(MISSING[1:])}"

@@ -1,0 +1,171 @@
+"""The time column, kept exact so that gaps do not depend on where the clock's zero lies."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Context
+from typing import Any
+
+import numpy as np
+
+from zakai.errors import DataError
+from zakai.io.dates import read_dates
+from zakai.io.numbers import MISSING, looks_numeric, read_numbers
+from zakai.io.sheet import TEXT, BadCell, Sheet, as_text, quoted, refuse
+from zakai.model.model import Layout
+
+SECONDS = {
+    "second": 1,
+    "minute": 60,
+    "hour": 3600,
+    "day": 86_400,
+    "week": 604_800,
+    "month": 2_629_800,
+    "year": 31_557_600,
+}
+_EMPTY = "the time is missing. Give the row a time, or delete it."
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The time of each row and then, if there is one, of the start."""
+
+    shown: np.ndarray  # numbers or datetime64
+    between: Callable[[np.ndarray, np.ndarray], np.ndarray]  # later minus earlier, by index, rounded once
+
+
+def read_clock(sheet: Sheet, layout: Layout) -> Clock:
+    """Read the time column as numbers, dates or durations."""
+    with sheet.reading(layout.time) as cells:
+        if cells.dtype == TEXT:
+            cells = np.strings.strip(cells)
+            short = np.flatnonzero(np.strings.str_len(cells) <= 4)
+            if (empty := short[np.isin(cells[short], np.array(MISSING, TEXT))]).size:
+                raise BadCell(empty[0], _EMPTY)
+        else:
+            refuse(np.isnan(cells), cells, _EMPTY)
+        if cells.dtype.kind == "m":
+            return _numeric(cells / np.timedelta64(_unit(layout, sheet, "durations"), "s"), sheet, layout)
+        if cells.dtype.kind == "M":
+            return _dated(cells, layout.time in sheet.zoned, sheet, layout)
+        if layout.dates or not looks_numeric(str(cells[0])) or layout.unit and _compact_dates(cells):
+            cells = np.array([as_text(cell) for cell in cells.tolist()], TEXT) if cells.dtype != TEXT else cells
+            return _dated(*read_dates(cells, layout.dates), sheet, layout)
+        return _numeric(cells, sheet, layout)
+
+
+def _compact_dates(cells: np.ndarray) -> bool:
+    """Whether every cell looks like 20240131."""
+    return all(re.fullmatch(r"(1[6-9]|2[01])\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", str(cell)) for cell in cells)
+
+
+def _unit(layout: Layout, sheet: Sheet, kind: str) -> int:
+    if layout.unit is None:
+        raise DataError(
+            f"{sheet.source}: the times in column {quoted(layout.time or sheet.first)} are {kind}, "
+            f"so the model must give its unit of time. Set [data] unit to one of: {', '.join(SECONDS)}."
+        )
+    return SECONDS[layout.unit]
+
+
+def _dated(dates: np.ndarray, zoned: bool, sheet: Sheet, layout: Layout) -> Clock:
+    seconds = _unit(layout, sheet, "dates")
+    if layout.start is not None:
+        dates = np.append(dates, _start_date(layout, sheet, zoned))
+    if np.datetime_data(dates.dtype)[0] != "ns" or not (dates.astype(np.int64) % 1000).any():
+        dates = dates.astype("datetime64[us]")
+    ticks = dates.astype(np.int64)
+    per_unit = float(seconds * (10**6 if dates.dtype == "datetime64[us]" else 10**9))
+    return Clock(dates, lambda later, earlier: _subtract(ticks[later], ticks[earlier]) / per_unit)
+
+
+def _start_date(layout: Layout, sheet: Sheet, zoned: bool) -> np.ndarray:
+    start, cells = layout.start, sheet.columns[layout.time]
+    text = np.array([as_text(start)], TEXT)
+    form = layout.dates if isinstance(start, str | int | float) else None
+    if form is None and cells.dtype == TEXT and not re.match(r"\d{4}", text[0]):
+        text = np.append(cells, text)  # the column may settle whether the day or the month comes first
+    try:
+        dates, start_zoned = read_dates(text, form)
+    except BadCell:
+        raise _bad_start(layout, sheet, "dates") from None
+    if start_zoned != zoned:
+        raise _bad_start(layout, sheet, f"dates with{'' if zoned else 'out'} a time zone")
+    return dates[-1:]
+
+
+def _bad_start(layout: Layout, sheet: Sheet, kind: str) -> DataError:
+    return DataError(
+        f"{sheet.source}: [data] start is {quoted(layout.start)}, but the times are {kind}. Write it like them."
+    )
+
+
+def _numeric(cells: np.ndarray, sheet: Sheet, layout: Layout) -> Clock:
+    try:
+        values, plain = read_numbers(cells, sheet.semicolons)
+    except BadCell as bad:
+        if cells.dtype != TEXT or looks_numeric(cells[bad.index]):
+            raise
+        raise BadCell(bad.index, f"{quoted(cells[bad.index])} is not a number, but the times above it are.") from None
+    refuse(np.isnan(values), cells, _EMPTY)
+    _refuse_serial_dates(values, sheet, layout)
+    if layout.start is not None:
+        try:
+            start, spelt = read_numbers(np.array([as_text(layout.start)], TEXT), semicolons=False)
+        except BadCell:
+            raise _bad_start(layout, sheet, "numbers") from None
+        if np.isnan(start[0]):
+            raise _bad_start(layout, sheet, "numbers")
+        values = np.append(values, start)
+        plain = values if plain.dtype.kind == "f" else np.append(plain.astype(TEXT), spelt)
+    return _exact(values, plain)
+
+
+def _refuse_serial_dates(values: np.ndarray, sheet: Sheet, layout: Layout) -> None:
+    """A model with a unit expects dates. Numbers pass as times in that unit, unless they look like exported dates."""
+    named_date = "date" in (layout.time or sheet.first).lower()
+    low, high = values.min(), values.max()
+    spreadsheet = named_date and layout.unit != "day" and 10_000 < low <= high < 80_000
+    unix = (named_date or low > 1e8) and max(-low, high) > (1e11 if layout.unit == "second" else 1e8)
+    if layout.unit and (spreadsheet or unix):
+        raise BadCell(
+            0,
+            f"{values[0]:.15g} looks like a {'spreadsheet' if spreadsheet else 'Unix'} date, not a count of "
+            f"{layout.unit}s. Save the column as dates or, if the numbers are right, remove [data] unit.",
+        )
+
+
+def _exact(values: np.ndarray, plain: np.ndarray) -> Clock:
+    """Subtract the decimals that were written, rather than the floats nearest to them."""
+    if plain.dtype.kind in "iu":
+        return Clock(plain, lambda later, earlier: _subtract(plain[later], plain[earlier]))
+    # Decimals of up to 15 digits have distinct floats, so they can be recovered as whole numbers of 10^-places.
+    if plain.dtype != TEXT or np.strings.str_len(plain).max() <= 16:
+        for places in range(16):
+            scale = 10.0**places
+            if abs(values).max() >= 1e15 / scale:
+                break
+            ticks = np.rint(values * scale)
+            if (ticks / scale == values).all():
+                return _ticking(values if places else ticks.astype(np.int64), ticks, scale)
+    if plain.dtype != TEXT:
+        return _ticking(values, values, 1.0)
+    if np.strings.isdigit(plain).all() and values.max() < 9e18:
+        return _exact(values, plain.astype(np.int64))
+    context = Context(prec=40)
+
+    def between(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        pairs: Any = (map(context.create_decimal, plain[index]) for index in (later, earlier))
+        return np.fromiter(map(context.subtract, *pairs), float, len(later))
+
+    return Clock(values, between)
+
+
+def _ticking(shown: np.ndarray, ticks: np.ndarray, scale: float) -> Clock:
+    return Clock(shown, lambda later, earlier: (ticks[later] - ticks[earlier]) / scale)
+
+
+def _subtract(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a - b for any integers, as floats. Unsigned arithmetic wraps, so the larger less the smaller is exact."""
+    size = (np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)).astype(float)
+    return np.where(a < b, -size, size)
