@@ -1,0 +1,295 @@
+"""The exact transition of dx = (F x + u) dt + C dW, or of an affine Gaussian chain: x' = A x + shift + N(0, Q).
+
+Let Φ(s) carry the state over the last s of a step of length h that ends at t, so Φ' = Φ F(t - s) and Φ(0) = I. Then
+
+    A = Φ(h),    shift = ∫ Φ u ds,    Q = ∫ Φ C Cᵀ Φᵀ ds.
+
+Constant coefficients: a Taylor series on h / 2ⁿ, then n doublings. Varying ones: Radau collocation on pieces that
+double in length from s = 0, which resolves each fast mode while it lives and is stable once it has died.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import factorial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import block_diag
+from numpy.polynomial import legendre
+
+from zakai.laws import Law, MultiNormal, Normal, Point, Stationary
+from zakai.model.structure import Structure
+from zakai.model.system import System, Values
+from zakai.model.table import Rows
+from zakai.numerics.jaxprs import delays
+from zakai.numerics.loops import repeat
+from zakai.numerics.matrices import product
+
+TERMS, REACH = 16, 0.25
+"""So many terms of the series reach rounding where rate × step is at most REACH."""
+
+STAGES = 12
+"""Collocation nodes on each piece: order 23, and rounding level however stiff the system."""
+
+FOREVER = 56
+"""Doublings that stand for an infinite time. After more, rounding alone would damp an undamped oscillator."""
+
+
+class Transition(NamedTuple):
+    """x' = A x + shift + N(0, Q)."""
+
+    A: Array
+    shift: Array
+    Q: Array
+
+
+def transition(system: System, structure: Structure, params: Values, row: Rows, stages: int = STAGES) -> Transition:
+    """The move from `row.t - row.gap` to `row.t`, for a model with an affine transition.
+
+    Coefficients that depend on t must be smooth on the step (see `resolve_time`), and then the step should hold no
+    more than a turn of any oscillation.
+    """
+    values = system.values(params, row.held)
+    if system.next is not None:
+        step, moves = _chain(system, row.t - row.gap, values), chain_moves(row)
+        return Transition(*(jnp.where(moves, a, b) for a, b in zip(step, _rest(system.dim), strict=True)))
+    if not structure.timed:
+        return _flow(*_generator(system, jnp.zeros(()), values), row.gap)
+    step = _collocate(system, params, row, stages)
+    if structure.timed_slope:
+        return step
+    # Collocation has a decay to rounding of 1; the exponential has it to rounding of itself.
+    return step._replace(A=_flow(*_generator(system, row.t, values), row.gap).A)
+
+
+def chain_moves(row: Rows) -> Any:
+    """A chain moves once into each row of the data: into a series' first row only if the prior holds earlier."""
+    return row.real & ((row.opening ^ True) | (row.gap > 0))
+
+
+def roundings(system: System, structure: Structure, params: Values, row: Rows) -> Array:
+    """About how many roundings separate `transition` from the truth.
+
+    Each doubling doubles the error, except in a state's own decay: what counts is how fast states feed back.
+    """
+    if system.next is not None or system.dim == 1:
+        return jnp.ones(())
+    F = _generator(system, row.t if structure.timed else jnp.zeros(()), system.values(params, row.held))[0]
+    return 1 + row.gap * rate(jnp.where(np.eye(system.dim, dtype=bool), 0, F))
+
+
+def sensor(system: System, t: Array, values: Values) -> Transition:
+    """H, c and R of Gaussian observations y = H x + c + N(0, R)."""
+    return _linear_law(lambda x: [law(x, t, values) for _, law in system.observations], system.dim)
+
+
+def stationary(system: System, structure: Structure, params: Values, row: Rows) -> tuple[Array, Array]:
+    """Mean and covariance of the stationary law, with the coefficients frozen where the prior holds.
+
+    It covers the states whose prior is stationary and those that drive them (all states, if no prior is), and is
+    zero for the others. It is NaN if these do not settle.
+    """
+    t, values, d = row.t - row.gap, system.values(params, row.held), system.dim
+    asked = _asked(system.prior(jnp.zeros(d), t, values))
+    M, u, a = _chain(system, t, values) if system.next is not None else _generator(system, t, values)
+    covered = jnp.asarray(asked if asked.any() else ~asked)
+    if asked.any() and not asked.all():
+        covered = lax.fori_loop(0, d, lambda _, covered: covered | (covered[:, None] & (M != 0)).any(0), covered)
+    both = covered[:, None] & covered
+    M, u, a = jnp.where(both, M, 0), jnp.where(covered, u, 0), jnp.where(both, a, 0)
+    if d == 1:
+        f = M[0, 0]
+        loss, spread = (1 - f, (1 - f) * (1 + f)) if system.next is not None else (-f, -2 * f)
+        settles, mean, cov = spread > 0, u / loss, a / spread
+    else:
+        start = (Transition(M, u, a), jnp.diag(M) - 1) if system.next is not None else _series(M, u, a, REACH / rate(M))
+        (A, mean, cov), _ = lax.scan(lambda state, _: (_double(*state), None), start, length=FOREVER)[0]
+        settles = jnp.where(both, abs(A * A.T), 0).sum() < np.finfo(float).eps ** 2
+    return jnp.where(settles, mean, jnp.nan), jnp.where(settles, cov, jnp.nan)
+
+
+def prior(system: System, structure: Structure, params: Values, row: Rows) -> tuple[Array, Array, Array]:
+    """A Gaussian prior as (B, mean, cov): x = B z with z ~ N(mean, cov), whose blocks are independent.
+
+    Multiplying this out would round away a narrow law that is conditional on a wide one.
+    """
+    t, values, d = row.t - row.gap, system.values(params, row.held), system.dim
+    G, mean, cov = _linear_law(lambda x: system.prior(x, t, values), d)
+    asked = _asked(system.prior(jnp.zeros(d), t, values))
+    if asked.any():
+        centre, spread = stationary(system, structure, params, row)
+        mean, cov = jnp.where(asked, centre, mean), jnp.where(asked[:, None] & asked, spread, cov)
+    # Each state reads only earlier ones, so (I - G)⁻¹ = (I + G)(I + G²)(I + G⁴)… is a finite product.
+    B = jnp.eye(d)
+    for _ in range((d - 1).bit_length()):
+        B, G = B + product(G, B), product(G, G)
+    return B, mean, cov
+
+
+def _linear_law(laws: Callable[[Array], Sequence[Law]], dim: int) -> Transition:
+    """Independent Gaussian laws with means affine in x, as one. A stationary marker counts as a point at 0."""
+
+    def moments(x: Array) -> tuple[Array, Array]:
+        blocks = [_moments(law) for law in laws(x)]
+        return jnp.concatenate([mean for mean, _ in blocks]), block_diag(*(cov for _, cov in blocks))
+
+    return Transition(linear_map(lambda x: moments(x)[0], dim)[0], *moments(jnp.zeros(dim)))
+
+
+def linear_map(f: Callable[[Array], Array], dim: int) -> tuple[Array, Array]:
+    """The slope and the intercept of an affine function."""
+    return jax.jacfwd(f)(jnp.zeros(dim)), f(jnp.zeros(dim))
+
+
+def rate(F: Array) -> Array:
+    """A bound on the spectral radius of |F| that the states' units hardly move: the 8th root of the size of |F|⁸."""
+    F = abs(lax.stop_gradient(F))
+    size = F.max()
+    power = F / jnp.where(size > 0, size, 1)
+    for _ in range(3):
+        power = product(power, power)
+    return size * power.sum(1).max() ** 0.125
+
+
+def _moments(law: Law) -> tuple[Array, Array]:
+    zeros = jnp.zeros(law.size)
+    match law:
+        case Normal(loc=mean, scale=sd):
+            return mean + zeros, jnp.diag(jnp.where(sd > 0, jnp.square(sd), jnp.nan) + zeros)
+        case MultiNormal(loc=mean, cov=cov):
+            return mean + zeros, cov + zeros
+        case Point(value=mean):
+            return mean + zeros, jnp.diag(zeros)
+    return zeros, jnp.diag(zeros)
+
+
+def _asked(priors: Sequence[Law]) -> np.ndarray:
+    """Which states have a stationary prior."""
+    return np.repeat([isinstance(law, Stationary) for law in priors], [law.size for law in priors])
+
+
+def _rest(dim: int) -> Transition:
+    return Transition(jnp.eye(dim), jnp.zeros(dim), jnp.zeros((dim, dim)))
+
+
+def _chain(system: System, t: Array, values: Values) -> Transition:
+    laws: Any = system.next
+    return _linear_law(lambda x: laws(x, t, values), system.dim)
+
+
+def _generator(system: System, t: Array, values: Values) -> tuple[Array, Array, Array]:
+    """F, u and C Cᵀ."""
+    C = system.diffusion(jnp.zeros(system.dim), t, values)
+    return *linear_map(lambda x: system.drift(x, t, values), system.dim), product(C, C.T)
+
+
+def _halvings(size: Array) -> Array:
+    """How often to halve `size` for it to fall below 1."""
+    return jnp.maximum(jnp.frexp(lax.stop_gradient(size))[1], 0)
+
+
+def _flow(F: Array, u: Array, a: Array, h: Array) -> Transition:
+    """The transition under constant coefficients."""
+    if len(u) == 1:
+        z = F[0, 0] * h
+        A, short = jnp.exp(z), abs(z) < 2 * REACH
+        series = _horner([1 / factorial(k + 1) for k in range(TERMS)], jnp.where(short, z, 0))
+        span = h * jnp.where(short, series, (A - 1) / jnp.where(short, 1, z))
+        return Transition(A[None, None], u * span, a * (span * (A + 1) / 2))
+    n = _halvings(rate(F) * h / REACH)
+    return repeat(lambda _, state: _double(*state), n, _series(F, u, a, h * jnp.ldexp(1.0, -n)))[0]
+
+
+def _horner(coefficients: Any, z: Array) -> Array:
+    total = coefficients[-1]
+    for k in reversed(range(len(coefficients) - 1)):
+        total = coefficients[k] + z * total
+    return total
+
+
+def _series(F: Array, u: Array, a: Array, h: Array) -> tuple[Transition, Array]:
+    """The transition over a short time, and diag(A) - 1. The coefficients are free of h, so a batch shares them."""
+    unit = 1 / jnp.maximum(rate(F), 1e-6)  # any unit of time gives the same sum; this one keeps powers in range
+
+    def advance(term: Transition, k: Array) -> tuple[Transition, Transition]:
+        A, shift, Q = (product(F * (unit / k), part) for part in term)
+        return Transition(A, shift, Q + Q.T), term
+
+    _, terms = lax.scan(advance, Transition(F, u, a), jnp.arange(2.0, TERMS + 2))
+    change, shift, Q = (h * _horner(part, h / unit) for part in terms)
+    return Transition(jnp.eye(len(u)) + change, shift, Q), jnp.diag(change)
+
+
+def _double(step: Transition, less_one: Array) -> tuple[Transition, Array]:
+    """Two such steps. diag(A) - 1 is carried apart: in 1 + ε a slow rate would be lost beside a fast one."""
+    A, shift, Q = step
+    diagonal = np.eye(len(shift), dtype=bool)
+    square = product(A, A)
+    less_one = less_one * (2 + less_one) + jnp.where(diagonal, 0, A * A.T).sum(1)
+    near = abs(less_one) < 0.5
+    less_one = jnp.where(near, less_one, jnp.where(diagonal, square, 0).sum(1) - 1)
+    square = jnp.where(diagonal & near, 1 + less_one, square)
+    return Transition(square, shift + product(A, shift), Q + product(product(A, Q), A.T)), less_one
+
+
+@cache
+def _radau(stages: int) -> tuple[np.ndarray, np.ndarray]:
+    """Radau IIA on [0, 1]: nodes, and the matrix that integrates from 0 to each. The last node is 1."""
+    difference = np.append(np.zeros(stages - 1), [-1, 1])
+    x = legendre.legroots(difference)
+    x -= legendre.legval(x, difference) / legendre.legval(x, legendre.legder(difference))
+    integrals = legendre.legval(x, legendre.legint(np.eye(stages), lbnd=-1))
+    return (x + 1) / 2, np.linalg.solve(legendre.legvander(x, stages - 1).T, integrals).T / 2
+
+
+def _collocate(system: System, params: Values, row: Rows, stages: int) -> Transition:
+    """The transition under coefficients that vary smoothly, but for jumps and kinks at times that parameters set."""
+    d, h, (nodes, weights) = system.dim, row.gap, _radau(stages)
+    values = system.values(params, row.held)
+    margin = 2 * np.finfo(float).eps * jnp.maximum(abs(row.t), h)
+
+    def generators(start: Array, length: Array, fractions: np.ndarray) -> tuple[Array, Array, Array]:
+        # Stay a little inside the piece, so that a jump at its end is seen from the right side.
+        inset = lax.stop_gradient(jnp.minimum(margin, length / 2))
+        s = start + jnp.clip(length * fractions, inset, length - inset)
+        return jax.vmap(lambda s: _generator(system, row.t - s, values))(s)
+
+    def across(start: Array, length: Array, step: Transition) -> Transition:
+        F, u, a = generators(start, length, nodes)
+        matrix = jnp.eye(stages * d) - length * jnp.einsum("ij,jba->iajb", weights, F).reshape(stages * d, -1)
+        Phi = jnp.linalg.solve(matrix, jnp.tile(step.A.T, (stages, 1))).reshape(stages, d, d).mT
+        w = length * weights[-1]
+        shift, Q = jnp.einsum("i,iab,ib->a", w, Phi, u), jnp.einsum("i,iab,ibc,idc->ad", w, Phi, a, Phi)
+        moved = Transition(Phi[-1], step.shift + shift, step.Q + Q)
+        return jax.tree.map(lambda new, old: jnp.where(length > 0, new, old), moved, step)
+
+    n = _halvings(jax.vmap(rate)(generators(jnp.zeros(()), h, np.array([0, 0.5, 1]))[0]).max() * h)
+    cuts = _cuts(system, params, row)
+
+    def piece(k: Array, state: tuple[Transition, Array, Array]) -> Any:
+        step, start, level = state
+        edge = h * jnp.ldexp(1.0, level.astype(int) - n)
+        end = jnp.minimum(edge, jnp.where(cuts > start, cuts, h).min(initial=jnp.inf))
+        return across(start, end - start, step), end, level + (end >= edge)
+
+    count = jnp.where(h > 0, n + 1 + (cuts < h).sum(), 0)
+    return repeat(piece, count, (_rest(d), jnp.zeros(()), jnp.zeros(())))[0]
+
+
+def _cuts(system: System, params: Values, row: Rows) -> Array:
+    """The s within the step at which terms such as t - T vanish, or its length for those that do not.
+
+    Steps are planned for one value of T. Cutting here keeps the transition right, and differentiable, as T moves.
+    """
+
+    def coefficients(t: Array, x: Array, params: Values, held: Array) -> tuple[Array, Array]:
+        values = system.values(params, held)
+        return system.drift(x, t, values), system.diffusion(x, t, values)
+
+    t, x = jnp.asarray(row.t, float), jnp.zeros(system.dim)
+    value, slope = jax.jvp(lambda t: delays(coefficients)(t, x, params, row.held), (t,), (jnp.ones_like(t),))
+    s = value / jnp.where(slope != 0, slope, 1)
+    return jnp.where((slope != 0) & (s > 0) & (s < row.gap), s, row.gap)

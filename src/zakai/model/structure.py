@@ -1,0 +1,94 @@
+"""What kind of model this is, read from its traced functions. Every claim holds for all parameter values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+
+from zakai.laws import Law, MultiNormal, Normal, Point, Stationary
+from zakai.model.system import System, Values
+from zakai.numerics.jaxprs import AFFINE, CONSTANT, ZERO, degree, degrees
+
+
+@dataclass(frozen=True)
+class Structure:
+    """True is proven. False may only mean that the proof failed."""
+
+    affine_drift: bool
+    constant_noise: bool  # the diffusion is free of x
+    affine_noise: bool  # the diffusion is affine in x
+    noiseless: bool  # the diffusion is literally zero
+    timed: bool  # the dynamics may depend on t
+    timed_slope: bool  # so may the drift's derivative in x
+    driven: bool  # the dynamics may depend on the inputs
+    affine_transition: bool  # a step is x' = A x + shift + N(0, Q)
+    gaussian_prior: bool
+    gaussian_observations: bool
+    affine_after_row: bool
+
+    @property
+    def linear_gaussian(self) -> bool:
+        """Whether the Kalman filter is exact, provided that no state has a bound or a period."""
+        return self.affine_transition and self.gaussian_prior and self.gaussian_observations and self.affine_after_row
+
+
+_known: WeakKeyDictionary[System, Structure] = WeakKeyDictionary()
+
+
+def structure(system: System, params: Values) -> Structure:
+    """Only the names and shapes of `params` matter."""
+    if system not in _known:
+        with jax.enable_x64(True):
+            _known[system] = _read(system, {name: np.zeros(np.shape(value)) for name, value in params.items()})
+    return _known[system]
+
+
+def _read(system: System, params: Values) -> Structure:
+    x, t, inputs = np.zeros(system.dim), np.zeros(()), np.zeros(len(system.inputs))
+
+    def in_x(f: Callable[..., Any]) -> int:
+        return degree(lambda x, t, p, u: f(x, t, system.values(p, u)), x, t, params, inputs)
+
+    def in_t(f: Callable[..., Any]) -> int:
+        return degree(lambda t, x, p, u: f(x, t, system.values(p, u)), t, x, params, inputs)
+
+    def in_inputs(f: Callable[..., Any]) -> int:
+        return degree(lambda u, x, t, p: f(x, t, system.values(p, u)), inputs, x, t, params)
+
+    def gaussian(laws: Callable[..., Sequence[Law]], kinds: tuple[type, ...]) -> bool:
+        found = degrees(lambda x, t, p, u: laws(x, t, system.values(p, u)), x, t, params, inputs)
+        return all(type(law) in kinds and _affine_law(law) for law in found)
+
+    def dynamics(*args: Any) -> Any:
+        return system.next(*args) if system.next else (system.drift(*args), system.diffusion(*args))
+
+    drift, noise = in_x(system.drift), in_x(system.diffusion)
+    blocks = (Normal, MultiNormal, Point)
+    affine_transition = gaussian(system.next, blocks) if system.next else drift <= AFFINE and noise <= CONSTANT
+    timed = in_t(dynamics) > CONSTANT
+    return Structure(
+        affine_drift=drift <= AFFINE,
+        constant_noise=noise <= CONSTANT,
+        affine_noise=noise <= AFFINE,
+        noiseless=noise == ZERO,
+        timed=timed,
+        timed_slope=timed and (drift > AFFINE or in_t(jax.jacfwd(system.drift)) > CONSTANT),
+        driven=in_inputs(dynamics) > CONSTANT,
+        affine_transition=affine_transition,
+        gaussian_prior=gaussian(system.prior, (*blocks, Stationary) if affine_transition else blocks),
+        gaussian_observations=gaussian(lambda *args: [law(*args) for _, law in system.observations], blocks[:2]),
+        affine_after_row=system.after_row is None or in_x(system.after_row) <= AFFINE,
+    )
+
+
+def _affine_law(law: Any) -> bool:
+    """Whether a Gaussian law, whose fields hold degrees, has an affine mean and a constant spread."""
+    match law:
+        case Normal(loc=mean, scale=spread) | MultiNormal(loc=mean, cov=spread):
+            return bool(np.max(mean) <= AFFINE and np.max(spread) <= CONSTANT)
+        case Point(value=mean):
+            return bool(np.max(mean) <= AFFINE)
+    return True

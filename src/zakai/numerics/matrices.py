@@ -1,0 +1,101 @@
+"""Covariances kept as P = Tᵀ diag(D) T with D ≥ 0, which no rounding can make indefinite.
+
+This is Bierman's and Thornton's UD form. It is as accurate as a square root but takes none, so that its derivatives
+are finite where P is singular. Nothing here has an absolute threshold, and nothing calls LAPACK: small matrices
+compile to one fused loop.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+EPS = float(np.finfo(float).eps)
+SMALL = 8
+
+
+class Factor(NamedTuple):
+    """P = Tᵀ diag(D) T: a sum of independent parts, one along each row of T."""
+
+    T: Array  # (parts, dim)
+    D: Array  # (parts,)
+    blur: Array  # (parts,) how far rounding may have moved D, in units of EPS
+
+    @property
+    def var(self) -> Array:
+        return (self.D[..., None] * self.T**2).sum(-2)
+
+    @property
+    def cov(self) -> Array:
+        return self.T.mT @ (self.D[..., None] * self.T)
+
+    def map(self, A: Array) -> "Factor":
+        """A P Aᵀ."""
+        return self._replace(T=product(self.T, A.T))
+
+
+def product(a: Array, b: Array) -> Array:
+    """a @ b, for a matrix a. Small products are written out, so that they fuse with their neighbours."""
+    if len(b) > SMALL:
+        return a @ b
+    return (a * b if b.ndim == 1 else a[:, :, None] * b).sum(1)
+
+
+def divide(a: Array, b: Array) -> Array:
+    """a / b for a variance b, where b = 0 implies that a = 0."""
+    return a / jnp.where(b == 0, 1, b)
+
+
+def factorise(cov: Array) -> Factor:
+    """Cholesky's method without roots, for a positive semidefinite matrix. T is unit upper triangular.
+
+    A pivot that is zero to rounding is taken as zero. One that is clearly negative gives NaN.
+    """
+    index, var = jnp.arange(len(cov)), jnp.diag(cov)
+
+    def pivot(rest: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+        D = rest[j, j]
+        lost = (D <= 2 * EPS * var[j]) & (var[j] != 0)
+        row = jnp.where((index > j) & ~lost, divide(rest[j], jnp.where(lost, 1, D)), index == j)
+        D = jnp.where(lost, jnp.where(D < -(EPS**0.5) * var[j], jnp.nan, 0), D)
+        return rest - row[:, None] * rest[j], (row, D)
+
+    return Factor(*lax.scan(pivot, cov, index)[1], lax.stop_gradient(var))
+
+
+def add(first: Factor, second: Factor) -> Factor:
+    """The sum of two covariances, by weighted modified Gram–Schmidt. T is unit upper triangular."""
+    index = jnp.arange(first.T.shape[1])
+
+    def pivot(rest: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], Factor]:
+        X, Y = rest
+        x, y = X[:, j], Y[:, j]
+        cov = (X * (x * first.D)[:, None]).sum(0) + (Y * (y * second.D)[:, None]).sum(0)
+        row = jnp.where(index > j, divide(cov, cov[j]), index == j)
+        blur = lax.stop_gradient((x * x * first.blur).sum() + (y * y * second.blur).sum())
+        return (X - x[:, None] * row, Y - y[:, None] * row), Factor(row, cov[j], blur)
+
+    return lax.scan(pivot, (first.T, second.T), index)[1]
+
+
+def condition(P: Factor, h: Array, r: Array, r_blur: Array) -> tuple[Factor, Array, Array, Array]:
+    """Bierman's update on a reading h·x + N(0, r).
+
+    Returns the new covariance, the gain, the reading's variance S and its blur. Variances are only ever added and
+    scaled, so a reading far sharper than the law costs no accuracy.
+    """
+    f = product(P.T, h)
+    reach = product(abs(P.T), abs(h))
+
+    def absorb(so_far: tuple[Array, Array, Array], part: tuple[Factor, Array, Array]) -> tuple[Any, Factor]:
+        (S, S_blur, cross), ((T, D, blur), f, reach) = so_far, part
+        wider = S + D * f * f
+        kept, moved = jnp.where(wider == 0, 1, divide(S, wider)), divide(D * f, wider)
+        new = Factor(T - divide(f, S) * cross, D * kept, lax.stop_gradient(blur * kept**2 + S_blur * moved**2))
+        # The last term is for a sum f that has cancelled.
+        S_blur = lax.stop_gradient(S_blur + blur * f * f + D * (reach - abs(f)) * (abs(f) + EPS * reach))
+        return (wider, S_blur, cross + D * f * T), new
+
+    (S, S_blur, cross), P = lax.scan(absorb, (r, r_blur, jnp.zeros_like(h)), (P, f, reach), reverse=True)
+    return P, divide(cross, S), S, S_blur
