@@ -1,0 +1,292 @@
+"""A model: its equations, its parameters, and how to read its data."""
+
+import copy
+import datetime
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from numbers import Integral
+from types import MappingProxyType
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from zakai.errors import ModelError
+from zakai.laws import Law
+from zakai.model import equations
+from zakai.model.names import suggest
+from zakai.model.system import System, Values
+from zakai.numerics.precision import float64, real
+
+UNITS = ("second", "minute", "hour", "day", "week", "month", "year")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A number that the equations may use. `min`, `max`, `fixed` and `prior` say how it may be fitted."""
+
+    value: float
+    min: float = -np.inf
+    max: float = np.inf
+    fixed: bool = False
+    prior: Law | None = None
+
+
+@dataclass(frozen=True)
+class State:
+    """A state's range, or its period on a circle. Each is a number, or a function f(p) of the parameters."""
+
+    min: Any = -np.inf
+    max: Any = np.inf
+    period: Any = np.inf
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read the data: the [data] table of a model file."""
+
+    time: str | None = None
+    unit: str | None = None
+    dates: str | None = None
+    start: float | str | datetime.date | np.datetime64 | None = None
+    inputs: Sequence[str] = ()
+    series: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("time", "unit", "dates", "series"):
+            if not isinstance(value := getattr(self, key), str | None) or value == "":
+                raise ModelError(f"{key} must be text, not {value!r}")
+        if self.unit not in (None, *UNITS):
+            raise ModelError(f"unknown unit {self.unit!r}. {suggest(self.unit, UNITS)}")
+        if not isinstance(self.start, str | datetime.date | np.datetime64 | None):
+            _number(self.start, "start", finite=True)
+        inputs = (self.inputs,) if isinstance(self.inputs, str) else self.inputs
+        if not (isinstance(inputs, Sequence) and all(isinstance(name, str) and name for name in inputs)):
+            raise ModelError(f"inputs must be a list of column names, not {inputs!r}")
+        object.__setattr__(self, "inputs", tuple(inputs))
+
+
+class Model:
+    """A hidden SDE or Markov chain, and the law of each observed column. It is immutable.
+
+    `states` is a list of names, a dict of `State`s, or a number n for the states x0 ... x(n-1). Each equation is a
+    constant or a function f(x, t, p) of JAX arrays, where x has shape (states,) and p["a"] or p.a is a parameter or an
+    input; or it is a list or dict of those, by state. `observations` maps a column, or a tuple of columns, to its law.
+    """
+
+    system: System
+    parameters: Mapping[str, Parameter]
+    layout: Layout
+    source: str
+    structural: tuple[str, ...]  # the parameters that a state's min, max or period uses
+
+    @float64
+    def __init__(
+        self,
+        states: int | str | Sequence[str] | Mapping[str, State | None],
+        *,
+        prior: Any,
+        observations: Mapping[Any, Any],
+        parameters: Mapping[str, Any] | None = None,
+        drift: Any = None,
+        diffusion: Any = None,
+        next: Any = None,
+        after_row: Any = None,
+        data: Layout | None = None,
+        source: str = "model",
+    ) -> None:
+        layout = data or Layout()
+        with located(source):
+            for key, value, kind in (
+                ("observations", observations, Mapping),
+                ("parameters", parameters or {}, Mapping),
+                ("data", layout, Layout),
+            ):
+                if not isinstance(value, kind):
+                    raise ModelError(f"{key} must be a {'zk.Layout' if kind is Layout else 'dict'}, not {value!r}")
+            ranges = _states(states)
+            names = tuple(name for name, _ in ranges)
+            checked = {name: _parameter(name, given) for name, given in (parameters or {}).items()}
+            require_distinct({"the time": ["t"], "a state": names, "a parameter": checked, "an input": layout.inputs})
+            if next is not None and (drift is not None or diffusion is not None):
+                raise ModelError("a model has either next (a Markov chain) or drift and diffusion (an SDE), not both")
+
+        def part(key: str, build: Any, given: Any, **options: bool) -> Any:
+            with located(f"{source}, {key}"):
+                return None if given is None else build(given, names, **options)
+
+        with located(f"{source}, observations"):
+            observed = tuple(equations.observation(key, given) for key, given in observations.items())
+        system = System(
+            states=names,
+            inputs=tuple(layout.inputs),
+            drift=part("drift", equations.vector_field, 0.0 if drift is None else drift),
+            diffusion=part("diffusion", equations.diffusion_field, {} if diffusion is None else diffusion),
+            prior=part("prior", equations.blocks, {} if prior is None else prior),
+            next=part("next", equations.blocks, next, chain=True),
+            after_row=part("after_row", equations.vector_field, after_row, keep=True),
+            observations=observed,
+            limits=lambda values: _limits(ranges, values),
+        )
+        vars(self).update(system=system, parameters=MappingProxyType(checked), layout=layout, source=source)
+        with located(source):
+            roles = {"the time column": layout.time, "the series column": layout.series}
+            require_distinct({**{k: [v] for k, v in roles.items() if v}, "an observed column": system.columns})
+        vars(self)["structural"] = self._check_limits()
+        self._check_shapes()
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError("a Model is immutable: with_parameters makes a changed copy")
+
+    def __repr__(self) -> str:
+        values = {name: parameter.value for name, parameter in self.parameters.items()}
+        return f"<Model {self.source!r}: states {self.system.states}, columns {self.system.columns}, {values}>"
+
+    @property
+    def values(self) -> dict[str, np.float64]:
+        """Each parameter's value."""
+        return {name: np.float64(parameter.value) for name, parameter in self.parameters.items()}
+
+    @float64
+    def with_parameters(self, /, **values: float) -> "Model":
+        """A copy with other values. It shares its `system`, so nothing is compiled again."""
+        parameters = dict(self.parameters)
+        with located(self.source):
+            for name, value in values.items():
+                if name not in parameters:
+                    raise ModelError(f"there is no parameter {name!r}. {suggest(name, parameters)}")
+                parameters[name] = _parameter(name, replace(parameters[name], value=value))
+        model = copy.copy(self)
+        vars(model)["parameters"] = MappingProxyType(parameters)
+        if not values.keys().isdisjoint(self.structural):
+            model._check_limits()
+        return model
+
+    def _check_limits(self) -> tuple[str, ...]:
+        """Refuse a range that is empty at these values. Returns the parameters that the ranges read."""
+        values = _Recorder(self.values)
+        with located(f"{self.source}, min, max or period"), _blaming_the_function():
+            limits = self.system.limits(values)
+        for name, low, high, period in zip(self.system.states, *limits, strict=True):
+            with located(f"{self.source}, states.{name}"):
+                if not low < high:
+                    raise ModelError(f"min ({low:g}) must be below max ({high:g})")
+                if not period > 0:
+                    raise ModelError(f"period must be positive, not {period:g}")
+                if period < np.inf and (low > -np.inf or high < np.inf):
+                    raise ModelError("a state on a circle has a period, and no min or max")
+        return tuple(name for name in self.parameters if name in values.read)
+
+    def _check_shapes(self) -> None:
+        """Trace every equation once, so that a mistake shows here and not deep inside a filter."""
+        system, number = self.system, jax.ShapeDtypeStruct((), np.float64)
+        functions = {key: getattr(system, key) for key in ("drift", "diffusion", "prior", "next", "after_row")}
+        functions |= {f"observations.{', '.join(columns)}": law for columns, law in system.observations}
+        x = jax.ShapeDtypeStruct((system.dim,), np.float64)
+        values = dict.fromkeys([*self.parameters, *system.inputs], number)
+        for key, function in functions.items():
+            if function is not None:
+                with located(f"{self.source}, {key}"), _blaming_the_function():
+                    jax.eval_shape(lambda *args, function=function: [function(*args)][:0], x, number, values)
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Say where a `ModelError` arose."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{place}: {error}") from error.__cause__
+
+
+def require_distinct(roles: Mapping[str, Any]) -> None:
+    """Refuse a name that stands for two things. `roles` maps a kind of thing to the names of that kind."""
+    seen: dict[str, str] = {}
+    for role, names in roles.items():
+        for name in names:
+            if name in seen:
+                clash = f"is {role} twice" if seen[name] == role else f"is both {seen[name]} and {role}"
+                raise ModelError(f"the name {name!r} {clash}. Each thing needs a name of its own")
+            seen[name] = role
+
+
+@contextmanager
+def _blaming_the_function() -> Iterator[None]:
+    """Turn whatever a user's function raises into a `ModelError`."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise ModelError("JAX cannot trace it. Use jax.numpy for NumPy and math, and jnp.where for `if`") from error
+    except Exception as error:
+        raise ModelError(f"calling it raised {type(error).__name__}: {error}") from error
+
+
+class _Recorder(dict[str, Any]):
+    """Values that remember which of them were read."""
+
+    def __init__(self, values: Values) -> None:
+        super().__init__(values)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+
+def _states(given: Any) -> list[tuple[str, State]]:
+    if isinstance(given, Integral):
+        given = [f"x{i}" for i in range(int(given))]
+    elif isinstance(given, str):
+        given = [given]
+    if not (isinstance(given, Sequence | Mapping) and given and all(isinstance(name, str) and name for name in given)):
+        raise ModelError("states must be a list of names, a dict from names to zk.State, or a positive number")
+    states = [(name, (given[name] if isinstance(given, Mapping) else None) or State()) for name in given]
+    for name, state in states:
+        if not isinstance(state, State):
+            raise ModelError(f"the state {name} must be a zk.State, not {state!r}")
+    return states
+
+
+def _limits(states: list[tuple[str, State]], values: Values) -> tuple[Any, Any, Any]:
+    """NumPy arrays, unless they depend on a parameter that is being traced."""
+
+    def limit(state: State, key: str) -> Any:
+        given = getattr(state, key)
+        if callable(given):
+            return real(given(equations.Scope(values))).reshape(())
+        return getattr(State, key) if given is None else _number(given, key)
+
+    low, high, period = (real([limit(state, key) for _, state in states]) for key in ("min", "max", "period"))
+    return low, high, period
+
+
+def _parameter(name: Any, given: Any) -> Parameter:
+    if not isinstance(name, str):
+        raise ModelError(f"a parameter's name must be text, not {name!r}")
+    parameter = given if isinstance(given, Parameter) else Parameter(given)
+    with located(f"parameter {name}"):
+        value = _number(parameter.value, "its value", finite=True)
+        low = -np.inf if parameter.min is None else _number(parameter.min, "min")
+        high = np.inf if parameter.max is None else _number(parameter.max, "max")
+        if low > high:
+            raise ModelError(f"min ({low:g}) is above max ({high:g})")
+        if not low <= value <= high:
+            raise ModelError(f"its value {value:g} is outside its bounds [{low:g}, {high:g}]")
+        if not isinstance(parameter.fixed, bool | np.bool_):
+            raise ModelError(f"fixed must be true or false, not {parameter.fixed!r}")
+        if parameter.prior is not None and not (isinstance(parameter.prior, Law) and parameter.prior.size == 1):
+            raise ModelError(f"its prior must be a law of one number, not {parameter.prior!r}")
+    return replace(parameter, value=value, min=low, max=high)
+
+
+def _number(value: Any, what: str, finite: bool = False) -> float:
+    try:
+        number = np.nan if isinstance(value, bool | str) or np.ndim(value) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = np.nan
+    if np.isnan(number) or (finite and np.isinf(number)):
+        raise ModelError(f"{what} must be a {'finite ' * finite}number, not {value!r:.60}")
+    return number
