@@ -239,7 +239,7 @@ def _double(step: Transition, less_one: Array) -> tuple[Transition, Array]:
 def _radau(stages: int) -> tuple[np.ndarray, np.ndarray]:
     """Radau IIA on [0, 1]: nodes, and the matrix that integrates from 0 to each. The last node is 1."""
     difference = np.append(np.zeros(stages - 1), [-1, 1])
-    x = legendre.legroots(difference)
+    x = legendre.legroots(difference).real
     x -= legendre.legval(x, difference) / legendre.legval(x, legendre.legder(difference))
     integrals = legendre.legval(x, legendre.legint(np.eye(stages), lbnd=-1))
     return (x + 1) / 2, np.linalg.solve(legendre.legvander(x, stages - 1).T, integrals).T / 2
