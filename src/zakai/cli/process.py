@@ -17,6 +17,7 @@ def main() -> NoReturn:
     # Importing JAX makes half a million objects that all stay alive; by default the collector scans them many times.
     gc.set_threshold(200_000, 20, 20)
     _cache_compilations()
+    warnings.filterwarnings("ignore", "Glyph .* missing from")  # one for each letter of a name that the font lacks
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])

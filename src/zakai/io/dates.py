@@ -1,7 +1,6 @@
 """Text as dates. A spelling is accepted only if the whole column leaves one way to read it."""
 
 import re
-from collections.abc import Callable
 from datetime import date
 from functools import cache
 
@@ -131,9 +130,11 @@ def _form(cell: str, order: str) -> str:
     """The `strptime` format that reads a cell of digits in the given order."""
     twelve = re.search("[ap]m", cell, re.IGNORECASE)
     letters = iter([*order, "I" if twelve else "H", "M", "S", "f"])
-    field: Callable[[re.Match[str]], str] = lambda digits: (  # noqa: E731
-        "%Y" if (letter := next(letters, "f")) == "y" and len(digits[0]) == 4 else f"%{letter}"
-    )
+
+    def field(digits: re.Match[str]) -> str:
+        letter = next(letters, "f")
+        return "%Y" if letter == "y" and len(digits[0]) == 4 else f"%{letter}"
+
     cell = re.sub(r"(?<=:\d\d)(\s*)(Z|[+-]\d\d:?\d\d)$", r"\1%z", cell)
     return re.sub(r"(?i)[ap]m", "%p", re.sub(r"\d+", field, cell))
 

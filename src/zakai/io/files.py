@@ -15,7 +15,7 @@ from zakai.io.frames import read_frame
 from zakai.io.sheet import TEXT, Sheet, Wanted, as_text, count_matches, locate
 
 MAX_BYTES = 500_000_000
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 SEPARATORS = ",;\t| "
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 HEADER_WITHIN = 200
@@ -62,7 +62,8 @@ def _read_workbook(raw: bytes, wanted: Wanted, source: str) -> Sheet:
 
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
-        pages = [book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names]
+        sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names)
+        pages = [sheet.to_python(skip_empty_area=False) for sheet in sheets]
     except CalamineError:
         raise DataError(f"{source}: the file is not a workbook, or is damaged or locked.") from None
     pages_of_text = [([as_text(cell) for cell in row] for row in page[:HEADER_WITHIN]) for page in pages]
@@ -72,11 +73,14 @@ def _read_workbook(raw: bytes, wanted: Wanted, source: str) -> Sheet:
 
 
 def _read_text(raw: bytes, wanted: Wanted, source: str) -> Sheet:
-    match = from_bytes(raw, cp_isolation=ENCODINGS, preemptive_behaviour=False, threshold=1.0).best()
+    # Tables are not prose: judged on more than a token sample, valid UTF-8 can look too messy and lose to cp1252.
+    match = from_bytes(
+        raw, steps=1, chunk_size=1, threshold=1, cp_isolation=ENCODINGS, preemptive_behaviour=False
+    ).best()
     text = b"\0" if match is None else str(match).encode()
     del match  # it keeps a decoded copy of the file
     if b"\0" in text:
-        raise DataError(f"{source}: the file is not text. Tables can be CSV, TSV, .xlsx or .parquet.")
+        raise DataError(f"{source}: the file is not text. Save it as CSV in UTF-8, .xlsx or .parquet.")
 
     def head(separator: str) -> Iterator[Record]:
         return islice(_records(text, separator, source, strict=False), HEADER_WITHIN)
@@ -90,7 +94,7 @@ def _records(text: bytes, separator: str, source: str, skip: int = 0, strict: bo
     if separator == " ":
         lines = map(str.strip, lines)
     # Spaces before an opening quote are dropped, so that it still opens the field.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     line = skip + 1
     try:
         for fields in reader:
@@ -98,7 +102,7 @@ def _records(text: bytes, separator: str, source: str, skip: int = 0, strict: bo
             line = skip + reader.line_num + 1
     except csv.Error:
         if strict:
-            raise DataError(f"{source}, line {line}: a field is too long, or a quote is never closed.") from None
+            raise DataError(f"{source}, line {line}: a quote is unbalanced, or a field is too long.") from None
 
 
 def _find_header(readings: Iterable[Iterable[Record]], wanted: Wanted, source: str) -> tuple[int, int]:
@@ -131,7 +135,7 @@ def _gather(records: Iterator[Record], wanted: Wanted, source: str, separator: s
     parts: dict[int, list[np.ndarray]] = {i: [np.empty(0, TEXT)] for i in kept}
     lines = [np.empty(0, int)]
     rows = _data_rows(records, len(header), source, separator)
-    while block := list(islice(rows, 512)):
+    while block := list(islice(rows, 256)):
         lines.append(np.array([line for line, _ in block]))
         for i in kept:
             parts[i].append(np.array([fields[i].strip() for _, fields in block], TEXT))
@@ -146,7 +150,7 @@ def _data_rows(records: Iterator[Record], width: int, source: str, separator: st
     count = 0
     for record in records:
         line, fields = record
-        if len(fields) != width or not fields[0] or fields[0].isspace():
+        if len(fields) != width or not fields[0].strip():
             if not "".join(fields).strip() or len(fields) != width and fields[0].startswith("# "):
                 continue
             if separator and (len(fields) < width or "".join(fields[width:]).strip()):

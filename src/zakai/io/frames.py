@@ -64,7 +64,7 @@ def _cells(values: Any, place: str) -> np.ndarray:
         cells = np.empty(())
     if cells.ndim != 1:
         raise DataError(f"{place}: a column must be a flat list or array, with one value for each row.")
-    return cells if cells.dtype.kind in "biufMm" else np.array([as_text(cell) for cell in cells.tolist()], TEXT)
+    return cells if cells.dtype.kind in "biufMm" else np.array([as_text(cell).strip() for cell in cells.tolist()], TEXT)
 
 
 def _from_pandas(values: Any) -> np.ndarray:

@@ -9,6 +9,7 @@ from zakai.io.sheet import TEXT, BadCell, quoted, refuse
 MISSING = ("", "NA", "NaN", "N/A", "#N/A", "null", ".")
 
 _WORDS = {word.casefold(): "nan" for word in MISSING} | {"true": "1", "false": "0"}
+_PLAIN = {0x2212: "-"} | {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}
 _SPACES = "' \u00a0\u2009\u202f\u2019"
 _GROUPED = {
     decimal: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+(?:[{decimal}]\d*)?")
@@ -21,29 +22,34 @@ def read_numbers(cells: np.ndarray, semicolons: bool) -> tuple[np.ndarray, np.nd
     """Floats, NaN where missing; and the cells again, with any text respelt as Python spells numbers."""
     if cells.dtype.kind in "Mm":
         raise BadCell(0, f"{quoted(cells[0])} is a date or a duration, not a number.")
-    plain = cells
-    if cells.dtype == TEXT:
-        decimal = _decimal_mark(cells, semicolons)
-        values = _floats(cells) if decimal == "." else None
-        if values is None:
-            plain = np.fromiter((_respell(cell, decimal) for cell in cells), TEXT, len(cells))
-            values = _floats(plain)
-        if values is None:
-            index = next(i for i, cell in enumerate(plain) if not is_number(cell))
-            raise BadCell(index, _not_a_number(cells[index], decimal))
-    else:
-        values = cells.astype(float)
+    values, plain = _read_text(cells, semicolons) if cells.dtype == TEXT else (cells.astype(float), cells)
     refuse(np.isinf(values), cells, "{} is not a finite number.")
     return values, plain
 
 
-def is_number(cell: str) -> bool:
-    """Whether the text is a number or a missing value, under either decimal mark."""
-    return _floats(np.array([cell], TEXT)) is not None
-
-
 def looks_numeric(cell: str) -> bool:
-    return any(is_number(_respell(cell, decimal)) for decimal in ".,")
+    """Whether the text is a number or a missing value, under either decimal mark."""
+    return any(_is_float(_respell(cell, decimal)) for decimal in ".,")
+
+
+def _read_text(cells: np.ndarray, semicolons: bool) -> tuple[np.ndarray, np.ndarray]:
+    plain = np.where(cells == "", np.array("nan", TEXT), cells)
+    if not semicolons and (values := _floats(plain)) is not None:
+        return values, plain
+    decimal = _decimal_mark(cells, semicolons)
+    plain = np.fromiter((_respell(cell, decimal) for cell in cells), TEXT, len(cells))
+    if (values := _floats(plain)) is not None:
+        return values, plain
+    index = next(i for i, cell in enumerate(plain) if not _is_float(cell))
+    raise BadCell(index, _not_a_number(cells[index], decimal))
+
+
+def _is_float(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return "_" not in cell
 
 
 def _floats(cells: np.ndarray) -> np.ndarray | None:
@@ -55,8 +61,13 @@ def _floats(cells: np.ndarray) -> np.ndarray | None:
     return None if (np.strings.find(cells, "_") >= 0).any() else values  # Python would read 1_2 as 12
 
 
+def _ascii(cell: str) -> str:
+    """Replace the typographer's minus, and full-width digits and signs."""
+    return cell if cell.isascii() else cell.translate(_PLAIN)
+
+
 def _respell(cell: str, decimal: str) -> str:
-    cell = cell.strip().replace("\u2212", "-")
+    cell = _ascii(cell)
     if len(cell) <= 5 and (word := _WORDS.get(cell.casefold())):
         return word
     if _GROUPED[decimal].fullmatch(cell):
@@ -71,7 +82,7 @@ def _decimal_mark(cells: np.ndarray, semicolons: bool) -> str:
         return "."
     marked = np.flatnonzero(commas | (np.strings.find(cells, ".") >= 0) & (cells != "."))
     for index in marked:
-        cell = cells[index].strip().replace("\u2212", "-")
+        cell = _ascii(cells[index])
         mark, other = ",." if cell.rfind(",") > cell.rfind(".") else ".,"
         if not _GROUPED[other].fullmatch(cell):
             return mark

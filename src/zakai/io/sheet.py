@@ -26,7 +26,7 @@ class BadCell(Exception):
 
 @dataclass(frozen=True)
 class Sheet:
-    """Each column holds text, numbers, datetime64 or timedelta64."""
+    """Each column holds stripped text, numbers, datetime64 or timedelta64."""
 
     source: str
     columns: dict[str | None, np.ndarray]
@@ -90,4 +90,4 @@ def locate(header: Sequence[str], wanted: Wanted, source: str) -> list[int]:
 
 
 def _fold(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"^#|[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())

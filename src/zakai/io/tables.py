@@ -80,7 +80,6 @@ def _series(sheet: Sheet, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Each row's label, and a code for it that counts from 0."""
     with sheet.reading(name) as cells:
         text = cells.dtype == TEXT
-        cells = np.strings.strip(cells) if text else cells
         refuse(cells == "" if text else np.isnan(cells), cells, "the series is missing. Name it on every row.")
     if not text:
         return cells, np.unique(cells, return_inverse=True)[1]

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Context
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,6 @@ def read_clock(sheet: Sheet, layout: Layout) -> Clock:
     """Read the time column as numbers, dates or durations."""
     with sheet.reading(layout.time) as cells:
         if cells.dtype == TEXT:
-            cells = np.strings.strip(cells)
             short = np.flatnonzero(np.strings.str_len(cells) <= 4)
             if (empty := short[np.isin(cells[short], np.array(MISSING, TEXT))]).size:
                 raise BadCell(empty[0], _EMPTY)
@@ -155,7 +153,7 @@ def _exact(values: np.ndarray, plain: np.ndarray) -> Clock:
     context = Context(prec=40)
 
     def between(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-        pairs: Any = (map(context.create_decimal, plain[index]) for index in (later, earlier))
+        pairs = (map(context.create_decimal, plain[index]) for index in (later, earlier))
         return np.fromiter(map(context.subtract, *pairs), float, len(later))
 
     return Clock(values, between)
