@@ -18,13 +18,13 @@ from zakai.errors import AccuracyError
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.jaxprs import landmarks
+from zakai.numerics.matrices import EPS
 
 DEGREE = 7
 
 MOST_STEPS, MOST_STEPS_A_ROW = 200_000, 16
 """`resolve_time` adds at most the first number of steps, plus the second for each step that it is given."""
 
-EPS = np.finfo(float).eps
 BATCH = 2048
 
 _NODES = (1 + chebyshev.chebpts1(DEGREE + 1)) / 2

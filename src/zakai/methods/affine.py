@@ -26,7 +26,7 @@ from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.jaxprs import delays
 from zakai.numerics.loops import repeat
-from zakai.numerics.matrices import product
+from zakai.numerics.matrices import EPS, product
 
 TERMS, REACH = 16, 0.25
 """So many terms of the series reach rounding where rate × step is at most REACH."""
@@ -107,7 +107,7 @@ def stationary(system: System, structure: Structure, params: Values, row: Rows) 
     else:
         start = (Transition(M, u, a), jnp.diag(M) - 1) if system.next is not None else _series(M, u, a, REACH / rate(M))
         (A, mean, cov), _ = lax.scan(lambda state, _: (_double(*state), None), start, length=FOREVER)[0]
-        settles = jnp.where(both, abs(A * A.T), 0).sum() < np.finfo(float).eps ** 2
+        settles = jnp.where(both, abs(A * A.T), 0).sum() < EPS**2
     return jnp.where(settles, mean, jnp.nan), jnp.where(settles, cov, jnp.nan)
 
 
@@ -249,40 +249,46 @@ def _collocate(system: System, params: Values, row: Rows, stages: int) -> Transi
     """The transition under coefficients that vary smoothly, but for jumps and kinks at times that parameters set."""
     d, h, (nodes, weights) = system.dim, row.gap, _radau(stages)
     values = system.values(params, row.held)
-    margin = 2 * np.finfo(float).eps * jnp.maximum(abs(row.t), h)
+    margin = 2 * EPS * jnp.maximum(abs(row.t), h) + np.finfo(float).tiny ** 0.25
 
-    def generators(start: Array, length: Array, fractions: np.ndarray) -> tuple[Array, Array, Array]:
-        # Stay a little inside the piece, so that a jump at its end is seen from the right side.
-        inset = lax.stop_gradient(jnp.minimum(margin, length / 2))
-        s = start + jnp.clip(length * fractions, inset, length - inset)
-        return jax.vmap(lambda s: _generator(system, row.t - s, values))(s)
+    def generator(s: Array, inside: Array) -> tuple[Array, Array, Array]:
+        # Sample a little inside the piece, to see a jump at its end from the right side. A step along the slope
+        # makes up for that and for the rounding of t, which is coarse beside a narrow pulse.
+        t = lax.stop_gradient(row.t - inside)
+        found, change = jax.jvp(lambda t: _generator(system, t, values), (t,), ((row.t - t) - s,))
+        return jax.tree.map(jnp.add, found, change)
 
-    def across(start: Array, length: Array, step: Transition) -> Transition:
-        F, u, a = generators(start, length, nodes)
+    def across(start: Array, end: Array, up_to_jump: Array, step: Transition) -> Transition:
+        length, low, high = end - start, start + margin, end - margin
+        s = start + length * nodes
+        inside = jnp.where(up_to_jump, jnp.minimum(jnp.maximum(s, low), high), jnp.maximum(jnp.minimum(s, high), low))
+        F, u, a = jax.vmap(generator)(s, inside)
         matrix = jnp.eye(stages * d) - length * jnp.einsum("ij,jba->iajb", weights, F).reshape(stages * d, -1)
         Phi = jnp.linalg.solve(matrix, jnp.tile(step.A.T, (stages, 1))).reshape(stages, d, d).mT
         w = length * weights[-1]
-        shift, Q = jnp.einsum("i,iab,ib->a", w, Phi, u), jnp.einsum("i,iab,ibc,idc->ad", w, Phi, a, Phi)
-        moved = Transition(Phi[-1], step.shift + shift, step.Q + Q)
-        return jax.tree.map(lambda new, old: jnp.where(length > 0, new, old), moved, step)
+        shift, Q = w @ jax.vmap(product)(Phi, u), jax.vmap(lambda Phi, a: product(product(Phi, a), Phi.T))(Phi, a)
+        return Transition(Phi[-1], step.shift + shift, step.Q + jnp.tensordot(w, Q, 1))
 
-    n = _halvings(jax.vmap(rate)(generators(jnp.zeros(()), h, np.array([0, 0.5, 1]))[0]).max() * h)
-    cuts = _cuts(system, params, row)
+    slopes = jax.vmap(lambda t: _generator(system, t, values)[0])(row.t - h * nodes[:-1])
+    n = _halvings(jax.vmap(rate)(slopes).max() * h)
+    cuts = _cuts(system, params, row, margin)
 
     def piece(k: Array, state: tuple[Transition, Array, Array]) -> Any:
-        step, start, level = state
-        edge = h * jnp.ldexp(1.0, level.astype(int) - n)
-        end = jnp.minimum(edge, jnp.where(cuts > start, cuts, h).min(initial=jnp.inf))
-        return across(start, end - start, step), end, level + (end >= edge)
+        step, start, passed = state
+        edge = h * jnp.ldexp(1.0, jnp.minimum(k - passed.astype(int) - n, 0))
+        cut = cuts[passed.astype(int)]
+        end = jnp.where(cut <= edge, cut, edge)
+        return across(start, end, (cut <= edge) | (start >= h), step), end, passed + (cut <= edge)
 
-    count = jnp.where(h > 0, n + 1 + (cuts < h).sum(), 0)
+    count = jnp.where(h > 0, n + 1 + jnp.isfinite(cuts).sum(), 0)
     return repeat(piece, count, (_rest(d), jnp.zeros(()), jnp.zeros(())))[0]
 
 
-def _cuts(system: System, params: Values, row: Rows) -> Array:
-    """The s within the step at which terms such as t - T vanish, or its length for those that do not.
+def _cuts(system: System, params: Values, row: Rows, margin: Array) -> Array:
+    """The s within the step at which terms such as t - T vanish, in order, and then infinities.
 
     Steps are planned for one value of T. Cutting here keeps the transition right, and differentiable, as T moves.
+    A cut between two steps belongs to the earlier one.
     """
 
     def coefficients(t: Array, x: Array, params: Values, held: Array) -> tuple[Array, Array]:
@@ -292,4 +298,5 @@ def _cuts(system: System, params: Values, row: Rows) -> Array:
     t, x = jnp.asarray(row.t, float), jnp.zeros(system.dim)
     value, slope = jax.jvp(lambda t: delays(coefficients)(t, x, params, row.held), (t,), (jnp.ones_like(t),))
     s = value / jnp.where(slope != 0, slope, 1)
-    return jnp.where((slope != 0) & (s > 0) & (s < row.gap), s, row.gap)
+    within = (slope != 0) & (s >= -margin) & (s < row.gap - margin)
+    return jnp.append(jnp.sort(jnp.where(within, s, jnp.inf)), jnp.inf)

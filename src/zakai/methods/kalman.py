@@ -116,7 +116,7 @@ class Kalman(Method):
             return bound
         nothing = jnp.zeros(len(self.system.inputs))
         moves = jax.vmap(lambda gap: bound._move(Rows(gap, gap, False, False, gap > 0, None, nothing, nothing)))
-        return replace(bound, moves=moves(self.gaps))
+        return replace(bound, gaps=jnp.asarray(self.gaps), moves=moves(self.gaps))
 
     def terms(self, row: Rows) -> Terms:
         system, values = self.system, self.system.values(self.params or {}, row.inputs)

@@ -55,11 +55,11 @@ def factorise(cov: Array) -> Factor:
     index, var = jnp.arange(len(cov)), jnp.diag(cov)
 
     def pivot(rest: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
-        D = rest[j, j]
-        lost = (D <= 2 * EPS * var[j]) & (var[j] != 0)
-        row = jnp.where((index > j) & ~lost, divide(rest[j], jnp.where(lost, 1, D)), index == j)
-        D = jnp.where(lost, jnp.where(D < -(EPS**0.5) * var[j], jnp.nan, 0), D)
-        return rest - row[:, None] * rest[j], (row, D)
+        left = rest[j, j]
+        lost = (left <= 2 * EPS * var[j]) & (var[j] != 0)
+        row = jnp.where((index > j) & ~lost, divide(rest[j], jnp.where(lost, 1, left)), index == j)
+        left = jnp.where(lost, jnp.where(left < -(EPS**0.5) * var[j], jnp.nan, 0), left)
+        return rest - row[:, None] * rest[j], (row, left)
 
     return Factor(*lax.scan(pivot, cov, index)[1], lax.stop_gradient(var))
 
