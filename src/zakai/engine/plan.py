@@ -1,6 +1,6 @@
 """A plan: runs at several resolutions, and how they combine into an answer and its error."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +23,22 @@ class Problem:
     params: Values
     table: Table
     tol: float
-    repeated: bool = False  # the plan will run many times, so a faster one is worth a longer search
+    repeated: bool = False  # the plan will give many log-likelihoods, so a faster one is worth a longer search
+    insist: bool = True  # the user set tol, so planners may go past their default amount of work
+
+    def miss(self, estimate: "Estimate") -> float:
+        """The error as a multiple of what is allowed."""
+        total = estimate.loglik.sum()
+        moments = 0 if self.repeated else estimate.moment_error.max() / self.tol
+        worst = np.maximum(estimate.loglik_error / (self.tol + ROUNDING * abs(total)), moments)
+        return float(worst) if np.isfinite(total + worst) else np.inf
+
+
+class Undefined(Exception):
+    """A planner found real mass at a state where a formula is undefined."""
+
+    def __init__(self, row: int, x: np.ndarray) -> None:
+        self.row, self.x = row, x
 
 
 class Estimate(NamedTuple):
@@ -48,6 +63,7 @@ class Plan:
     runs: tuple[Run, ...]
     value: Sequence[float] = (1.0,)
     checks: Sequence[Sequence[float]] = ()
+    wrap: Callable[[Any], Any] | None = None  # takes a difference of means the short way round any circle
 
     def combine(self, reports: Sequence[Report], xp: Any = np) -> Estimate:
         """Join the runs' reports, with NumPy or `jax.numpy`."""
@@ -59,8 +75,12 @@ class Plan:
         def mix(weights: Sequence[float], field: str) -> Any:
             # Differences from the first run, so that a large common part adds no rounding.
             base, *others = (getattr(report, field) for report in rows)
-            change = sum(w * (other - base) for w, other in zip(weights[1:], others, strict=True) if w)
-            return round(sum(weights)) * base + change
+            changes = [(w, other - base) for w, other in zip(weights[1:], others, strict=True) if w]
+            if field == "mean" and self.wrap:
+                changes = [(w, self.wrap(change)) for w, change in changes]
+            change = sum(w * change for w, change in changes)
+            # An infinite moment is one that does not exist, and an infinite loglik an impossible row.
+            return xp.where(xp.isinf(base), base, base + change) if round(sum(weights)) else xp.where(xp.isinf(base), 0, change)
 
         loglik, mean, sd = (mix(self.value, field) for field in ("loglik", "mean", "sd"))
         error, blame, moved = reports[0].doubt.sum(), rows[0].doubt, xp.zeros_like(mean)
@@ -71,11 +91,10 @@ class Plan:
             blame = blame + abs(change)
             moved = moved + xp.maximum(abs(mix(check, "mean")), abs(mix(check, "sd")))
         excess = moved - ROUNDING * abs(mean)
-        return Estimate(loglik, mean, sd, error, xp.where(excess <= 0, 0, excess / sd).max(1), blame)
+        return Estimate(loglik, mean, sd, error, xp.where((excess <= 0) | xp.isinf(sd), 0, excess / sd).max(1), blame)
 
     def estimate(self, params: Values) -> Estimate:
-        with np.errstate(all="ignore"):
-            return self.combine([run.reports(params) for run in self.runs])
+        return self.combine([run.reports(params) for run in self.runs])
 
 
 class Attempt(NamedTuple):

@@ -57,10 +57,18 @@ class Run:
         """The steps that are rows of the data."""
         return np.flatnonzero(self.rows.real)
 
+    def row_of(self, step: Any) -> int:
+        """The row of the data that a step leads to."""
+        return int(np.searchsorted(self.real, step))
+
+    def steps_of(self, row: int) -> slice:
+        """The steps that lead to a row of the data."""
+        return slice(self.real[row - 1] + 1 if row else 0, self.real[row] + 1)
+
     def chunks(self, params: Values, notes: bool = False) -> Iterator[tuple[Method, Report, Any]]:
         """Sweep from the host. Yields the prepared method, and each chunk's reports and notes as NumPy arrays."""
         steps = len(self.rows.t)
-        size = min(next((size for size in CHUNKS if size >= steps), CHUNKS[-1]), self.longest)
+        size = min(next((size for size in CHUNKS[1:] if size >= steps), CHUNKS[-1]), self.longest)
         method, state = _begin(self.method, params, take(self.rows, 0))
         for start in range(0, steps, size):
             rows = pad(take(self.rows, slice(start, start + size)), size)
@@ -69,9 +77,9 @@ class Run:
             if tell := progress.get():
                 tell(min(start + size, steps), steps)
 
-    def reports(self, params: Values) -> Report:
-        """Every step's report."""
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *(report for _, report, _ in self.chunks(params)))
+    def reports(self, params: Values, notes: bool = False) -> Report:
+        """Every step's report. `notes` changes only which compiled program gives them."""
+        return join([report for _, report, _ in self.chunks(params, notes)])
 
     def traced(self, params: Values) -> Report:
         """`reports` as one differentiable program. Its gradient recomputes each chunk rather than store them all."""
@@ -102,6 +110,11 @@ def _advance(method: Method, state: Any, rows: Rows, restarts: bool, notes: bool
 def take(tree: Any, index: Any) -> Any:
     """Index every array of a tree along its first axis."""
     return jax.tree.map(lambda a: a[index], tree)
+
+
+def join(trees: list[Any]) -> Any:
+    """Concatenate like trees along their first axis."""
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
 
 
 def pad(rows: Rows, size: int) -> Rows:

@@ -21,6 +21,7 @@ class Rows(NamedTuple):
     y: Any  # (columns,) in the order of `System.columns`; NaN is missing
     inputs: Any  # (inputs,) as they hold at t, for the observations and `after_row`
     held: Any  # (inputs,) as they hold during the gap: the previous row's, or a first row's own
+    pivot: Any = None  # for a splitting scheme: the fraction of the gap at which its noise is added
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,48 @@
+"""What the grids' runs reveal beyond their answers: undefined formulas, explosions and surprises."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from zakai.engine.plan import Problem, Undefined
+from zakai.engine.sweep import Run
+from zakai.errors import AccuracyError
+from zakai.methods.method import Report
+from zakai.model.system import System
+
+
+def _agreed(runs: Sequence[Run], reports: Sequence[Report], sign: str) -> np.ndarray:
+    """For each row of the data, a mass that the finest and the coarsest run both found."""
+    fine, coarse = (np.add.reduceat(getattr(reports[i].extra, sign), np.append(0, runs[i].real[:-1] + 1)) for i in (0, -1))
+    return np.where(abs(fine - coarse) < 0.7 * fine, fine, 0)
+
+
+def require_defined(runs: Sequence[Run], reports: Sequence[Report], tol: float) -> None:
+    """Refuse the model if it is undefined where there is enough mass to matter."""
+    mass, signs = _agreed(runs, reports, "undefined"), reports[0].extra
+    if mass.sum() > tol:
+        step = np.argmax(signs.undefined >= min(0.1 * mass.max(), signs.undefined.max()))
+        raise Undefined(runs[0].row_of(step), signs.undefined_at[step])
+
+
+def require_finite(problem: Problem, runs: Sequence[Run], reports: Sequence[Report]) -> None:
+    """Give up if enough mass to matter reaches infinity."""
+    mass = _agreed(runs, reports, "escaped")
+    if mass.sum() > problem.tol:
+        row = int(np.argmax(mass > 0.1 * mass.max()))
+        share = -np.expm1(np.log1p(-np.minimum(reports[0].extra.escaped, 1))[runs[0].steps_of(row)].sum())
+        raise AccuracyError(
+            f"{problem.table.where(row)}: the SDE explodes. Given the earlier rows, about {100 * share:.2g}% of its "
+            "paths reach infinity before this one. Check the drift's sign, or bound the state with min or max."
+        )
+
+
+def needed_depth(report: Report, system: System) -> float:
+    """The most nats by which any stretch of rows favours states that were unlikely, beyond what chance explains.
+
+    A mode that is dropped while it is faint can win only if later rows fit what was kept badly, by as much.
+    """
+    informative = np.isfinite(report.extra.surprise) & (abs(report.loglik) > 1e-3)
+    allowance = 1 + (system.dim + len(system.columns)) / 2
+    total = np.cumsum(np.append(0, report.extra.surprise[informative] - allowance))
+    return float((total - np.minimum.accumulate(total)).max())

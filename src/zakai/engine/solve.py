@@ -1,0 +1,104 @@
+"""Choose a method, and follow its planners until the tolerance is met or nothing more can be tried."""
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
+
+import numpy as np
+
+from zakai.engine.plan import Attempt, Problem, Undefined
+from zakai.errors import InputError, ModelError
+from zakai.methods.grid.common import Region
+from zakai.model.checks import check, explain
+from zakai.model.model import Model
+from zakai.model.structure import structure
+from zakai.model.table import Table
+
+METHODS = ("auto", "kalman", "grid")
+DEFAULT_TOL = {1: 1e-6, 2: 1e-3, 3: 0.05}
+SMALLEST_TOL = 1e-12
+
+Planner = Callable[[Problem], Iterator[Attempt]]
+
+
+class Shortfall(Exception):
+    """The planners ran out. `best` is their best attempt, if any gave numbers."""
+
+    def __init__(self, message: str, best: Attempt | None) -> None:
+        super().__init__(message)
+        self.best = best
+
+
+def choose(model: Model, method: str) -> str:
+    """The method to run, or the reason why the one asked for cannot."""
+    if method not in METHODS:
+        raise InputError(f"Unknown method {method!r}: choose from {', '.join(METHODS)}.")
+    system, region = model.system, Region.of(model.system, model.values)
+    found = structure(system, model.values)
+    faults = {
+        "its dynamics are not linear with constant noise": not found.affine_transition,
+        "its prior is not Gaussian": not found.gaussian_prior,
+        "its observations are not linear with Gaussian noise": not found.gaussian_observations,
+        "its after_row is not linear": not found.affine_after_row,
+        "a state has a bound or a period": (region.bounded | region.circles).any(),
+    }
+    fault = next((words for words, holds in faults.items() if holds), None)
+    if method == "kalman" and fault:
+        raise ModelError(f"{model.source}: the Kalman filter is not exact for this model, as {fault}. Use the grid.")
+    if method != "grid" and not fault:
+        return "kalman"
+    if system.dim > 3:
+        other = f"the Kalman filter does not apply, as {fault}" if fault else "use the Kalman filter"
+        raise ModelError(f"{model.source}: the grid takes 1 to 3 states and the model has {system.dim}; {other}.")
+    return "grid"
+
+
+def pose(model: Model, table: Table, method: str, tol: float | None, repeated: bool = False) -> tuple[Problem, Planner]:
+    """Check the input, and state it as a problem for a planner."""
+    if tol is not None and not (isinstance(tol, int | float | np.number) and SMALLEST_TOL <= tol <= 1):
+        raise InputError(f"tol is {tol!r}: it must be a number from {SMALLEST_TOL:g} to 1.")
+    name = choose(model, method)
+    check(model, table)
+    aim = DEFAULT_TOL[1 if name == "kalman" else model.system.dim] if tol is None else float(tol)
+    planner = import_module("zakai.engine.exact" if name == "kalman" else "zakai.engine.grids").attempts
+    return Problem(model.system, model.values, table, aim, repeated, insist=tol is not None), planner
+
+
+def solve(model: Model, problem: Problem, planner: Planner) -> Attempt:
+    """The first attempt that meets the tolerance or, if the user set none, the best that can be trusted."""
+    best = None
+    try:
+        with np.errstate(all="ignore"):
+            for attempt in planner(problem):
+                if (miss := problem.miss(attempt.estimate)) <= 1:
+                    return attempt
+                if best is None or miss <= problem.miss(best.estimate):
+                    best = attempt
+    except Undefined as found:
+        at = ", ".join(f"{name} = {x:.6g}" for name, x in zip(model.system.states, found.x, strict=True))
+        cause = explain(model, problem.table, found.row, found.x)
+        raise ModelError(cause or f"{problem.table.where(found.row)}: the model is undefined at {at}.") from None
+    assert best is not None
+    if not problem.insist and problem.miss(best.estimate) * problem.tol <= 1:
+        return best
+    raise _shortfall(problem, best)
+
+
+def _shortfall(problem: Problem, best: Attempt) -> Shortfall:
+    estimate, where = best.estimate, problem.table.where
+    if not np.isfinite(estimate.loglik).all():
+        row = int(np.argmin(np.isfinite(estimate.loglik)))
+        if estimate.loglik[row] == -np.inf:
+            cause = "this row is impossible: no state that the earlier rows allow can give it. Check it and the model."
+        else:
+            cause = f"the filter broke down here. {best.trouble}"
+        return Shortfall(f"{where(row)}: {cause}".strip(), None)
+    moments = np.nan_to_num(estimate.moment_error, nan=np.inf, posinf=np.inf) * (not problem.repeated)
+    blame = moments if moments.max() > estimate.loglik_error else np.nan_to_num(estimate.blame, nan=np.inf)
+    reached = max(estimate.loglik_error, moments.max())
+    advice = f" A tol of {2 * reached:.1g} would be met." if reached < 0.5 else ""
+    return Shortfall(
+        f"{where(int(np.argmax(blame)))}: the error is largest here, and the best result misses tol = {problem.tol:g}. "
+        f"It reached {estimate.loglik_error:.2g} in the log-likelihood and {moments.max():.2g} sd in the moments. "
+        f"{best.trouble}{advice}",
+        best,
+    )

@@ -1,0 +1,47 @@
+"""The law of the state given the rows so far."""
+
+from typing import Any
+
+import numpy as np
+
+from zakai.engine.laws import RunLaws
+from zakai.engine.plan import Attempt
+from zakai.engine.solve import Shortfall, pose, solve
+from zakai.errors import AccuracyError
+from zakai.inference.result import Result
+from zakai.io.tables import read_table
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.numerics.precision import float64
+
+
+@float64
+def filter(model: Model, data: Any, *, method: str = "auto", tol: float | None = None) -> Result:
+    """Filter `data`: a path, a pandas or polars frame, or a dict of columns.
+
+    `tol` bounds the error of the total log-likelihood, and of each row's mean and sd in units of that sd. If it cannot
+    be met, an `AccuracyError` says why and carries the best result. Without it the filter aims at 1e-6, 1e-3 or 0.05
+    for one, two or three states, and reports what it reached.
+    """
+    table = read_table(data, model.layout, model.system.columns)
+    try:
+        return _result(model, table, solve(model, *pose(model, table, method, tol)))
+    except Shortfall as short:
+        raise AccuracyError(str(short), short.best and _result(model, table, short.best)) from None
+
+
+def _result(model: Model, table: Table, attempt: Attempt) -> Result:
+    plan, estimate, _ = attempt
+    return Result(
+        model=model,
+        table=table,
+        method=plan.name,
+        kind="filtered",
+        loglik=float(estimate.loglik.sum()),
+        loglik_error=float(estimate.loglik_error),
+        moment_error=float(estimate.moment_error.max()),
+        row_loglik=estimate.loglik,
+        mean=np.where(np.isinf(estimate.mean), np.nan, estimate.mean),
+        sd=np.where(np.isinf(estimate.sd), np.nan, estimate.sd),
+        laws=RunLaws(plan.runs[0], model.values),
+    )

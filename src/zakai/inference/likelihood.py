@@ -1,0 +1,89 @@
+"""The log-likelihood as a function of the parameters: planned once, compiled once, and checked on every call."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.engine.plan import ROUNDING, Plan
+from zakai.engine.solve import Shortfall, pose, solve
+from zakai.errors import AccuracyError, InputError
+from zakai.io.tables import read_table
+from zakai.model.model import Model
+from zakai.model.system import Values
+from zakai.numerics.precision import float64
+
+
+def likelihood(model: Model, data: Any, *, method: str = "auto", tol: float | None = None) -> "Likelihood":
+    """The function from a dict of parameter values to the log-likelihood of `data`, to within `tol`.
+
+    Parameters that are left out keep the model's values. Where the plan no longer meets `tol`, a plain call plans anew.
+    Under `jax.jit`, `jax.grad` or `jax.vmap`, which need JAX's x64 mode, it cannot, and gives NaN instead.
+    """
+    return Likelihood(model, data, method, tol)
+
+
+class Likelihood:
+    """See `likelihood`. `error` is the estimated error of the last plain call."""
+
+    def __init__(self, model: Model, data: Any, method: str, tol: float | None) -> None:
+        self.model, self.table = model, read_table(data, model.layout, model.system.columns)
+        self._asked = method, tol
+        self._plan(model)
+
+    def __call__(self, parameters: Mapping[str, Any] | None = None) -> Any:
+        parameters = dict(parameters or {})
+        if any(isinstance(value, jax.core.Tracer) for value in parameters.values()):
+            return self._traced(parameters)
+        model = self.model.with_parameters(**parameters)
+        with jax.enable_x64(True):
+            value, self.error = np.asarray(self._compiled(np.array(list(model.values.values())))).tolist()
+        return self._plan(model) if np.isnan(value) else value
+
+    def _traced(self, parameters: Values) -> Array:
+        if not jax.config.jax_enable_x64:
+            raise InputError(
+                "The likelihood needs float64 under jax.jit, jax.grad and jax.vmap: "
+                'call jax.config.update("jax_enable_x64", True) first.'
+            )
+        self.model.with_parameters(**{name: self.model.values.get(name, 0.0) for name in parameters})
+        return self._compiled(jnp.array([parameters.get(name, v) for name, v in self.model.values.items()], float))[0]
+
+    @float64
+    def _plan(self, model: Model) -> float:
+        problem, planner = pose(model, self.table, *self._asked, repeated=True)
+        try:
+            plan, estimate, _ = solve(model, problem, planner)
+        except Shortfall as short:
+            raise AccuracyError(str(short)) from None
+        self.method, self.error = plan.name, float(estimate.loglik_error)
+        # Without a tol of the user's, the plan may have settled for less than the default.
+        self.tol = problem.tol if problem.insist else max(problem.tol, min(3 * self.error, 1))
+        self._compiled = jax.jit(_checked(model, plan, self.tol))
+        return float(estimate.loglik.sum())
+
+
+def _checked(model: Model, plan: Plan, tol: float) -> Callable[[Array], Array]:
+    """From a vector of parameter values to the log-likelihood, NaN where the plan does not hold, and its error."""
+    planned = np.array(list(model.values.values()))
+    # Bounds and periods are part of the plan.
+    frozen = np.array([name in model.structural for name in model.values], bool)
+    low, high = np.array([(p.min, p.max) for p in model.parameters.values()]).reshape(-1, 2).T
+
+    def evaluate(vector: Array) -> Array:
+        params = dict(zip(model.values, vector, strict=True))
+        reports = [
+            run.traced(params if weight else lax.stop_gradient(params))
+            for run, weight in zip(plan.runs, plan.value, strict=True)
+        ]
+        estimate = plan.combine(reports, jnp)
+        total, error = estimate.loglik.sum(), lax.stop_gradient(estimate.loglik_error)
+        allowed = (vector >= low) & (vector <= high) & ~(frozen & (vector != planned))
+        holds = allowed.all() & jnp.isfinite(total) & (error <= tol + ROUNDING * abs(total))
+        # A product, so that the gradient is NaN wherever the value is.
+        return jnp.stack([total * jnp.where(holds, 1, jnp.nan), error])
+
+    return evaluate

@@ -1,0 +1,107 @@
+"""The prior in coordinates where a uniform lattice suits it: unbounded, of unit width, and with short tails."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.errors import ModelError
+from zakai.laws import Law, LogNormal, MultiNormal, MultiStudentT, Normal, Point, Stationary
+from zakai.methods.affine import stationary
+from zakai.methods.grid.common import Region, extent
+from zakai.methods.grid.equilibrium import Equilibrium
+from zakai.methods.grid.fixed import prior_law
+from zakai.model.structure import Structure
+from zakai.model.system import System, Values
+from zakai.model.table import Rows
+from zakai.numerics.matrices import factorise
+
+
+def prior_chart(system: System, structure: Structure, region: Region, params: Values, row: Rows) -> Any:
+    """The function from a point u of the chart to its state, and to the prior's log density with respect to u."""
+    t, values, dim = row.t - row.gap, system.values(params, row.held), system.dim
+    blocks = system.prior(jnp.zeros(dim), t, values)
+    settled: Any = None
+    if any(isinstance(law, Stationary) for law in blocks):
+        if structure.affine_transition and not (region.bounded | region.circles).any():
+            mean, cov = stationary(system, structure, params, row)
+            unit, variances = factorise(cov)[:2]
+            settled = mean, unit.T * jnp.sqrt(jnp.where(variances == 0, 1, variances)) * (variances != 0)
+        elif dim > 1 or isinstance(law := prior_law(system, structure, region, params, row), Stationary):
+            raise ModelError(
+                'With several states, prior = "stationary" needs linear dynamics without bounds or periods. Give a '
+                "law instead, and set [data] start early enough for the state to settle."
+            )
+        else:
+            return lambda u: _scalar(law, u, region, slice(1))
+
+    def chart(u: Array) -> tuple[Array, Array]:
+        x, total, start = jnp.zeros(dim), jnp.zeros(()), 0
+        for index, block in enumerate(blocks):
+            law, states = system.prior(x, t, values)[index], slice(start, start := start + block.size)
+            if isinstance(law, Point | Stationary):
+                part = law.value if isinstance(law, Point) else (settled[0] + settled[1] @ u)[states]
+                log_density = Normal(0.0, 1.0).logpdf(u[states]).sum()
+            elif isinstance(law, MultiNormal | MultiStudentT):
+                part, log_density = _joint(law, u[states])
+            else:
+                part, log_density = _scalar(law, u[states], region, states)
+            x, total = x.at[states].set(part), total + log_density
+        return x, total
+
+    return chart
+
+
+def _joint(law: Any, u: Array) -> tuple[Array, Array]:
+    root = jnp.linalg.cholesky(law.cov)
+    v, slope = (jnp.sinh(u), jnp.cosh(u)) if law.heavy else (u, 1 + 0 * u)
+    x = law.loc + root @ v
+    return x, law.logpdf(x) + jnp.log(jnp.diag(root) * slope).sum()
+
+
+def _scalar(law: Law, u: Array, region: Region, states: slice) -> tuple[Array, Array]:
+    """Independent components, each cut to its state's range."""
+    floor, ceiling = np.array(region.low[states]), np.array(region.high[states])
+    if isinstance(law, LogNormal) and (floor <= 0).all() and np.isinf(ceiling).all():
+        return jnp.exp(law.log_mean + law.log_sd * u), Normal(0.0, 1.0).logpdf(u).sum()
+    low, high = jnp.maximum(extent(law)[0], floor), jnp.minimum(extent(law)[1], ceiling)
+    centres, scales = (jnp.reshape(part, (-1, len(u))) for part in law.landmarks())
+    scale = jnp.minimum(scales.max(0) + jnp.ptp(centres, axis=0) / 2, (high - low) / 4)
+    centre = jnp.clip((centres.min(0) + centres.max(0)) / 2, low, high)
+
+    def place(u: Array) -> Array:
+        return _confine(centre, scale, jnp.sinh(u) if law.heavy else u, low, high)
+
+    x, slope = jax.jvp(place, (u,), (jnp.ones_like(u),))
+    inside = (x > low) & (x < high) & (slope > 0)
+    x = jnp.where(inside, x, lax.stop_gradient(place(0 * u)))
+    log_density = jnp.where(inside, law.logpdf(x) + jnp.log(jnp.where(inside, slope, 1)), -jnp.inf)
+    return x, log_density.sum() - _log_mass(law, floor, ceiling)
+
+
+def _log_mass(law: Law, floor: np.ndarray, ceiling: np.ndarray) -> Any:
+    """The log of the law's mass within the bounds, each of which counts only where it cuts the support."""
+    if not (np.isfinite(floor) | np.isfinite(ceiling)).any() or isinstance(law, Equilibrium):
+        return 0.0
+    middle = lax.stop_gradient(jnp.reshape(law.landmarks()[0], (-1, len(floor)))[0])
+    cuts = floor > law.support[0], ceiling < law.support[1]
+    low, high = jnp.where(cuts[0], floor, middle), jnp.where(cuts[1], ceiling, middle)
+    # Subtract in the tail where the masses are small.
+    upper = cuts[0] & (low > middle)
+    larger = jnp.where(upper, law.logsf(low), jnp.where(cuts[1], law.logcdf(high), 0))
+    smaller = jnp.where(upper, law.logsf(high), law.logcdf(low))
+    return (larger + jnp.log1p(-jnp.where(jnp.where(upper, cuts[1], cuts[0]), jnp.exp(smaller - larger), 0))).sum()
+
+
+def _confine(centre: Array, scale: Array, v: Array, low: Array, high: Array) -> Array:
+    """centre + scale · v, bent so as to approach a finite end doubly exponentially."""
+    closed = jnp.isfinite(low), jnp.isfinite(high)
+    low, high = jnp.where(closed[0], low, centre), jnp.where(closed[1], high, centre)
+    a, b = (low - centre) / scale, (high - centre) / scale
+    v = v - closed[0] * jnp.exp(jnp.minimum(a - v, 6.5)) + closed[1] * jnp.exp(jnp.minimum(v - b, 6.5))
+    softplus = jax.nn.softplus
+    from_low = low + scale * (jnp.where(closed[0], softplus(v - a), v) - closed[1] * softplus(v - b))
+    from_high = high - scale * (jnp.where(closed[1], softplus(b - v), -v) - closed[0] * softplus(a - v))
+    return jnp.where(v < 0, from_low, from_high)

@@ -1,0 +1,48 @@
+"""A named law of one state as weighted points, fine enough for any function that is smooth between given edges."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.laws import Law, Point
+from zakai.methods.grid.common import Region, extent
+from zakai.numerics.guarded import where_defined
+from zakai.numerics.quadrature import panels
+
+_OUTWARDS = np.concatenate([[0, 1, 2, 3, 4.5, 6, 8, 11, 16, 24], 40 * 4.0 ** np.arange(20)])
+_INWARDS = 0.25 ** np.arange(1, 18)
+_POINTS = 16
+
+
+def law_nodes(law: Law, region: Region, edges: Array, spacing: Array) -> tuple[Array, Array]:
+    """Points and masses of the law, cut to the region and renormalised.
+
+    Panels grow away from each of the law's bumps, and shrink towards the ends of its support, where the density may
+    be a power of the distance. The mass between such an end and the last panel follows from that power.
+    """
+    if isinstance(law, Point):
+        return jnp.reshape(law.value, 1) + 0.0, jnp.ones(1)
+
+    def logpdf(x: Array) -> Array:
+        return jnp.reshape(law.logpdf(x), ())
+
+    centres, scales = (jnp.ravel(part) for part in law.landmarks())
+    offsets = lax.stop_gradient(scales[:, None] * spacing) * np.concatenate([-_OUTWARDS[1:], _OUTWARDS])
+    marks = (centres[:, None] + offsets).ravel()
+    low, high = (jnp.reshape(end, ()) for end in extent(law))
+    ends = jnp.stack([jnp.maximum(low, region.low[0]), jnp.minimum(high, region.high[0])])
+    closed = jnp.isfinite(ends)
+    ends = jnp.where(closed, ends, lax.stop_gradient(jnp.stack([marks.min(), marks.max()])))
+    span = lax.stop_gradient(jnp.minimum(scales.min() * spacing, ends[1] - ends[0]))
+    gaps = lax.stop_gradient(jnp.maximum(span * _INWARDS, 1e-11 * jnp.minimum(abs(ends)[:, None], 1e8 * span)))
+    graded = ends[:, None] + np.array([[1], [-1]]) * gaps
+    cuts = jnp.sort(jnp.clip(jnp.concatenate([marks, graded.ravel(), edges]), *graded[:, -1]))
+    x, dx = (part.ravel() for part in panels(cuts[:-1], cuts[1:], _POINTS))
+
+    last = graded[:, -1]
+    near = lax.stop_gradient(abs(last - ends))
+    log_density = where_defined(logpdf, jnp.concatenate([x, last, 2 * last - ends]))
+    density = jnp.exp(log_density[:-2] - lax.stop_gradient(log_density.max()))
+    power = jnp.where(jnp.isfinite(log_density[-4:-2] + log_density[-2:]), log_density[-2:] - log_density[-4:-2], 0)
+    masses = density * jnp.concatenate([dx, jnp.where(closed, near / jnp.maximum(1 + power / np.log(2), 1e-6), 0)])
+    return jnp.concatenate([x, last]), masses / masses.sum()

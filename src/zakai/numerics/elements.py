@@ -1,0 +1,151 @@
+"""Spectral elements on an interval: continuous piecewise polynomials, held by their values at Lobatto nodes.
+
+A measure is held by what it gives to each node's cardinal function. That is accurate whenever the functions that it is
+integrated against are smooth, even if the measure has an atom or an infinite density.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.polynomial import legendre
+
+
+@cache
+def lobatto(degree: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Nodes and weights on [-1, 1], and the matrices from nodal values to derivatives and to Legendre coefficients."""
+    k = np.arange(1, degree - 1)
+    jacobi = np.diag(np.sqrt(k * (k + 2) / ((2 * k + 1) * (2 * k + 3))), -1)
+    nodes = np.concatenate([[-1], np.linalg.eigvalsh(jacobi), [1]])
+    vandermonde = legendre.legvander(nodes, degree)
+    top = vandermonde[:, -1]
+    derivative = top[:, None] / top / (nodes[:, None] - nodes + np.eye(degree + 1))
+    derivative -= np.diag(derivative.sum(1))
+    return nodes, 2 / (degree * (degree + 1) * top**2), derivative, np.linalg.inv(vandermonde)
+
+
+class Stretch(NamedTuple):
+    """A change of variable that evens out the nodes of one long element, and thins them far from `centre`.
+
+    It is the map of Kosloff and Tal-Ezer (1993), followed by a sinh that is linear within about `core` of the centre.
+    """
+
+    centre: float
+    core: float
+    evenness: float
+
+    def __call__(self, u: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """x and dx/du, for u in [-1, 1] and x between the edges."""
+        low, high = np.arcsinh((edges - self.centre) / self.core)
+        rate = (high - low) / 2 / np.arcsin(self.evenness)
+        v = (low + high) / 2 + rate * np.arcsin(self.evenness * u)
+        slope = rate * self.evenness / np.sqrt(1 - (self.evenness * u) ** 2)
+        return self.centre + self.core * np.sinh(v), self.core * np.cosh(v) * slope
+
+
+class Operators(NamedTuple):
+    """A mesh as traced code needs it, padded with idle nodes and elements so that meshes share compiled code."""
+
+    x: Any  # (nodes,) the ends lie a hair inside the interval, where formulas are still defined
+    weights: Any  # (nodes,) of the quadrature; 0 on idle nodes
+    first: Any  # (nodes, nodes) d/dx
+    second: Any  # (nodes, nodes) d²/dx², with zero slope at a wall and no condition at an open end
+    inward: Any  # (nodes,) +1 and -1 at the two ends, else 0
+    open: Any  # (nodes,) an end that is no wall, but only where the mesh stops
+    sides: Any  # (2, nodes) points just left and right of each node, for coefficients that jump there
+    left_share: Any  # (nodes,) the part of a node's weight that lies to its left
+    edges: Any  # (elements + 1,)
+    modal: Any  # (elements, terms, nodes) the Legendre coefficients of each cardinal function
+    below: Any  # (nodes, nodes) from masses to the distribution function
+
+    def deposit(self, points: Array, masses: Array) -> Array:
+        """The measure with these masses at these points, which must lie within the edges."""
+        element = (points[:, None] > self.edges[1:-1]).sum(1)
+        left, right = self.edges[element], self.edges[element + 1]
+        u = (2 * (points - left) - (right - left)) / (right - left)
+
+        def raise_degree(pair: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
+            below, here = pair
+            return (here, ((2 * k + 1) * u * here - k * below) / (k + 1)), here
+
+        _, terms = lax.scan(raise_degree, (0 * masses, masses), jnp.arange(self.modal.shape[1], dtype=float))
+        moments = jnp.zeros(self.modal.shape[:2]).at[element].add(terms.T)
+        return jnp.tensordot(moments, self.modal, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    """Elements of one degree between `edges`. Each end is a wall or open, unless the two are joined in a circle."""
+
+    edges: np.ndarray
+    degree: int
+    walls: tuple[bool, bool] = (False, False)
+    circle: bool = False
+    stretch: Stretch | None = None  # for a mesh of one element, on which nothing is deposited
+
+    @property
+    def size(self) -> int:
+        return (len(self.edges) - 1) * self.degree + (not self.circle)
+
+    @cached_property
+    def index(self) -> np.ndarray:
+        """Elements × (degree + 1): the number of each element's nodes."""
+        return (np.arange(len(self.edges) - 1)[:, None] * self.degree + np.arange(self.degree + 1)) % self.size
+
+    @cached_property
+    def geometry(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each element's nodes x, and dx/du there."""
+        u = lobatto(self.degree)[0][None]
+        if self.stretch:
+            return self.stretch(u, self.edges)
+        half = np.diff(self.edges)[:, None] / 2
+        return self.edges[:-1, None] + half * (u + 1), half + 0 * u
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return np.bincount(self.index.ravel(), (lobatto(self.degree)[1] * self.geometry[1]).ravel())
+
+    def densities(self, masses: np.ndarray) -> np.ndarray:
+        """From (..., nodes) masses to (..., elements, degree + 1) values of the density."""
+        return (masses[..., : self.size] / self.weights)[..., self.index]
+
+    def operators(self, size: int, degree: int) -> Operators:
+        """Padded to `size` nodes, and to as many elements of `degree` as those can hold."""
+        _, rule, derivative, modal = lobatto(self.degree)
+        points, slope = self.geometry
+        count, ends = len(points), [0, self.size - 1]
+        local, derivatives = rule * slope, derivative / slope[:, :, None]
+
+        x, weights, left = np.full(size, points[0, 1]), np.zeros(size), np.zeros(size)
+        x[self.index], weights[: self.size] = points, self.weights
+        left[self.index[:, -1]] = local[:, -1] / self.weights[self.index[:, -1]]
+        first, second = np.zeros((2, size, size))
+        pairs = self.index[:, :, None], self.index[:, None]
+        weighted = local[:, :, None] * derivatives
+        np.add.at(first, pairs, weighted)
+        np.add.at(second, pairs, -derivatives.mT @ weighted)
+
+        inward, opened, hair = np.zeros(size), np.zeros(size, bool), np.zeros(size)
+        hair[self.index[:, [0, -1]]] = 1e-14 * slope[:, [0, -1]] + np.spacing(abs(points[:, [0, -1]]))
+        if not self.circle:
+            inward[ends], opened[ends] = (1, -1), np.logical_not(self.walls)
+            second[ends[0], self.index[0]] -= opened[ends[0]] * derivatives[0, 0]
+            second[ends[1], self.index[-1]] += opened[ends[1]] * derivatives[-1, -1]
+        x += inward * hair
+        scale = np.divide(1, weights, out=np.zeros(size), where=weights > 0)[:, None]
+
+        elements = max(count, size // degree)
+        cardinal = np.zeros((elements, degree + 1, size))
+        np.add.at(cardinal, (np.arange(count)[:, None, None], np.arange(self.degree + 1)[:, None], pairs[1]), modal)
+        edges = np.pad(self.edges, (0, elements - count), mode="edge")
+        sides = x + np.outer((-4, 4), hair * (inward == 0))
+        below = np.zeros((size, size))
+        partial = legendre.legval(lobatto(self.degree)[0], legendre.legint(modal, lbnd=-1)) * slope[:, :, None]
+        later = np.arange(size) >= self.degree * np.arange(1, count + 1)[:, None]
+        np.add.at(below, (pairs[0], self.index[:, None, :-1]), partial[:, :, :-1])
+        np.add.at(below, self.index, local[:, :, None] * later[:, None])
+        first, second, below = scale * first, scale * second, scale * below
+        return Operators(x, weights, first, second, inward, opened, sides, left, edges, cardinal, below)

@@ -1,0 +1,73 @@
+"""Two constructs that run plainly, and take a more careful route only when they are differentiated."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_BLOCK = 8
+
+
+def _hoist(f: Callable[[Any], Any], example: Any) -> tuple[Callable[[Any, Any], Any], list[Any]]:
+    """f as a function of what it closes over too, which a custom derivative must be told."""
+    closed, shapes = jax.make_jaxpr(f, return_shape=True)(example)
+
+    def call(consts: Any, argument: Any) -> Any:
+        found = jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(argument))
+        return jax.tree.unflatten(jax.tree.structure(shapes), found)
+
+    return call, list(closed.consts)
+
+
+def _differentiate_as(plain: Callable[..., Any], careful: Callable[..., Any], *args: Any) -> Any:
+    function = jax.custom_jvp(plain)
+    function.defjvp(lambda primals, tangents: jax.jvp(careful, primals, tangents))
+    return function(*args)
+
+
+def where_defined(f: Callable[[Array], Array], x: Array) -> Array:
+    """f at each of x. Where it is not finite it has no derivative, rather than a NaN that would spread to all."""
+    batch, consts = _hoist(jax.vmap(f), x)
+
+    def careful(consts: Any, x: Array) -> Array:
+        plain = batch(*lax.stop_gradient((consts, x)))
+        finite = jnp.isfinite(plain).reshape(len(x), -1).all(1)
+
+        def choose(good: Array, bad: Array) -> Array:
+            return jnp.where(finite.reshape(-1, *[1] * (good.ndim - 1)), good, bad)
+
+        return choose(batch(consts, choose(x, lax.stop_gradient(x[jnp.argmax(finite)]))), plain)
+
+    return _differentiate_as(batch, careful, consts, x)
+
+
+def until(done: Callable[[Any], Array], step: Callable[[Any], Any], state: Any, most: int) -> Any:
+    """Apply `step` until `done`, or `most` times. Reverse mode sees nested loops of fixed length that skip their work."""
+    call, consts = _hoist(step, state)
+    finished, extra = _hoist(done, state)
+
+    def advance(consts: Any, counted: tuple[Array, Any]) -> tuple[Array, Any]:
+        return counted[0] + 1, call(consts, counted[1])
+
+    def going(extra: Any, counted: tuple[Array, Any]) -> Array:
+        return (counted[0] < most) & ~finished(extra, counted[1])
+
+    def plain(consts: Any, extra: Any, state: Any) -> Any:
+        return lax.while_loop(lambda c: going(extra, c), lambda c: advance(consts, c), (jnp.array(0), state))[1]
+
+    def careful(consts: Any, extra: Any, state: Any) -> Any:
+        def repeat(span: int, counted: tuple[Array, Any]) -> tuple[Array, Any]:
+            if span <= 1:
+                return advance(consts, counted)
+            length = span if span <= 4 * _BLOCK else _BLOCK
+
+            def part(counted: Any, _: None) -> tuple[Any, None]:
+                return lax.cond(going(extra, counted), lambda c: repeat(-(-span // length), c), lambda c: c, counted), None
+
+            return lax.scan(jax.checkpoint(part), counted, length=length)[0]
+
+        return repeat(most, (jnp.array(0), state))[1]
+
+    return _differentiate_as(plain, careful, consts, extra, state)

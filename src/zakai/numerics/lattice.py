@@ -1,0 +1,169 @@
+"""Gaussian smoothing between scattered points and a lattice of unit spacing, for any variance down to zero.
+
+Where the lattice resolves the Gaussian, the kernel is that Gaussian: it is positive, so tails keep their relative
+accuracy. Where it does not, the kernel is a wider Gaussian times the Hermite series that takes the extra variance out
+again (the distributed approximating functional of Hoffman, Kouri and others). That keeps the first 2·order + 1 moments.
+"""
+
+from functools import cache
+from math import factorial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.polynomial import hermite_e
+
+from zakai.numerics.guarded import until
+
+_BATCH = 2**18
+
+
+class Scaled(NamedTuple):
+    """The numbers factor · exp(log), of either sign and any size."""
+
+    factor: Array
+    log: Array
+
+    def tidy(self) -> "Scaled":
+        """With factors of size one, so that `log` tells the size."""
+        size = lax.stop_gradient(abs(self.factor))
+        alive = (size > 0) & (self.log > -jnp.inf)
+        size = jnp.where(alive, size, 1)
+        return Scaled(jnp.where(alive, self.factor / size, 0), jnp.where(alive, self.log + jnp.log(size), -jnp.inf))
+
+    def plain(self) -> tuple[Array, Array]:
+        """As values · exp(top), along the last axis."""
+        top = lax.stop_gradient(jnp.maximum(self.log.max(-1), -1e300))
+        return self.factor * jnp.exp(self.log - top[..., None]), top
+
+    def sum(self) -> "Scaled":
+        values, top = self.plain()
+        return Scaled(values.sum(-1), top)
+
+    def where(self, keep: Array) -> "Scaled":
+        return Scaled(jnp.where(keep, self.factor, 0), jnp.where(keep, self.log, -jnp.inf))
+
+
+@cache
+def _hermite(order: int) -> np.ndarray:
+    """Row m: the coefficients of He₂ₘ(v) / m! in powers of v²."""
+    rows = [hermite_e.herme2poly(np.eye(2 * m + 1)[-1])[::2] / factorial(m) for m in range(order + 1)]
+    return np.array([np.pad(row, (0, order + 1 - len(row))) for row in rows])
+
+
+class Kernel(NamedTuple):
+    """exp(-v²/2) · polynomial(v²), with v = distance / width."""
+
+    width: Array
+    polynomial: Array
+
+    @classmethod
+    def of(cls, variance: Array, order: int) -> "Kernel":
+        # Both widths put the lattice's alias of a constant near exp(-2 order).
+        resolved = variance >= order / 8
+        wide = jnp.where(resolved, variance, 2.42 * order / np.pi**2)
+        ratio = jnp.where(resolved, 0, (variance / wide - 1) / 2)
+        powers = jnp.cumprod(jnp.where(np.arange(order + 1) > 0, ratio, 1))
+        return cls(jnp.sqrt(wide), powers @ _hermite(order) * lax.rsqrt(2 * np.pi * wide))
+
+    def scaled(self, distance: Array) -> Scaled:
+        square = (distance * (1 / self.width)) ** 2
+        # Beyond the clip the Gaussian has long won; it only keeps the polynomial finite.
+        bounded, total = jnp.minimum(square, 1e4), self.polynomial[-1]
+        for k in reversed(range(len(self.polynomial) - 1)):
+            total = self.polynomial[k] + bounded * total
+        return Scaled(total, -square / 2)
+
+    def __call__(self, distance: Array) -> Array:
+        factor, log = self.scaled(distance)
+        return factor * jnp.exp(log)
+
+
+def indices(size: int, dim: int) -> Array:
+    """The lattice's nodes, (size ** dim, dim)."""
+    return jnp.indices((size,) * dim, float).reshape(dim, -1).T
+
+
+def spread(points: Array, masses: Scaled, kernels: list[Kernel], size: int, deep: bool) -> Scaled:
+    """Carry masses at points (n, dim) to the lattice. `deep` keeps masses below exp(-700), at a far higher cost."""
+    if deep:
+        return _all_pairs(points, masses, indices(size, len(kernels)), kernels)
+    values, top = masses.plain()
+    found = outer_sum(values, [kernel(points[:, a, None] - jnp.arange(size)) for a, kernel in enumerate(kernels)])
+    return Scaled(found, jnp.full(found.shape, top))
+
+
+def outer_sum(values: Array, factors: list[Array]) -> Array:
+    """Σₚ values[p] · factors[0][p, i] · factors[1][p, j] ⋯, flattened: one product of matrices."""
+    size, first = factors[0].shape[1], values[:, None] * factors[0]
+    if len(factors) < 3:
+        return (first.T @ factors[1]).ravel() if factors[1:] else first.sum(0)
+
+    def add(total: Array, block: list[Array]) -> tuple[Array, None]:
+        return total + block[0].T @ (block[1][:, :, None] * block[2][:, None]).reshape(-1, size**2), None
+
+    blocks = [factor.reshape(-1, 8 * size, size) for factor in (first, *factors[1:])]
+    return lax.scan(jax.checkpoint(add), jnp.zeros((size, size**2)), blocks)[0].ravel()
+
+
+def gather(masses: Scaled, points: Array, kernels: list[Kernel], size: int, deep: bool) -> Scaled:
+    """The density at points (n, dim) of the smoothed masses on the lattice: the transpose of `spread`."""
+    if deep:
+        return _all_pairs(indices(size, len(kernels)), masses, points, kernels)
+    values, top = masses.plain()
+    factors = [kernel(points[:, a, None] - jnp.arange(size)) for a, kernel in enumerate(kernels)]
+    (found,) = jax.vjp(lambda weights: outer_sum(weights, factors), jnp.zeros(len(points)))[1](values)
+    return Scaled(found, jnp.full(found.shape, top))
+
+
+def _all_pairs(sources: Array, masses: Scaled, targets: Array, kernels: list[Kernel]) -> Scaled:
+    def at(target: Array) -> Scaled:
+        factor, log = masses
+        for a, kernel in enumerate(kernels):
+            part = kernel.scaled(sources[:, a] - target[a])
+            factor, log = factor * part.factor, log + part.log
+        return Scaled(factor, log).sum()
+
+    batch = int(np.gcd(len(targets), 2 ** max(0, (_BATCH // len(sources)).bit_length() - 1)))
+    return lax.map(jax.checkpoint(at), targets, batch_size=batch)
+
+
+def diffuse(masses: Array, covariance: Array, size: int, order: int) -> Array:
+    """Solve ∂m = ½ ∂ᵢ∂ⱼ(aᵢⱼ m) for a unit of time, with a = covariance (nodes, dim, dim), by a Chebyshev series.
+
+    The series has at most 4·size terms. That caps a, at far more than any that leaves its mass on the lattice.
+    """
+    dim, terms, digits = covariance.shape[1], 4 * size, 2 * order + 8
+    shape, kernel = (size,) * dim, Kernel.of(jnp.zeros(()), order)
+    offsets = jnp.arange(1.0 - size, size)
+    pairs = jnp.arange(size)[:, None] - jnp.arange(size) + size - 1
+    first, second = jax.vmap(jax.grad(kernel))(offsets), jax.vmap(jax.grad(jax.grad(kernel)))(offsets)
+    first, second = first[pairs], second[pairs] - second.sum() * jnp.eye(size)
+
+    rates = lax.stop_gradient(np.pi**2 / 2 * abs(covariance).sum((1, 2)))
+    stiffness = jnp.clip(rates.max(), 1e-3, terms**2 / digits / 1.5)
+    a = (covariance / jnp.maximum(rates, stiffness)[:, None, None]).T.reshape(dim, dim, *shape)
+
+    def along(axis: int, matrix: Array, values: Array) -> Array:
+        return jnp.moveaxis(jnp.tensordot(matrix, values, (1, axis)), 0, axis)
+
+    def shifted(m: Array) -> Array:
+        """The operator, with its spectrum moved to [-1, 1]."""
+        total = m + sum(along(i, second, a[i, i] * m) for i in range(dim))
+        for i in range(1, dim):
+            total += 2 * along(i, first, sum(along(j, first, a[i, j] * m) for j in range(i)))
+        return total
+
+    angles = jnp.arange(4 * terms) * (np.pi / (2 * terms))
+    series = jnp.fft.rfft(jnp.exp(stiffness * (jnp.cos(angles) - 1) / 2)).real / (2 * terms)
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        k, before, here, total = state
+        after = jnp.where(k > 0, 2, 1) * shifted(here) - before
+        return k + 1, here, after, total + series[k + 1] * after
+
+    m = masses.reshape(shape)
+    needed = jnp.minimum(jnp.sqrt(stiffness * digits) + order, terms)
+    return until(lambda state: state[0] >= needed, step, (jnp.array(0), 0 * m, m, series[0] / 2 * m), terms)[3].ravel()

@@ -1,0 +1,107 @@
+"""exp(t L) for a generator L, whose rows sum to zero, at many times t for little more than the price of one.
+
+A gap is written in digits, t = unit · Σ dᵢ radixⁱ + rest. Tables hold exp(d radixⁱ unit L) for every digit, and a few
+terms of Taylor's series cover the rest. Regular gaps have one digit and no rest.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def _product(a: Array, b: Array) -> Array:
+    # Rounding would otherwise make or lose mass, at a rate that doubles with each squaring.
+    product = a @ b
+    return product / product.sum(1, keepdims=True)
+
+
+def exponential(generator: Array, most: int = 72) -> Array:
+    """exp(generator) by halving it at most `most` times.
+
+    Four Taylor terms suffice: they are stable for the fastest modes, which die out, and the modes that a mesh resolves
+    are hundreds of times slower.
+    """
+    norm = lax.stop_gradient(abs(generator).sum(1).max())
+    halvings = jnp.clip(jnp.ceil(jnp.log2(norm)), 0, most)
+    a, eye = generator * 0.5**halvings, jnp.eye(len(generator))
+    square = a @ a
+    start = eye + a + square @ (eye / 2 + a / 6 + square / 24)
+
+    def step(power: Array, k: Array) -> tuple[Array, None]:
+        return lax.cond(k < halvings, lambda: _product(power, power), lambda: power), None
+
+    return lax.scan(step, start, jnp.arange(most))[0]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Digits:
+    """A way to write the gaps of one table."""
+
+    unit: float
+    radix: int = field(metadata={"static": True})
+    places: int = field(metadata={"static": True})
+    order: int = field(metadata={"static": True})  # Taylor terms for the rest
+    halvings: int = field(default=72, metadata={"static": True})  # the most that exp(unit L) may need
+
+    def tables(self, generator: Array) -> Array:
+        """Places × radix transition matrices."""
+        eye, base = jnp.eye(len(generator)), exponential(self.unit * generator, self.halvings)
+        if (self.radix, self.places) == (2, 1):
+            return jnp.stack([eye, base])[None]
+
+        def place(base: Array, _: None) -> tuple[Array, Array]:
+            return lax.scan(lambda power, _: (_product(power, base), power), eye, length=self.radix)
+
+        return lax.scan(place, base, length=self.places)[1]
+
+    def write(self, gap: Array) -> tuple[Array, Array]:
+        """The digits of a gap, lowest first, and its rest."""
+        whole = jnp.round(gap / self.unit)
+        shifted = jnp.floor(whole / float(self.radix) ** np.arange(self.places))
+        return (shifted % self.radix).astype(int), gap - whole * self.unit
+
+    def carry(self, masses: Array, generator: Array, tables: Array, digits: Array, rest: Array) -> Array:
+        """masses @ exp(gap L)."""
+        if (self.radix, self.places) == (2, 1):
+            masses = jnp.where(digits[0], masses @ tables[0, 1], masses)
+        else:
+            for place in range(self.places):
+                masses = masses @ tables[place, digits[place]]
+        series = masses
+        for k in range(self.order, 0, -1):
+            series = masses + rest / k * (series @ generator)
+        return series
+
+
+def common_unit(gaps: np.ndarray, slack: float) -> float | None:
+    """A length of which every gap is a whole multiple, to within the fraction `slack`, and at most 4096 times."""
+    distinct = np.unique(gaps[gaps > 0])
+    if not distinct.size:
+        return 1.0
+    unit = distinct[0]
+    while unit * 4096 >= distinct[-1]:
+        rests = abs(distinct - unit * np.round(distinct / unit))
+        off = rests > slack * distinct
+        if not off.any():
+            return float(gaps.sum() / np.round(gaps / unit).sum())
+        # Euclid's step, kept a divisor of the longest gap where it nearly is one, lest rounding errors grow.
+        unit = rests[off][0]
+        whole = distinct[-1] / round(distinct[-1] / unit)
+        unit = whole if abs(whole / unit - 1) < 1e-7 else unit
+    return None
+
+
+def choose_digits(gaps: np.ndarray, slack: float, rate: Callable[[], float]) -> Digits:
+    """Digits for these gaps that serve any generator whose norm is at most `rate()`."""
+    if unit := common_unit(gaps, slack):
+        count = round(gaps.max() / unit) + 1
+        places = max(1, math.ceil(math.log(count, 24)))
+        return Digits(unit, max(2, math.ceil(count ** (1 / places))), places, 0)
+    places = max(5, math.ceil(math.log(max(rate() * gaps.max(), 1), 16)))
+    return Digits(gaps.max() / (0.99 * 16.0**places), 16, places, 4)
