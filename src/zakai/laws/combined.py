@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from zakai.errors import ModelError
+from zakai.laws.implicit import Custom
 from zakai.laws.law import Fault, Law
 from zakai.laws.multivariate import Elliptical
 from zakai.laws.named import NONNEGATIVE, Named, Scalar, kernel, sum_present
@@ -110,7 +111,7 @@ class Mixture(Named):
         first, *keys = jax.random.split(key, len(self.parts) + 1)
         draws = shape[: len(shape) - len(self.shape)] + (1,) * len(self.shape)
         choice = jax.random.categorical(first, jnp.log(jnp.stack(self.weights)), shape=draws)
-        return sum(jnp.where(choice == i, part._sample(keys[i], shape), 0.0) for i, part in enumerate(self.parts))
+        return jnp.choose(choice, [part._sample(keys[i], shape) for i, part in enumerate(self.parts)], mode="clip")
 
     def expect(self, f: Callable[[Any], Any]) -> Any:
         return self._average([part.expect(f) for part in self.parts])
@@ -149,9 +150,9 @@ class Censored(Named):
 
     def __init__(self, law: Law, low: Any, high: Any) -> None:
         joint = isinstance(law, Elliptical | Mixture) and law.size > 1
-        if not isinstance(law, Named) or joint:
-            raise ModelError("the first argument of Censored must be a law of one number, or of independent ones")
-        self.law = law.marginal(0) if law.shape == (1,) else law
+        if not isinstance(law, Named) or isinstance(law, Custom) or joint:
+            raise ModelError("the first argument of Censored must be a named law of one number, or of independent ones")
+        self.law: Any = law.marginal(0) if law.shape == (1,) else law
         self.low, self.high = real(low), real(high)
 
     @property
@@ -173,33 +174,17 @@ class Censored(Named):
 
     @property
     def mean(self) -> Any:
-        return self._moments()[0]
+        return self._moment(lambda x: x, self.law.mean)
 
     @property
     def sd(self) -> Any:
-        return self._moments()[1]
+        mean = self.mean
+        return self._moment(lambda x: (x - mean) ** 2, self.law.sd) ** 0.5
 
-    @kernel
-    def _moments(self) -> tuple[Array, Array]:
-        """The ends' share, and the integral of the quantile function between them by the tanh-sinh rule."""
-        t = np.linspace(-3.1, 3.1, 125).reshape(-1, *(1,) * len(self.shape))
-        nodes = 1 / (1 + np.exp(-np.pi * np.sinh(t)))
-        weights = 0.05 * np.pi * np.cosh(t) * nodes * (1 - nodes)
-        first, last = jnp.exp(self.law.logcdf(self.low)), jnp.exp(self.law.logsf(self.high))
-        levels = jnp.clip(first + (1 - first - last) * nodes, 1e-300, 1 - jnp.finfo(float).epsneg)
-        inner = self.quantile(levels)
-
-        def average(f: Callable[[Any], Any]) -> Array:
-            ends = jnp.where(first > 0, first * f(self.low), 0.0) + jnp.where(last > 0, last * f(self.high), 0.0)
-            return ends + (1 - first - last) * (weights * f(inner)).sum(0)
-
-        mean = average(lambda x: x)
-        sd = jnp.sqrt(average(lambda x: (x - mean) ** 2))
-        bounded = jnp.isfinite(self.high - self.low)
-        return (
-            jnp.where(bounded | ~jnp.isnan(self.law.mean), mean, jnp.nan),
-            jnp.where(bounded | ~jnp.isnan(self.law.sd), sd, jnp.nan),
-        )
+    def _moment(self, f: Callable[[Any], Any], uncensored: Any) -> Any:
+        """E f(X), on the host. It exists if the law's own moment does, or if both tails are cut."""
+        exists = np.isfinite(self.high - self.low) | ~np.isnan(uncensored)
+        return np.where(exists, self.expect(f) if exists.any() else np.nan, np.nan)[()]
 
     def _clip(self, x: Any) -> Any:
         return namespace(x, self.low, self.high).clip(x, self.low, self.high)

@@ -5,7 +5,7 @@ they meet x.
 """
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.scipy.special import erfc, i0e, i1e, ndtri
 
 from zakai.laws import sampling
 from zakai.laws.law import Fault
-from zakai.laws.named import NONNEGATIVE, POSITIVE, REAL, Scalar, kernel
+from zakai.laws.named import NONNEGATIVE, POSITIVE, REAL, Domain, Scalar, kernel
 from zakai.numerics.precision import namespace, real
 from zakai.numerics.special import (
     LOG_2PI,
@@ -31,7 +31,7 @@ from zakai.numerics.special import (
 class Symmetric(Scalar):
     """loc + scale Z, for Z symmetric about 0."""
 
-    domains: Any = (REAL, POSITIVE)
+    domains: ClassVar[tuple[Domain, ...]] = (REAL, POSITIVE)
 
     def __init__(self, loc: Any, scale: Any) -> None:
         self.loc, self.scale = real(loc), real(scale)
@@ -314,8 +314,7 @@ class VonMises(Scalar):
         return self.loc - np.pi, self.loc + np.pi
 
     def _logpdf(self, x: Any) -> Array:
-        # sin((x - loc) / 2), expanded so that no sine is taken of a mix of x and loc.
-        half = jnp.sin(x / 2) * jnp.cos(self.loc / 2) - jnp.cos(x / 2) * jnp.sin(self.loc / 2)
+        half = jnp.sin((x - self.loc) / 2)
         return -2 * self.concentration * half**2 - (LOG_2PI + jnp.log(i0e(self.concentration)))
 
     def _tails(self, x: Any) -> tuple[Array, Array]:

@@ -30,9 +30,8 @@ class Elliptical(Named):
         except (ValueError, TypeError):
             raise ModelError(f"{name} needs a list of numbers, and a matrix whose rows are equally long") from None
         if self.loc.ndim != 1 or self.cov.shape != 2 * self.loc.shape:
-            raise ModelError(
-                f"{name} needs a list of n numbers and an n by n matrix, not shapes {self.loc.shape} and {self.cov.shape}"
-            )
+            shapes = f"{self.loc.shape} and {self.cov.shape}"
+            raise ModelError(f"{name} needs a list of n numbers and an n by n matrix, not shapes {shapes}")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -99,7 +98,7 @@ class Elliptical(Named):
         """The marginal density of the cells that are present: the others become independent, and are left out."""
         cov = jnp.where(present[:, None] & present, self.cov, np.eye(self.size))
         columns, pivots = _factor(cov, jnp)
-        residual, squared = jnp.where(present, x - self.loc, 0.0), 0.0
+        residual, squared = jnp.where(present, x - self.loc, 0.0), jnp.zeros(())
         pivots = jnp.where(self._asymmetric().any(), 0.0, pivots)
         safe = jnp.where(pivots > 0, pivots, 1.0)
         for j, column in enumerate(columns):

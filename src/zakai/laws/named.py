@@ -56,7 +56,7 @@ class Named(Law):
         return f"{type(self).__name__}({', '.join(map(repr, shown))})"
 
     def arguments(self) -> Iterator[tuple[str, Any]]:
-        return zip(_argument_names(type(self)), vars(self).values(), strict=True)
+        return zip(_argument_names(type(self).__name__, type(self).__init__), vars(self).values(), strict=True)
 
     def logcdf(self, x: Any) -> Any:
         return self.tails(x)[0]
@@ -103,7 +103,7 @@ class Named(Law):
 
     def sample(self, shape: int | tuple[int, ...] = (), seed: Any = 0) -> Any:
         full = (*np.atleast_1d(shape).astype(int).tolist(), *self.shape)
-        return run(lambda *args: _draw(*args, full), lambda *args: _compiled_draw(*args, full), self, seed)
+        return run(_draw, _compiled_draw, self, seed, full)
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         """Draws whose whole shape is `shape`."""
@@ -124,8 +124,8 @@ _compiled_draw = jax.jit(_draw, static_argnums=2)
 
 
 @cache
-def _argument_names(kind: type) -> tuple[str, ...]:
-    return tuple(f"the {name} of {kind.__name__}" for name in inspect.signature(kind).parameters)
+def _argument_names(law: str, constructor: Callable[..., None]) -> tuple[str, ...]:
+    return tuple(f"the {name} of {law}" for name in inspect.signature(constructor).parameters if name != "self")
 
 
 class Domain(NamedTuple):

@@ -27,9 +27,9 @@ def check(model: Model, table: Table) -> None:
             place.require_valid(prior)
             place.require_inside(prior.law, block)
 
-        later = np.flatnonzero(~rows.first)
+        later = np.flatnonzero(~rows.first | (rows.gap > 0))
         if system.next is not None and later.size:
-            steps = known(system, system.next, model.values, rows.t[later], rows.held[later])
+            steps = known(system, system.next, model.values, rows.t[later] - rows.gap[later], rows.held[later])
             for step, block in zip(steps, _slices([step.size for step in steps]), strict=True):
                 _Place(model, _key(system, block, "next"), table, later, step.varies).require_valid(step)
 
@@ -96,9 +96,9 @@ def _causes(model: Model, table: Table, row: int, x: np.ndarray) -> Iterator[str
     held, now = (system.values(model.values, inputs[row]) for inputs in (rows.held, rows.inputs))
     if rows.first[row]:
         yield from _in_blocks(system, "prior", x, before, held)
-    elif system.next is not None:
-        yield from _in_blocks(system, "next", x, t, held)
-    if rows.gap[row] > 0:
+    if system.next is not None and (rows.gap[row] > 0 or not rows.first[row]):
+        yield from _in_blocks(system, "next", x, before, held)
+    elif rows.gap[row] > 0:
         for time in np.linspace(before, t, 9):
             yield from _in_field(system, "drift", x, time, held)
             yield from _in_field(system, "diffusion", x, time, held)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Var
 
@@ -46,8 +47,8 @@ def known(system: System, function: Any, params: Values, t: np.ndarray, inputs: 
         for i, *parts in zip(wanted, *chunks, strict=True):
             array = np.concatenate(parts)[: len(t)]
             arrays[i] = array[:1] if (array == array[0]).all() else array
-    filled = tree.unflatten([array if array.ndim > 1 else array[:, None] for array in arrays])
-    marked = tree.unflatten([i in hidden for i in range(len(leaves))])
+    filled = jax.tree.unflatten(tree, [array if array.ndim > 1 else array[:, None] for array in arrays])
+    marked = jax.tree.unflatten(tree, [i in hidden for i in range(len(leaves))])
     return [
         Known(law, marks, original.size, any(len(leaf) > 1 for leaf in jax.tree.leaves(law)))
         for law, marks, original in zip(filled, marked, laws, strict=True)
@@ -57,7 +58,7 @@ def known(system: System, function: Any, params: Values, t: np.ndarray, inputs: 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _evaluate(system: System, function: Any, wanted: tuple[int, ...], params: Values, t: Any, inputs: Any) -> list[Any]:
     def row(t: Any, inputs: Any) -> list[Any]:
-        leaves = jax.tree.leaves(function(jax.numpy.zeros(system.dim), t, system.values(params, inputs)))
+        leaves = jax.tree.leaves(function(jnp.zeros(system.dim), t, system.values(params, inputs)))
         return [leaves[i] for i in wanted]
 
     return jax.vmap(row)(t, inputs)

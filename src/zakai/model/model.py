@@ -5,6 +5,7 @@ import datetime
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from types import MappingProxyType
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ import jax
 import numpy as np
 
 from zakai.errors import ModelError
-from zakai.laws import Law
+from zakai.laws import Custom, Law
 from zakai.model import equations
 from zakai.model.names import suggest
 from zakai.model.system import System, Values
@@ -188,7 +189,7 @@ class Model:
         for key, function in functions.items():
             if function is not None:
                 with located(f"{self.source}, {key}"), _blaming_the_function():
-                    jax.eval_shape(lambda *args, function=function: [function(*args)][:0], x, number, values)
+                    jax.eval_shape(partial(_try, function), x, number, values)
 
 
 @contextmanager
@@ -222,6 +223,13 @@ def _blaming_the_function() -> Iterator[None]:
         raise ModelError("JAX cannot trace it. Use jax.numpy for NumPy and math, and jnp.where for `if`") from error
     except Exception as error:
         raise ModelError(f"calling it raised {type(error).__name__}: {error}") from error
+
+
+def _try(function: Any, *args: Any) -> None:
+    """Call an equation, and any log-density of the user's own that its laws hold."""
+    for part in jax.tree.leaves(function(*args), is_leaf=lambda part: isinstance(part, Custom)):
+        if isinstance(part, Custom):
+            part.logpdf(np.zeros(part.shape))
 
 
 class _Recorder(dict[str, Any]):
