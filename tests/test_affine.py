@@ -114,6 +114,13 @@ def test_a_jump_at_a_time_that_is_a_parameter_is_exact_and_differentiable():
         np.testing.assert_allclose(shift(T), [np.exp(T - 3) - np.exp(-3), np.exp(T - 3)], rtol=1e-12)
 
 
+def test_so_is_the_end_of_a_dose_that_repeats():
+    daily = system(drift=lambda x, t, p: jnp.where(t % 24 < p["T"], 1.0, 0.0) - x)
+    shift = jax.jit(jax.value_and_grad(lambda T: call(affine.transition, daily, {"T": T}, step(51, 3)).shift[0]))
+    for T in (0.1, 2.999, 3.0):
+        np.testing.assert_allclose(shift(T), [np.exp(T - 3) - np.exp(-3), np.exp(T - 3)], rtol=1e-12)
+
+
 def test_the_stationary_law_solves_lyapunovs_equation():
     F, u, C = np.array([[-0.01, 1], [-1, -0.02]]), np.array([1.0, 2]), np.array([[0.0, 0], [0, 1]])
     mean, cov = call(affine.stationary, model(2), constants(F, u, C), step(0, 0))

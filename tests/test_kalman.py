@@ -26,7 +26,8 @@ def float64():
 
 
 def attempt(system, data, params=None):
-    return next(attempts(Problem(system, params or {}, data, 1e-6)))
+    with np.errstate(all="ignore"):
+        return next(attempts(Problem(system, params or {}, data, 1e-6)))
 
 
 def traced(plan):
@@ -147,6 +148,13 @@ def test_series_inputs_and_doses_agree_with_the_joint_gaussian():
     np.testing.assert_allclose(found.loglik.sum(), truth, rtol=1e-12)
 
 
+def test_series_that_share_a_stationary_prior_add_up():
+    ou = system(drift=lambda x, t, p: 1 - x, diffusion=noise(2**0.5), prior=lambda x, t, p: (Stationary(),))
+    plan, found, _ = attempt(ou, table([0, 5, 2], [0.3, 2, -1], first=(0, 1, 2)))
+    assert plan.runs[0].method.same_prior
+    np.testing.assert_allclose(found.loglik, norm.logpdf([0.3, 2, -1], 1, 2**0.5), rtol=1e-14)
+
+
 def test_a_state_given_a_very_wide_one_keeps_its_own_spread():
     pair = system(
         2,
@@ -189,7 +197,8 @@ def test_derivatives_are_right_with_singular_covariances_and_zero_gaps():
         observations=read(lambda x, t, p: Normal(x[0] + x[1], p["a"])),
     )
     plan = attempt(singular, table([0, 0, 1, 2], [0.3, 0.1, NAN, 2]), {"a": 0.7}).plan
-    low, middle, high = (plan.estimate({"a": 0.7 + h}).loglik.sum() for h in (-1e-4, 0, 1e-4))
+    with np.errstate(all="ignore"):
+        low, middle, high = (plan.estimate({"a": 0.7 + h}).loglik.sum() for h in (-1e-4, 0, 1e-4))
     first, second = jax.jit(lambda a: jax.jvp(jax.grad(lambda a: traced(plan)({"a": a})), (a,), (1.0,)))(0.7)
     np.testing.assert_allclose([first, second], [(high - low) / 2e-4, (high - 2 * middle + low) / 1e-8], rtol=1e-6)
 

@@ -1,17 +1,18 @@
 """Plans for the Kalman filter. Only coefficients that vary in time leave anything to refine."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.knots import MOST_STEPS, MOST_STEPS_A_ROW, resolve_time, subdivide
+from zakai.engine.knots import most_steps, resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
-from zakai.engine.sweep import CHUNKS, Run
+from zakai.engine.sweep import CHUNKS, Run, take
 from zakai.errors import AccuracyError
 from zakai.methods import affine
 from zakai.methods.kalman import Kalman
@@ -25,7 +26,11 @@ ROUNDING = "rounding limits the accuracy; measuring the states from a nearer ori
 CHUNK_ENTRIES = 2**18
 """A chunk of steps holds about so many entries of each matrix."""
 
+TABLE_SIZES = (2, 4, 16, 64, 512)
+"""Tables of transitions are padded to one of these, so that other data compile nothing new."""
+
 CHECK_STAGES = 8
+
 SWING = 3.0
 """Radians of oscillation, or e-folds of growth, in one step of collocation."""
 
@@ -34,12 +39,14 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     """For a model that is `linear_gaussian`, with no bounds or periods."""
     system, params, rows = problem.system, problem.params, problem.table.rows
     method = Kalman(system=system, structure=structure(system, params))
+    if rows.first[1:].any() and _fixed(partial(affine.prior, system, method.structure), params, rows):
+        method = replace(method, same_prior=True)
     if not method.structure.timed or system.next is not None:
         plan = Plan("kalman", (_run(_tabulated(method, params, rows), rows),))
         yield Attempt(plan, plan.estimate(params), ROUNDING)
         return
 
-    most = MOST_STEPS + (MOST_STEPS_A_ROW + 1) * len(rows.t)
+    most = most_steps(rows)
     # An affine function is known from its values at the origin and along each axis.
     rows = resolve_time(system, params, rows, np.eye(system.dim + 1, system.dim, -1), accuracy=1e-7)
     counts = np.ceil(_swing(method, params, rows) / SWING)
@@ -74,23 +81,22 @@ def _tabulated(method: Kalman, params: Values, rows: Rows) -> Kalman:
         return method
     gap = rows.gap if system.next is None else affine.chain_moves(rows).astype(float)
     gaps = np.union1d(gap, [0.0])
-    if len(gaps) > min(max(len(gap) // 4, 2), max(16 * CHUNK_ENTRIES // system.dim**2 // 1024, 64)):
+    size = next((size for size in TABLE_SIZES if size >= len(gaps)), len(gaps))
+    if size > max(min(len(gap) // 2, TABLE_SIZES[-1], 4 * CHUNK_ENTRIES // system.dim**2), TABLE_SIZES[1]):
         return method
-    # Sizes from a short ladder, so that other data compile nothing new.
-    gaps = np.pad(gaps, (0, next(n for n in (2, 16, 64, 512, 4096) if n >= len(gaps)) - len(gaps)), "edge")
+    gaps = np.pad(gaps, (0, size - len(gaps)), "edge")
     alike = (np.diff(gap) == 0) & ~np.isnan(rows.y[1:]).any(1) & ~rows.first[1:]
     worthwhile = system.dim > 1 and system.after_row is None and len(gap) > 512 and alike.mean() > 0.98
-    return replace(method, gaps=gaps, settles=bool(worthwhile and _fixed_sensor(system, params)))
+
+    def H_and_R(params: Values, row: Rows) -> Any:
+        return affine.sensor(system, row.t, system.values(params, row.inputs))[::2]
+
+    return replace(method, gaps=gaps, settles=bool(worthwhile and _fixed(H_and_R, params, rows)))
 
 
-def _fixed_sensor(system: System, params: Values) -> bool:
-    """Whether H and R are the same on every row."""
-
-    def matrices(when: tuple[Array, Array], params: Values) -> tuple[Array, Array]:
-        H, _, R = affine.sensor(system, when[0], system.values(params, when[1]))
-        return H, R
-
-    return degree(matrices, (np.zeros(()), np.zeros(len(system.inputs))), params) <= CONSTANT
+def _fixed(f: Callable[[Values, Rows], Any], params: Values, rows: Rows) -> bool:
+    """Whether f(params, row) is the same on every row."""
+    return degree(lambda row, params: f(params, row), take(rows, 0), params) <= CONSTANT
 
 
 def _swing(method: Kalman, params: Values, rows: Rows) -> np.ndarray:

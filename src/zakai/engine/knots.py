@@ -23,8 +23,6 @@ from zakai.numerics.matrices import EPS
 DEGREE = 7
 
 MOST_STEPS, MOST_STEPS_A_ROW = 200_000, 16
-"""`resolve_time` adds at most the first number of steps, plus the second for each step that it is given."""
-
 BATCH = 2048
 
 _NODES = (1 + chebyshev.chebpts1(DEGREE + 1)) / 2
@@ -38,6 +36,11 @@ _INTERPOLATE = chebyshev.chebvander(2 * _FRACTIONS - 1, DEGREE) @ np.linalg.inv(
 
 Sampler = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From times and the steps that they lie in, of one shape, to values along a last axis."""
+
+
+def most_steps(rows: Rows) -> int:
+    """The limit on the steps that following time may take through these rows."""
+    return MOST_STEPS + MOST_STEPS_A_ROW * len(rows.t)
 
 
 def subdivide(rows: Rows, counts: np.ndarray | int) -> Rows:
@@ -54,18 +57,19 @@ def resolve_time(system: System, params: Values, rows: Rows, points: np.ndarray,
 
     Smooth means that a polynomial of degree DEGREE misses a coefficient's integral by no more than `accuracy` times
     the integral of its variation over the original step. Jumps fall exactly on the ends of steps, so a method must
-    not sample the coefficients at the very ends. Raises `AccuracyError` if that takes too many steps.
+    not sample the coefficients at the very ends. Raises `AccuracyError` beyond `most_steps`.
     """
     points = np.asarray(points, float)
     signs = _sampler(partial(_landmarks, system, params, points[0]), rows)
     coefficients = _sampler(partial(_coefficients, system, params, points), rows)
     parent = np.flatnonzero(rows.gap > 0)
     found = [(np.arange(len(rows.t)), rows.t)]
-    room = MOST_STEPS + MOST_STEPS_A_ROW * len(rows.t)
+    room = most_steps(rows) - len(rows.t)
 
-    for steps in np.split(parent, np.arange(BATCH, len(parent), BATCH)) if len(parent) else ():
-        pieces = steps, rows.t[steps] - rows.gap[steps], rows.t[steps]
-        for find_cuts in (partial(_roots, signs), _Roughness(coefficients, steps, accuracy)):
+    for start in range(0, len(parent), BATCH):
+        steps = parent[start : start + BATCH]
+        pieces: tuple[np.ndarray, ...] = steps, rows.t[steps] - rows.gap[steps], rows.t[steps]
+        for find_cuts in (partial(_roots, signs), partial(_rough, coefficients, accuracy)):
             done = []
             while len(pieces[0]):
                 which, cuts = find_cuts(*pieces)
@@ -73,10 +77,10 @@ def resolve_time(system: System, params: Values, rows: Rows, points: np.ndarray,
                 if (room := room - len(cuts)) < 0:
                     raise AccuracyError(
                         f"The dynamics vary too fast in time near t = {cuts[0]:.6g}: following them would take more "
-                        f"than {MOST_STEPS + MOST_STEPS_A_ROW * len(rows.t):,} extra steps. Check the units of time."
+                        f"than {most_steps(rows):,} steps. Check the units of time."
                     )
                 done.append([np.delete(part, which) for part in pieces])
-                pieces = _cut(*pieces, which, cuts)
+                pieces = _cut(pieces, which, cuts)
             pieces = tuple(np.concatenate(parts) for parts in zip(*done, strict=True))
 
     parent, t = (np.concatenate(parts) for parts in zip(*found, strict=True))
@@ -101,10 +105,9 @@ def _pieces(rows: Rows, parent: np.ndarray, t: np.ndarray, gap: np.ndarray) -> R
     )
 
 
-def _cut(
-    parent: np.ndarray, low: np.ndarray, high: np.ndarray, which: np.ndarray, cuts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _cut(pieces: tuple[np.ndarray, ...], which: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, ...]:
     """The parts of the pieces `which`, a sorted index with repeats, between their ascending `cuts`."""
+    parent, low, high = pieces
     opens, closes = np.diff(which, prepend=-1) > 0, np.diff(which, append=len(parent)) > 0
     before, last = np.where(opens, low[which], np.roll(cuts, 1)), which[closes]
     return np.append(parent[which], parent[last]), np.append(before, cuts[closes]), np.append(cuts, high[last])
@@ -134,24 +137,20 @@ def _roots(signs: Sampler, parent: np.ndarray, low: np.ndarray, high: np.ndarray
     return which, right
 
 
-class _Roughness:
-    """Finds the pieces on which the coefficients are not yet polynomials, and their middles."""
-
-    def __init__(self, coefficients: Sampler, steps: np.ndarray, accuracy: float) -> None:
-        self.coefficients, self.steps, self.accuracy = coefficients, steps, accuracy
-
-    def __call__(self, parent: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        t, grain = _samples(low, high)
-        f, length = self.coefficients(t, parent[:, None]), (high - low)[:, None]
-        with np.errstate(invalid="ignore", over="ignore"):
-            error, variation = abs(f - _INTERPOLATE @ f[:, _AT_NODES]).max(1), np.ptp(f, axis=1)
-            # What the nodes see, since a spike at an end would swell the scale by its height times the whole length.
-            scale = np.zeros((len(self.steps), f.shape[2]))
-            step = np.searchsorted(self.steps, parent)
-            np.add.at(scale, step, np.nan_to_num(np.ptp(f[:, _AT_NODES], axis=1) * length))
-            rounding = 64 * (EPS * abs(f).max(1) * length + grain[:, None] * variation) + np.finfo(float).tiny / EPS
-            which = np.flatnonzero((error * length > self.accuracy * scale[step] + rounding).any(1))
-        return which, (low[which] + high[which]) / 2
+def _rough(
+    coefficients: Sampler, accuracy: float, parent: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pieces on which the coefficients are not yet polynomials, and their middles."""
+    t, grain = _samples(low, high)
+    f, length, step = coefficients(t, parent[:, None]), (high - low)[:, None], np.unique_inverse(parent)[1]
+    with np.errstate(invalid="ignore", over="ignore"):
+        error, variation = abs(f - _INTERPOLATE @ f[:, _AT_NODES]).max(1), np.ptp(f, axis=1)
+        # What the nodes see, since a spike at an end would swell the scale by its height times the whole length.
+        scale = np.zeros_like(error)
+        np.add.at(scale, step, np.nan_to_num(np.ptp(f[:, _AT_NODES], axis=1) * length))
+        rounding = 64 * (EPS * abs(f).max(1) * length + grain[:, None] * variation) + np.finfo(float).tiny / EPS
+        which = np.flatnonzero((error * length > accuracy * scale[step] + rounding).any(1))
+    return which, (low[which] + high[which]) / 2
 
 
 def _sampler(f: Callable[[np.ndarray, np.ndarray], Array], rows: Rows) -> Sampler:

@@ -26,15 +26,15 @@ from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.jaxprs import delays
 from zakai.numerics.loops import repeat
-from zakai.numerics.matrices import EPS, product
+from zakai.numerics.matrices import EPS
 
-TERMS, REACH = 16, 0.25
-"""So many terms of the series reach rounding where rate × step is at most REACH."""
+TERMS = 26
+"""So many terms of the series reach rounding where rate × step is at most 1."""
 
 STAGES = 12
 """Collocation nodes on each piece: order 23, and rounding level however stiff the system."""
 
-FOREVER = 56
+FOREVER = 54
 """Doublings that stand for an infinite time. After more, rounding alone would damp an undamped oscillator."""
 
 
@@ -105,7 +105,7 @@ def stationary(system: System, structure: Structure, params: Values, row: Rows) 
         loss, spread = (1 - f, (1 - f) * (1 + f)) if system.next is not None else (-f, -2 * f)
         settles, mean, cov = spread > 0, u / loss, a / spread
     else:
-        start = (Transition(M, u, a), jnp.diag(M) - 1) if system.next is not None else _series(M, u, a, REACH / rate(M))
+        start = (Transition(M, u, a), jnp.diag(M) - 1) if system.next is not None else _series(M, u, a, 1 / rate(M))
         (A, mean, cov), _ = lax.scan(lambda state, _: (_double(*state), None), start, length=FOREVER)[0]
         settles = jnp.where(both, abs(A * A.T), 0).sum() < EPS**2
     return jnp.where(settles, mean, jnp.nan), jnp.where(settles, cov, jnp.nan)
@@ -125,7 +125,7 @@ def prior(system: System, structure: Structure, params: Values, row: Rows) -> tu
     # Each state reads only earlier ones, so (I - G)⁻¹ = (I + G)(I + G²)(I + G⁴)… is a finite product.
     B = jnp.eye(d)
     for _ in range((d - 1).bit_length()):
-        B, G = B + product(G, B), product(G, G)
+        B, G = B + G @ B, G @ G
     return B, mean, cov
 
 
@@ -150,7 +150,7 @@ def rate(F: Array) -> Array:
     size = F.max()
     power = F / jnp.where(size > 0, size, 1)
     for _ in range(3):
-        power = product(power, power)
+        power = power @ power
     return size * power.sum(1).max() ** 0.125
 
 
@@ -183,7 +183,7 @@ def _chain(system: System, t: Array, values: Values) -> Transition:
 def _generator(system: System, t: Array, values: Values) -> tuple[Array, Array, Array]:
     """F, u and C Cᵀ."""
     C = system.diffusion(jnp.zeros(system.dim), t, values)
-    return *linear_map(lambda x: system.drift(x, t, values), system.dim), product(C, C.T)
+    return *linear_map(lambda x: system.drift(x, t, values), system.dim), C @ C.T
 
 
 def _halvings(size: Array) -> Array:
@@ -195,19 +195,12 @@ def _flow(F: Array, u: Array, a: Array, h: Array) -> Transition:
     """The transition under constant coefficients."""
     if len(u) == 1:
         z = F[0, 0] * h
-        A, short = jnp.exp(z), abs(z) < 2 * REACH
-        series = _horner([1 / factorial(k + 1) for k in range(TERMS)], jnp.where(short, z, 0))
+        A, short = jnp.exp(z), abs(z) < 0.5
+        series = jnp.polyval(np.array([1 / factorial(k) for k in range(16, 0, -1)]), jnp.where(short, z, 0))
         span = h * jnp.where(short, series, (A - 1) / jnp.where(short, 1, z))
         return Transition(A[None, None], u * span, a * (span * (A + 1) / 2))
-    n = _halvings(rate(F) * h / REACH)
+    n = _halvings(rate(F) * h)
     return repeat(lambda _, state: _double(*state), n, _series(F, u, a, h * jnp.ldexp(1.0, -n)))[0]
-
-
-def _horner(coefficients: Any, z: Array) -> Array:
-    total = coefficients[-1]
-    for k in reversed(range(len(coefficients) - 1)):
-        total = coefficients[k] + z * total
-    return total
 
 
 def _series(F: Array, u: Array, a: Array, h: Array) -> tuple[Transition, Array]:
@@ -215,11 +208,14 @@ def _series(F: Array, u: Array, a: Array, h: Array) -> tuple[Transition, Array]:
     unit = 1 / jnp.maximum(rate(F), 1e-6)  # any unit of time gives the same sum; this one keeps powers in range
 
     def advance(term: Transition, k: Array) -> tuple[Transition, Transition]:
-        A, shift, Q = (product(F * (unit / k), part) for part in term)
+        A, shift, Q = ((F * (unit / k)) @ part for part in term)
         return Transition(A, shift, Q + Q.T), term
 
     _, terms = lax.scan(advance, Transition(F, u, a), jnp.arange(2.0, TERMS + 2))
-    change, shift, Q = (h * _horner(part, h / unit) for part in terms)
+    powers = jnp.ones(1)
+    while len(powers) < TERMS:
+        powers = jnp.append(powers, powers[: TERMS - len(powers)] * (h / unit) ** len(powers))
+    change, shift, Q = (jnp.tensordot(h * powers, part, 1) for part in terms)
     return Transition(jnp.eye(len(u)) + change, shift, Q), jnp.diag(change)
 
 
@@ -227,12 +223,12 @@ def _double(step: Transition, less_one: Array) -> tuple[Transition, Array]:
     """Two such steps. diag(A) - 1 is carried apart: in 1 + ε a slow rate would be lost beside a fast one."""
     A, shift, Q = step
     diagonal = np.eye(len(shift), dtype=bool)
-    square = product(A, A)
+    square = A @ A
     less_one = less_one * (2 + less_one) + jnp.where(diagonal, 0, A * A.T).sum(1)
     near = abs(less_one) < 0.5
     less_one = jnp.where(near, less_one, jnp.where(diagonal, square, 0).sum(1) - 1)
     square = jnp.where(diagonal & near, 1 + less_one, square)
-    return Transition(square, shift + product(A, shift), Q + product(product(A, Q), A.T)), less_one
+    return Transition(square, shift + A @ shift, Q + A @ Q @ A.T), less_one
 
 
 @cache
@@ -266,8 +262,8 @@ def _collocate(system: System, params: Values, row: Rows, stages: int) -> Transi
         matrix = jnp.eye(stages * d) - length * jnp.einsum("ij,jba->iajb", weights, F).reshape(stages * d, -1)
         Phi = jnp.linalg.solve(matrix, jnp.tile(step.A.T, (stages, 1))).reshape(stages, d, d).mT
         w = length * weights[-1]
-        shift, Q = w @ jax.vmap(product)(Phi, u), jax.vmap(lambda Phi, a: product(product(Phi, a), Phi.T))(Phi, a)
-        return Transition(Phi[-1], step.shift + shift, step.Q + jnp.tensordot(w, Q, 1))
+        shift, Q = w @ (Phi * u[:, None]).sum(2), jnp.tensordot(w, Phi @ a @ Phi.mT, 1)
+        return Transition(Phi[-1], step.shift + shift, step.Q + Q)
 
     slopes = jax.vmap(lambda t: _generator(system, t, values)[0])(row.t - h * nodes[:-1])
     n = _halvings(jax.vmap(rate)(slopes).max() * h)
@@ -295,8 +291,17 @@ def _cuts(system: System, params: Values, row: Rows, margin: Array) -> Array:
         values = system.values(params, held)
         return system.drift(x, t, values), system.diffusion(x, t, values)
 
-    t, x = jnp.asarray(row.t, float), jnp.zeros(system.dim)
-    value, slope = jax.jvp(lambda t: delays(coefficients)(t, x, params, row.held), (t,), (jnp.ones_like(t),))
-    s = value / jnp.where(slope != 0, slope, 1)
+    def marks(t: Array) -> Array:
+        return delays(coefficients)(t, jnp.zeros(system.dim), params, row.held)
+
+    def newton(s: Array) -> tuple[Array, Array]:
+        t = lax.stop_gradient(row.t - jnp.maximum(jnp.minimum(s, row.gap - margin), jnp.minimum(margin, row.gap)))
+        value, slope = (jnp.diag(a) for a in jax.vmap(lambda t: jax.jvp(marks, (t,), (jnp.ones(()),)))(t))
+        return (row.t - t) + value / jnp.where(slope != 0, slope, 1), slope
+
+    count = len(jax.eval_shape(marks, margin))
+    if not count:
+        return jnp.full(1, jnp.inf)
+    s, slope = newton(lax.fori_loop(0, 6, lambda _, s: lax.stop_gradient(newton(s)[0]), jnp.full(count, row.gap / 2)))
     within = (slope != 0) & (s >= -margin) & (s < row.gap - margin)
     return jnp.append(jnp.sort(jnp.where(within, s, jnp.inf)), jnp.inf)

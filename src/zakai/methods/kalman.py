@@ -11,7 +11,7 @@ have moved them.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -107,16 +107,23 @@ class Kalman(Method):
     structure: Structure = static()
     stages: int = static(default=affine.STAGES)
     settles: bool = static(default=False)  # look for stretches of like steps; needs `gaps` and a fixed H and R
-    gaps: Array | None = None  # every gap that occurs, ascending, if the transition depends on nothing else
+    same_prior: bool = static(default=False)  # every series has the same prior, so compute it once
+    gaps: Any = None  # every gap that occurs, ascending, if the transition depends on nothing else
     moves: Move | None = None  # across each of `gaps`
+    start: State | None = None
 
     def prepare(self, params: Mapping[str, Array]) -> Self:
-        bound = replace(self, params=params)
-        if self.gaps is None:
-            return bound
-        nothing = jnp.zeros(len(self.system.inputs))
-        moves = jax.vmap(lambda gap: bound._move(Rows(gap, gap, False, False, gap > 0, None, nothing, nothing)))
-        return replace(bound, gaps=jnp.asarray(self.gaps), moves=moves(self.gaps))
+        bound, nothing = replace(self, params=params), jnp.zeros(len(self.system.inputs))
+
+        def step(gap: Array) -> Rows:
+            return Rows(gap, gap, False, False, gap > 0, None, nothing, nothing)
+
+        if self.same_prior:
+            bound = replace(bound, start=bound.init(step(jnp.zeros(()))))
+        if self.gaps is not None:
+            gaps = jnp.asarray(self.gaps)
+            bound = replace(bound, gaps=gaps, moves=jax.vmap(lambda gap: bound._move(step(gap)))(gaps))
+        return bound
 
     def terms(self, row: Rows) -> Terms:
         system, values = self.system, self.system.values(self.params or {}, row.inputs)
@@ -135,6 +142,8 @@ class Kalman(Method):
         return Terms(move, readings, jnp.where(readings.seen.all(), kind, -1), after)
 
     def init(self, row: Rows) -> State:
+        if self.start is not None:
+            return self.start
         d, m = self.system.dim, len(self.system.columns)
         B, mean, cov = affine.prior(self.system, self.structure, self.params or {}, row)
         spread = Spread(factorise(cov).map(B), jnp.zeros((m, d)), jnp.ones(m), jnp.zeros(m))
@@ -155,8 +164,8 @@ class Kalman(Method):
             return (mean + gain * innovation, lax.stop_gradient(blur - gain * error)), (innovation, abs(error) + fresh)
 
         readings = terms.readings.y, terms.readings.H, spread.gains
-        (mean, blur), innovations = lax.scan(absorb, (state.mean, state.mean_blur), readings)
-        return State(mean, blur, spread, memory), Note(mean, spread.P, *innovations, spread.S, spread.S_blur)
+        (mean, blur), (innovation, slip) = lax.scan(absorb, (state.mean, state.mean_blur), readings)
+        return State(mean, blur, spread, memory), Note(mean, spread.P, innovation, slip, spread.S, spread.S_blur)
 
     def after_row(self, state: State, terms: Terms) -> State:
         assert terms.after is not None

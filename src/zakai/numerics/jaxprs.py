@@ -90,17 +90,17 @@ def landmarks(f: Callable[..., Any]) -> Callable[..., Array]:
 
 
 def delays(f: Callable[..., Any]) -> Callable[..., Array]:
-    """From f(t, x, p, *rest), the vector of its switches and sums that are affine in t, free of x and moved by p.
+    """From f(t, x, p, *rest), the landmarks that p moves and whose roots matter: switches, and sums such as t - T."""
 
-    These are the landmarks such as t - T, whose root is known in closed form.
-    """
+    def sums(eqn: JaxprEqn) -> Any:
+        return _result(eqn) if eqn.primitive.name in ("add", "sub") else None
 
-    def pick(eqn: JaxprEqn) -> Any:
-        return _result(eqn) if eqn.primitive.name in ("add", "sub") else _switch(eqn)
+    def found(args: tuple, pick: Pick, highest: int) -> Array:
+        return _collect(
+            f, args, (0, 1, 2), pick, lambda t, x, p: (t > CONSTANT) & (t <= highest) & (x <= CONSTANT) & (p > CONSTANT)
+        )
 
-    return lambda *args: _collect(
-        f, args, (0, 1, 2), pick, lambda t, x, p: (t == AFFINE) & (x <= CONSTANT) & (p > CONSTANT)
-    )
+    return lambda *args: jnp.append(found(args, sums, AFFINE), found(args, _switch, UNKNOWN))
 
 
 def _switch(eqn: JaxprEqn) -> Any:

@@ -36,7 +36,7 @@ class Factor(NamedTuple):
 
 
 def product(a: Array, b: Array) -> Array:
-    """a @ b, for a matrix a. Small products are written out, so that they fuse with their neighbours."""
+    """a @ b, for a matrix a. Small products are written out, so that a loop round them compiles to one kernel."""
     if len(b) > SMALL:
         return a @ b
     return (a * b if b.ndim == 1 else a[:, :, None] * b).sum(1)
