@@ -156,11 +156,24 @@ def test_plot_overlays_only_direct_measurements_and_changes_no_setting(model, tm
     assert matplotlib.rcParams.copy() == settings
 
 
+def test_plot_of_some_rows(result):
+    first, second, *_ = result.plot(rows=slice(1, None)).axes
+    assert (first.lines[-1].get_ydata(), second.lines[-1].get_ydata()) == ([4], [-2])
+    with pytest.raises(zk.InputError, match="none of the 3 rows"):
+        result.plot(rows=slice(3, None))
+
+
 def test_the_picture_between_two_laws_is_the_law_halfway():
     quantiles = np.array([norm.ppf(scene.LEVELS, -2, 0.5), norm.ppf(scene.LEVELS, 4, 1.5)])
     edges = np.linspace(-2, 4, 62)
     image = scene.density_image(np.array([0.0, 1.0]), quantiles, edges, np.inf, width=1)
     assert_allclose(image[:, 0], np.exp(-(((edges[1:] + edges[:-1]) / 2 - 1) ** 2) / 2), atol=1e-3)
+
+
+def test_the_picture_wraps_around_a_circle():
+    quantiles = np.array([norm.ppf(scene.LEVELS, np.pi, 0.4)] * 2)
+    image = scene.density_image(np.array([0.0, 1.0]), quantiles, np.linspace(-np.pi, np.pi, 51), 2 * np.pi, width=1)
+    assert_allclose(image[[0, 25, -1], 0], [1, 0, 1], atol=1e-9)
 
 
 def test_thinning_keeps_outliers():

@@ -43,7 +43,7 @@ def _root(
     """
 
 
-@app.command()
+@app.command(short_help="The law of the state given the rows so far.")
 def filter(
     model: ModelPath,
     data: DataPath,

@@ -111,13 +111,19 @@ class Result:
         check_output(Path(path), TABLE_SUFFIXES, self._inputs)
         self._export.save(Path(path))
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw each state's density over time with its bands and the data, and save the figure if given a path."""
+    def plot(self, path: str | os.PathLike[str] | None = None, *, rows: slice = slice(None)) -> "Figure":
+        """Draw each state's density over time with its bands and the data, and save the figure if given a path.
+
+        `rows` picks a part, such as `slice(-500, None)` for the last 500.
+        """
         from zakai.report.plot import draw
 
         if path is not None:
             check_output(Path(path), PLOT_SUFFIXES, self._inputs)
-        figure = draw(self)
+        part = np.sort(np.arange(len(self.table))[rows])
+        if not part.size:
+            raise InputError(f"{rows} picks none of the {len(self.table)} rows.")
+        figure = draw(self, part)
         if path is not None:
             with replacing(Path(path)) as draft:
                 figure.savefig(draft, format=Path(path).suffix[1:].lower())
@@ -136,7 +142,7 @@ class Result:
         keys = {table.time_name: table.times}
         if table.series_name is not None and table.series is not None:
             keys[table.series_name] = table.series
-        values = {}
+        values: dict[str, np.ndarray] = {}
         for j, state in enumerate(self.states):
             found = {"mean": self.mean[:, j], "sd": self.sd[:, j], **dict(zip(LEVELS, quantiles[:, j].T, strict=True))}
             values |= {f"{state}_{name}": np.where(np.isfinite(a), a, np.nan) for name, a in found.items()}

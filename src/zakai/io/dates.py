@@ -54,11 +54,12 @@ def _formatted(cells: np.ndarray, form: str) -> np.ndarray:
     import pandas as pd
 
     try:
-        dates = pd.to_datetime(cells.astype(object), format=form, utc=True, errors="coerce").tz_convert(None)
+        found = pd.to_datetime(cells.astype(object), format=form, utc=True, errors="coerce")
     except (ValueError, re.error):
         raise BadCell(0, f'{_KEY} is {quoted(form)}, which is not a format such as "%d/%m/%Y".') from None
-    refuse(dates.isna(), cells, f"{{}} is not a date of the form {quoted(form)}, which {_KEY} gives.")
-    return dates.to_numpy()
+    dates = found.tz_convert(None).to_numpy()
+    refuse(np.isnat(dates), cells, f"{{}} is not a date of the form {quoted(form)}, which {_KEY} gives.")
+    return dates
 
 
 def _clock(text: str = "0:00") -> tuple[int, bool] | None:

@@ -38,7 +38,7 @@ class Export:
         import pandas as pd
 
         frame = pd.DataFrame(self.columns)
-        frame.attrs = {"format_version": FORMAT_VERSION, **self.facts}
+        frame.attrs.update(self.facts, format_version=FORMAT_VERSION)
         return frame
 
     def dataset(self) -> "xr.Dataset":
@@ -90,7 +90,7 @@ def dates_as_text(dates: np.ndarray) -> np.ndarray:
 def _cells(column: np.ndarray) -> list[Any]:
     if column.dtype == object:
         return [_inert(str(label)) for label in column]
-    return (np.where(np.isnan(column), None, column) if column.dtype.kind == "f" else column).tolist()  # type: ignore[call-overload]
+    return (np.where(np.isnan(column), np.array(None), column) if column.dtype.kind == "f" else column).tolist()
 
 
 def _inert(name: str) -> str:

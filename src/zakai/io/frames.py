@@ -34,12 +34,12 @@ def _named_columns(data: Any) -> list[tuple[Any, Any]]:
         return _named_columns(data.to_frame())
     if _comes_from(data, "pandas", "DataFrame"):
         levels = (data.index.get_level_values(i) for i in range(data.index.nlevels))
-        return [
-            ("time" if level.name is None else level.name, level)
+        index = {
+            "time" if level.name is None else level.name: level
             for level in levels
-            if (level.name is not None or level.dtype.kind in "MmO" and level.inferred_type != "string")
-            and level.name not in data.columns
-        ] + list(data.items())
+            if level.name is not None or level.inferred_type.startswith(("date", "timedelta", "period"))
+        }
+        return [(name, level) for name, level in index.items() if name not in data.columns] + list(data.items())
     raise DataError(f"data must be a path, a pandas or polars frame, or a dict of columns, not {type(data).__name__}.")
 
 
@@ -73,4 +73,4 @@ def _from_pandas(values: Any) -> np.ndarray:
     if values.dtype.name.startswith("period"):
         return values.array.to_timestamp().to_numpy()
     cells = values.to_numpy()
-    return np.where(values.isna(), None, cells) if cells.dtype == object else cells
+    return np.where(values.isna(), np.array(None), cells) if cells.dtype == object else cells

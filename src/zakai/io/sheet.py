@@ -20,7 +20,7 @@ Wanted = Sequence[str | None]
 class BadCell(Exception):
     """A fault in one cell of a column. `Sheet.reading` adds the place."""
 
-    def __init__(self, index: int, cause: str) -> None:
+    def __init__(self, index: int | np.integer, cause: str) -> None:
         self.index, self.cause = int(index), cause
 
 

@@ -37,14 +37,14 @@ class Picture(Figure):
         return png.getvalue()
 
 
-def draw(result: "Result") -> Figure:
+def draw(result: "Result", rows: np.ndarray) -> Figure:
     """A panel for each state, and one for each column that measures no state directly; all repeated for each series."""
     table, system = result.table, result.model.system
     states = min(system.dim, MOST_STATES)
     homes = overlays(result)
     apart = [c for c in range(len(system.columns)) if c not in homes][:MOST_COLUMNS]
     heights = [1.0] * states + [0.5] * len(apart)
-    spans = np.split(np.arange(len(table)), np.flatnonzero(table.rows.first)[1:])
+    spans = np.split(rows, 1 + np.flatnonzero(np.diff(np.cumsum(table.rows.first)[rows])))
     shown = spans[: max(4, MOST_SERIES // len(heights) // 4 * 4)]
     across = min(len(shown), 3 if len(shown) in (5, 6, 9) else 4)
     down = -(-len(shown) // across)
@@ -109,19 +109,23 @@ def _draw_state(
     else:
         limits = _limits(low, high, np.concatenate([mean, *data.values()]))
     if x[-1] > x[0]:
-        image = density_image(x[picked], quantiles, np.linspace(*limits, 501), period, width=1500)
+        width = int(ax.bbox.width * 1.2)  # about one cell to a pixel, once the layout has widened the panel
+        image = density_image(x[picked], quantiles, np.linspace(*limits, 501), period, width)
         extent = (x[0], x[-1], *limits)
         ax.imshow(image, SHADES, vmin=0, vmax=1, extent=extent, origin="lower", aspect="auto", interpolation="bilinear")
     else:
         ax.vlines(x[picked], low, high, color=BAND)
     kept = extremes(mean, 2000)
-    crowded = len(kept) > 500
+    crowded, thinned = len(kept) > 500, len(x) > 4000
     if np.isfinite(period) or x[-1] == x[0]:
         ax.plot(x[kept], mean[kept], color=INK, markersize=1.5 if crowded else 3, zorder=3, **DOTS)
     else:
         for edge in (low, high):
-            ax.plot(x[picked], edge, color=BAND, linewidth=0.4 if crowded else 0.7)
-        ax.plot(x[kept], mean[kept], color=INK, linewidth=0.6 if crowded else 1.3, zorder=3)
+            ax.plot(x[picked], edge, color=BAND, linewidth=0.4 if crowded else 0.7, alpha=0.3 if thinned else 1)
+        # With many rows to a pixel the line fills an area, which must not hide what lies under it.
+        ax.plot(
+            x[kept], mean[kept], color=INK, linewidth=0.6 if crowded else 1.3, alpha=0.4 if thinned else 1, zorder=3
+        )
     for c, y in data.items():
         _draw_data(ax, x, y, c)
     ax.set_ylim(limits)
@@ -139,8 +143,8 @@ def _limits(low: np.ndarray, high: np.ndarray, points: np.ndarray) -> tuple[floa
 def _draw_data(ax: Axes, x: np.ndarray, y: np.ndarray, column: int) -> None:
     # An even sample shows where the data mostly are, and the extremes keep every outlier.
     kept = np.union1d(extremes(y, 500), np.flatnonzero(np.isfinite(y))[:: 1 + len(y) // 4000])
-    size, alpha = (3.6, 0.9) if len(kept) <= 400 else (2.2, 0.55)
-    ax.plot(x[kept], y[kept], color=_colour(column), markersize=size, alpha=alpha, zorder=2.5, **DOTS)
+    size, alpha, layer = (3.4, 0.9, 3.5) if len(kept) <= 400 else (2.2, 0.55, 2.5)
+    ax.plot(x[kept], y[kept], color=_colour(column), markersize=size, alpha=alpha, zorder=layer, **DOTS)
 
 
 def _colour(column: int) -> str:
@@ -148,7 +152,7 @@ def _colour(column: int) -> str:
 
 
 def _style(ax: Axes, x: np.ndarray, dated: bool, name: str, last: bool) -> None:
-    margin = 0.01 * (x[-1] - x[0]) or max(0.5, 1e-9 * abs(x[0]))
+    margin = 0.015 * (x[-1] - x[0]) or max(0.5, 1e-9 * abs(x[0]))
     ax.set_xlim(x[0] - margin, x[-1] + margin)
     if dated:
         locator = dates.AutoDateLocator(minticks=3, maxticks=8)
