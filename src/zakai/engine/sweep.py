@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -92,7 +91,7 @@ class Run:
         rows = pad(self.rows, count * -(-steps // count))
         advance = jax.checkpoint(lambda state, rows: scan(method, state, rows, self.restarts)[:2])
         _, reports = lax.scan(advance, state, jax.tree.map(lambda a: np.stack(np.split(a, count)), rows))
-        return jax.tree.map(lambda a: jnp.concatenate(a)[:steps], reports)
+        return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:steps], reports)
 
 
 @jax.jit
