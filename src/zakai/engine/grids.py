@@ -1,14 +1,90 @@
-"""Which grid to try, and in what order."""
+"""Which grid to try, and in what order.
 
-import os
+One state has two. The fixed mesh is the faster, and exact in time however stiff the model or whatever its walls. The
+moving lattice follows a law that travels or narrows, keeps far tails, and integrates across a likelihood's corners.
+"""
+
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 
-from zakai.engine import lattices, meshing
+import jax
+import numpy as np
+from jax import Array
+
+from zakai.engine import lattices
+from zakai.engine.lean import economise
+from zakai.engine.meshing import Round, refine
 from zakai.engine.plan import Attempt, Problem
+from zakai.engine.signs import needed_depth
+from zakai.engine.sweep import take
+from zakai.methods.grid.common import likelihood_at
+from zakai.model.system import System, Values
+from zakai.model.table import Rows
+
+SMALL = 336
+"""Past so many nodes the mesh gives way to the lattice, if that suits the model."""
+
+PILOT, LONG = 2048, 16384
+"""A table of more than LONG rows is first planned on PILOT of them."""
 
 
 def attempts(problem: Problem) -> Iterator[Attempt]:
-    if problem.system.dim == 1 and os.environ.get("G") != "B":
-        yield from (s.attempt for s in meshing.refine(problem, 432))
-    if os.environ.get("G") != "A":
-        yield from lattices.attempts(problem)
+    ladder = lattices.Ladder.of(problem)
+    if problem.system.dim > 1:
+        yield from ladder.attempts()
+        return
+    moving, rounds = ladder.attempts() if ladder.applies else iter(()), _rounds(problem)
+    awkward = ladder.template.corners or problem.structure.noiseless and problem.system.next is None
+    if awkward or ladder.suits and problem.structure.varies:
+        yield from moving
+    for coming, attempt in chain(rounds, [(np.inf, None)]):
+        if attempt:
+            yield attempt
+        if coming == np.inf or coming > SMALL and ladder.suits:
+            yield from moving
+
+
+def _rounds(problem: Problem) -> Iterator[tuple[float, Attempt | None]]:
+    """The mesh's attempts, each with the size of the mesh that would follow it."""
+    rows, start = problem.table.rows, None
+    if len(rows.t) > LONG and not problem.structure.varies:
+        share = (PILOT / len(rows.t)) ** 0.75
+        pilot = replace(problem, tol=problem.tol * share)
+        for found in refine(pilot, take(rows, slice(PILOT))):
+            start = found.survey.mesh
+            if found.attempt and pilot.miss(found.attempt.estimate) <= 1:
+                yield 0, _vetted(problem, found, economise(problem, found, rows, share))
+                break
+            yield found.coming, None
+    for found in refine(problem, rows, start):
+        attempt = found.attempt and _vetted(problem, found, found.attempt)
+        if attempt and problem.repeated and problem.miss(attempt.estimate) <= 1:
+            attempt = economise(problem, found, rows, 0.3)
+        blind = attempt is not None and attempt.trouble == _BLIND
+        yield np.inf if blind else found.coming, attempt
+        if blind:
+            return
+
+
+_BLIND = "Later rows may favour a far mode that was negligible before, and it could not be followed."
+
+
+def _vetted(problem: Problem, found: Round, attempt: Attempt) -> Attempt:
+    """Void an attempt if rows fit badly on the mesh and their likelihood has another mode beyond its ends."""
+    report, mesh = found.survey.report, found.survey.mesh
+    if not mesh.open.any() or needed_depth(report, problem.system) < 8:
+        return attempt
+    rows = take(found.attempt.plan.runs[0].rows, np.resize(np.argsort(-np.nan_to_num(report.extra.surprise)), 16))
+    outwards = np.ptp(mesh.edges) * np.append(0, np.geomspace(1e-2, 1e6, 1023))
+    x = np.clip(mesh.edges[[0, -1], None] + np.outer((-1, 1), outwards), *problem.region.low, *problem.region.high)
+    values = np.nan_to_num(_likelihoods(problem.system, problem.params, rows, x), nan=-np.inf)
+    if not (values - np.minimum.accumulate(values, -1) > 1).any():
+        return attempt
+    return Attempt(attempt.plan, attempt.estimate._replace(loglik_error=np.inf), _BLIND)
+
+
+@partial(jax.jit, static_argnums=0)
+def _likelihoods(system: System, params: Values, rows: Rows, x: Array) -> Array:
+    return jax.vmap(lambda row: jax.vmap(jax.vmap(likelihood_at(system, params, row)))(x[..., None]))(rows)

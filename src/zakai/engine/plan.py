@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from zakai.engine.sweep import Run, take
+from zakai.methods.grid.common import Region
 from zakai.methods.method import Report
+from zakai.model.structure import Structure, structure
 from zakai.model.system import System, Values
 from zakai.model.table import Table
 
@@ -25,6 +28,14 @@ class Problem:
     tol: float
     repeated: bool = False  # the plan will give many log-likelihoods, so a faster one is worth a longer search
     insist: bool = True  # the user set tol, so planners may go past their default amount of work
+
+    @cached_property
+    def structure(self) -> Structure:
+        return structure(self.system, self.params)
+
+    @cached_property
+    def region(self) -> Region:
+        return Region.of(self.system, self.params)
 
     def miss(self, estimate: "Estimate") -> float:
         """The error as a multiple of what is allowed."""

@@ -67,7 +67,7 @@ class Run:
     def chunks(self, params: Values, notes: bool = False) -> Iterator[tuple[Method, Report, Any]]:
         """Sweep from the host. Yields the prepared method, and each chunk's reports and notes as NumPy arrays."""
         steps = len(self.rows.t)
-        size = min(next((size for size in CHUNKS[1:] if size >= steps), CHUNKS[-1]), self.longest)
+        size = min(max(size for size in CHUNKS if size <= max(64, 2 * steps)), self.longest)
         method, state = _begin(self.method, params, take(self.rows, 0))
         for start in range(0, steps, size):
             rows = pad(take(self.rows, slice(start, start + size)), size)
@@ -83,7 +83,7 @@ class Run:
     def traced(self, params: Values) -> Report:
         """`reports` as one differentiable program. Its gradient recomputes each chunk rather than store them all."""
         steps = len(self.rows.t)
-        method = self.method.prepare(params)
+        method = jax.tree.map(jnp.asarray, self.method).prepare(params)
         state = method.init(take(self.rows, 0))
         count = -(-steps // self.longest)
         if count == 1:

@@ -59,7 +59,7 @@ class Likelihood:
             plan, estimate, _ = solve(model, problem, planner)
         except Shortfall as short:
             raise AccuracyError(str(short)) from None
-        self.method, self.error = plan.name, float(estimate.loglik_error)
+        self.plan, self.error = plan, float(estimate.loglik_error)
         # Without a tol of the user's, the plan may have settled for less than the default.
         self.tol = problem.tol if problem.insist else max(problem.tol, min(3 * self.error, 1))
         self._compiled = jax.jit(_checked(model, plan, self.tol))

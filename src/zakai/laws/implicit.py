@@ -16,6 +16,9 @@ from zakai.numerics.precision import namespace, real
 class Stationary(Named):
     """As a state's prior: the stationary law of the dynamics, which the method finds."""
 
+    def arguments(self) -> Iterator[tuple[str, Any]]:
+        return iter(())
+
 
 class Custom(Named):
     """Any law, from a JAX function that gives the log-density of one value, normalising constant included.

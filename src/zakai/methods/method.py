@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -72,4 +74,5 @@ class Method:
 
     def quantiles(self, notes: Any, levels: np.ndarray) -> np.ndarray:
         """Steps × states × levels, on the host, from the stacked notes of several steps."""
-        raise NotImplementedError
+        laws = (self.law(jax.tree.map(itemgetter(i), notes)) for i in range(len(jax.tree.leaves(notes)[0])))
+        return np.array([[law.marginal(i).quantile(levels) for i in range(self.system.dim)] for law in laws])

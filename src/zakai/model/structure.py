@@ -25,9 +25,15 @@ class Structure:
     timed_slope: bool  # so may the drift's derivative in x
     driven: bool  # the dynamics may depend on the inputs
     affine_transition: bool  # a step is x' = A x + shift + N(0, Q)
+    gaussian_steps: bool  # a chain's step is x' = f(x) + N(0, Q)
     gaussian_prior: bool
     gaussian_observations: bool
     affine_after_row: bool
+
+    @property
+    def varies(self) -> bool:
+        """Whether the dynamics may differ from one gap to the next."""
+        return self.timed or self.driven
 
     @property
     def linear_gaussian(self) -> bool:
@@ -58,9 +64,9 @@ def _read(system: System, params: Values) -> Structure:
     def in_inputs(f: Callable[..., Any]) -> int:
         return degree(lambda u, x, t, p: f(x, t, system.values(p, u)), inputs, x, t, params)
 
-    def gaussian(laws: Callable[..., Sequence[Law]], kinds: tuple[type, ...]) -> bool:
+    def gaussian(laws: Callable[..., Sequence[Law]], kinds: tuple[type, ...], most: float = AFFINE) -> bool:
         found = degrees(lambda x, t, p, u: laws(x, t, system.values(p, u)), x, t, params, inputs)
-        return all(type(law) in kinds and _affine_law(law) for law in found)
+        return all(type(law) in kinds and _within(law, most) for law in found)
 
     def dynamics(*args: Any) -> Any:
         return system.next(*args) if system.next else (system.drift(*args), system.diffusion(*args))
@@ -78,17 +84,18 @@ def _read(system: System, params: Values) -> Structure:
         timed_slope=timed and (drift > AFFINE or in_t(jax.jacfwd(system.drift)) > CONSTANT),
         driven=in_inputs(dynamics) > CONSTANT,
         affine_transition=affine_transition,
+        gaussian_steps=system.next is not None and gaussian(system.next, blocks, np.inf),
         gaussian_prior=gaussian(system.prior, (*blocks, Stationary) if affine_transition else blocks),
         gaussian_observations=gaussian(lambda *args: [law(*args) for _, law in system.observations], blocks[:2]),
         affine_after_row=system.after_row is None or in_x(system.after_row) <= AFFINE,
     )
 
 
-def _affine_law(law: Any) -> bool:
-    """Whether a Gaussian law, whose fields hold degrees, has an affine mean and a constant spread."""
+def _within(law: Any, most: float) -> bool:
+    """Whether a Gaussian law, whose fields hold degrees, has a mean of at most this degree and a constant spread."""
     match law:
         case Normal(loc=mean, scale=spread) | MultiNormal(loc=mean, cov=spread):
-            return bool(np.max(mean) <= AFFINE and np.max(spread) <= CONSTANT)
+            return bool(np.max(mean) <= most and np.max(spread) <= CONSTANT)
         case Point(value=mean):
-            return bool(np.max(mean) <= AFFINE)
+            return bool(np.max(mean) <= most)
     return True

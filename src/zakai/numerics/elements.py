@@ -90,6 +90,10 @@ class Mesh:
     def size(self) -> int:
         return (len(self.edges) - 1) * self.degree + (not self.circle)
 
+    @property
+    def open(self) -> np.ndarray:
+        return np.logical_not(self.walls) & (not self.circle)
+
     @cached_property
     def index(self) -> np.ndarray:
         """Elements × (degree + 1): the number of each element's nodes."""
@@ -103,6 +107,10 @@ class Mesh:
             return self.stretch(u, self.edges)
         half = np.diff(self.edges)[:, None] / 2
         return self.edges[:-1, None] + half * (u + 1), half + 0 * u
+
+    @property
+    def nodes(self) -> np.ndarray:
+        return np.append(self.geometry[0][:, :-1], self.edges[-1])[: self.size]
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -120,7 +128,7 @@ class Mesh:
         local, derivatives = rule * slope, derivative / slope[:, :, None]
 
         x, weights, left = np.full(size, points[0, 1]), np.zeros(size), np.zeros(size)
-        x[self.index], weights[: self.size] = points, self.weights
+        x[: self.size], weights[: self.size] = self.nodes, self.weights
         left[self.index[:, -1]] = local[:, -1] / self.weights[self.index[:, -1]]
         first, second = np.zeros((2, size, size))
         pairs = self.index[:, :, None], self.index[:, None]
@@ -131,7 +139,7 @@ class Mesh:
         inward, opened, hair = np.zeros(size), np.zeros(size, bool), np.zeros(size)
         hair[self.index[:, [0, -1]]] = 1e-14 * slope[:, [0, -1]] + np.spacing(abs(points[:, [0, -1]]))
         if not self.circle:
-            inward[ends], opened[ends] = (1, -1), np.logical_not(self.walls)
+            inward[ends], opened[ends] = (1, -1), self.open
             second[ends[0], self.index[0]] -= opened[ends[0]] * derivatives[0, 0]
             second[ends[1], self.index[-1]] += opened[ends[1]] * derivatives[-1, -1]
         x += inward * hair

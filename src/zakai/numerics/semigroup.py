@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import lu_factor, lu_solve
+from numpy.polynomial import chebyshev
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -36,6 +38,28 @@ def exponential(generator: Array, most: int = 72) -> Array:
         return lax.cond(k < halvings, lambda: _product(power, power), lambda: power), None
 
     return lax.scan(step, start, jnp.arange(most))[0]
+
+
+_POLE, _TERMS = 0.06, 26
+_RESOLVENT_SERIES = chebyshev.chebinterpolate(lambda u: np.exp((1 - 2 / (u + 1)) / _POLE), _TERMS)
+
+
+def act(masses: Array, generator: Array) -> Array:
+    """masses @ exp(generator) for one use: a Chebyshev series in (I - γ L)⁻¹, which holds however stiff L is.
+
+    It is right to about 1e-10 for real eigenvalues, and loses accuracy if the law moves by many of its widths.
+    """
+    factors = lu_factor((jnp.eye(len(masses)) - _POLE * generator).T)
+
+    def shifted(m: Array) -> Array:
+        return 2 * lu_solve(factors, m) - m
+
+    def clenshaw(later: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
+        return (term * masses + 2 * shifted(later[0]) - later[1], later[0]), None
+
+    series = _RESOLVENT_SERIES / _RESOLVENT_SERIES.sum()
+    (first, second), _ = lax.scan(clenshaw, (0 * masses, 0 * masses), series[:0:-1])
+    return series[0] * masses + shifted(first) - second
 
 
 @jax.tree_util.register_dataclass
@@ -65,6 +89,12 @@ class Digits:
         whole = jnp.round(gap / self.unit)
         shifted = jnp.floor(whole / float(self.radix) ** np.arange(self.places))
         return (shifted % self.radix).astype(int), gap - whole * self.unit
+
+    def blur(self, gaps: np.ndarray) -> float:
+        """The likely effect on a row's log-likelihood of rests that are too small to be carried."""
+        gaps = gaps[gaps > 0]
+        rests = 1 - np.round(gaps / self.unit) * self.unit / gaps
+        return 0.0 if self.order else 3 * float(np.linalg.norm(rests)) / max(len(gaps), 1)
 
     def carry(self, masses: Array, generator: Array, tables: Array, digits: Array, rest: Array) -> Array:
         """masses @ exp(gap L)."""

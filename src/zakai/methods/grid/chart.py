@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.errors import ModelError
 from zakai.laws import Law, LogNormal, MultiNormal, MultiStudentT, Normal, Point, Stationary
 from zakai.methods.affine import stationary
 from zakai.methods.grid.common import Region, extent
@@ -29,12 +28,8 @@ def prior_chart(system: System, structure: Structure, region: Region, params: Va
             mean, cov = stationary(system, structure, params, row)
             unit, variances = factorise(cov)[:2]
             settled = mean, unit.T * jnp.sqrt(jnp.where(variances == 0, 1, variances)) * (variances != 0)
-        elif dim > 1 or isinstance(law := prior_law(system, structure, region, params, row), Stationary):
-            raise ModelError(
-                'With several states, prior = "stationary" needs linear dynamics without bounds or periods. Give a '
-                "law instead, and set [data] start early enough for the state to settle."
-            )
         else:
+            law = prior_law(system, structure, region, params, row)
             return lambda u: _scalar(law, u, region, slice(1))
 
     def chart(u: Array) -> tuple[Array, Array]:

@@ -76,17 +76,26 @@ def likelihood_at(system: System, params: Values, row: Rows) -> Callable[[Array]
     return lambda x: system.log_likelihood(x, row.t, system.values(params, row.inputs), row.y)
 
 
-def corners_at(system: System, params: Values, row: Rows) -> Callable[[Array], Array]:
-    """A vector function of one state that changes sign wherever the row's likelihood may jump, kink or spike."""
+def corners_at(system: System, params: Values, row: Rows, spikes: bool) -> Callable[[Array], Array]:
+    """A vector function of one state that changes sign wherever the row's likelihood may jump or kink.
+
+    With `spikes`, also on either side of each mixture's narrowest part.
+    """
     values = system.values(params, row.inputs)
 
-    def laws(x: Array) -> list[Any]:
+    def laws(x: Array) -> list[Law]:
         return [law(x, row.t, values) for _, law in system.observations]
 
     def corners(x: Array) -> Array:
-        cells = jnp.split(row.y, np.cumsum([len(columns) for columns, _ in system.observations])[:-1])
-        own = [jnp.ravel(law.corners(y)) for law, y in zip(laws(x), cells, strict=True)]
-        return jnp.concatenate([switches(laws)(x), *own])
+        found, start = [switches(laws)(x)], 0
+        for law in laws(x):
+            y = row.y[start : (start := start + law.size)]
+            found.append(jnp.ravel(law.corners(y)))
+            centres, scales = (jnp.reshape(part, (-1, law.size)) for part in law.landmarks()) if spikes else ((), ())
+            if len(scales) > 1:
+                residual = jnp.take_along_axis((y - centres) / scales, scales.argmin(0)[None], 0)[0]
+                found += [residual - 8, residual + 8]
+        return jnp.concatenate(found)
 
     return corners
 

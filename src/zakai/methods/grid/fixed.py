@@ -32,7 +32,7 @@ from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.elements import Operators
 from zakai.numerics.guarded import where_defined
-from zakai.numerics.semigroup import Digits, exponential
+from zakai.numerics.semigroup import Digits, act
 
 # Blanes and Moan's commutator-free Magnus step of order four: two exponentials of generators at the Gauss times.
 _GAUSS_TIMES = 0.5 + np.array([-1, 1]) * np.sqrt(3) / 6
@@ -89,17 +89,14 @@ class FixedGrid(Method):
     mesh: Operators
     digits: Digits | None  # None if the dynamics change from row to row, or are a chain's
     spacing: float = 1.0  # of the panels on which laws are integrated; runs that check each other differ in it
+    rounding: float  # of each row's log-likelihood
     generator: Array | None = None
     tables: Array | None = None
     broken: Array | None = None  # the nodes where the dynamics are undefined
 
-    @property
-    def varies(self) -> bool:
-        return self.structure.timed or self.structure.driven
-
     def prepare(self, params: Mapping[str, Array]) -> Self:
         self = replace(self, params=params)
-        if self.varies:
+        if self.structure.varies:
             return self
         generator, broken = self._generator(jnp.zeros(()), jnp.zeros(len(self.system.inputs)))
         return replace(self, generator=generator, broken=broken, tables=self.digits and self.digits.tables(generator))
@@ -159,7 +156,7 @@ class FixedGrid(Method):
         if atom is not None:
             mean, sd = jnp.where(jnp.isnan(atom), mean, self.region.wrap(atom[None])), jnp.where(jnp.isnan(atom), sd, 0)
         if self.lean:
-            return Report(jnp.log(evidence), mean, sd, jnp.zeros(()))
+            return Report(jnp.log(evidence), mean, sd, self.rounding)
 
         undefined = jnp.where(jnp.isnan(terms.log_likelihood), predicted, 0) + jnp.where(self._broken(row), posterior, 0)
         # The mesh need not cover a prior that its first row cuts down at once.
@@ -168,16 +165,19 @@ class FixedGrid(Method):
         peak = jnp.where(mesh.inward == 0, log_density, -jnp.inf).max()
         surprise = expected_drop(terms.log_likelihood, posterior, terms.top) + expected_drop(log_density, posterior, peak)
         signs = Signs(lost, 0.0, abs(undefined.sum()), mesh.x[jnp.argmax(undefined), None], surprise)
-        doubt = signs.lost + signs.undefined + jnp.where(evidence < 0, jnp.inf, 0)
+        doubt = self.rounding + signs.lost + signs.undefined + jnp.where(evidence < 0, jnp.inf, 0)
         return Report(jnp.log(abs(evidence)) + terms.top, *self._existing(mean, sd, posterior, row), doubt, signs)
 
     def law(self, note: Note) -> Law:
         if note.atom is not None and np.isfinite(note.atom):
             return Point(float(note.atom))
         x, cdf, pdf = self._tabulate(note.posterior)
-        return Marginal(x, note.posterior[: len(x)], x, cdf, pdf)
+        law = Marginal(x, note.posterior[: len(x)], x, cdf, pdf)
+        return law.opened(self.region.period[0]) if self.region.circles[0] else law
 
     def quantiles(self, notes: Note, levels: np.ndarray) -> np.ndarray:
+        if self.region.circles[0]:
+            return super().quantiles(notes, levels)
         found = invert(*self._tabulate(notes.posterior), levels)
         if notes.atom is not None:
             found = np.where(np.isnan(notes.atom)[:, None], found, notes.atom[:, None])
@@ -243,15 +243,15 @@ class FixedGrid(Method):
         values, x = self.system.values(self.params, row.inputs), self.mesh.x[:, None]
         broken = self.broken if self.broken is not None else jnp.zeros(len(x), bool)
         later = [self.system.after_row] if self.system.after_row else []
-        for f in later + [self.system.drift, self.system.diffusion] * self.varies:
+        for f in later + [self.system.drift, self.system.diffusion] * self.structure.varies:
             broken |= jax.vmap(lambda x, f=f: jnp.isnan(f(x, row.t, values)).any())(x)
         return broken
 
     def _carry(self, masses: Array, row: Rows) -> Array:
         start = row.t - row.gap
         if self.system.next is not None:
-            return masses + masses @ (self._generator(start, row.held)[0] if self.varies else self.generator)
+            return masses + masses @ (self._generator(start, row.held)[0] if self.structure.varies else self.generator)
         times, mixes = (_GAUSS_TIMES, _MAGNUS) if self.structure.timed else (np.array([0.5]), np.ones((1, 1)))
         generators = jax.vmap(lambda s: self._generator(start + s * row.gap, row.held)[0])(times)
         steps = row.gap * jnp.tensordot(mixes, generators, 1)
-        return lax.scan(jax.checkpoint(lambda masses, step: (masses @ exponential(step), None)), masses, steps)[0]
+        return lax.scan(jax.checkpoint(lambda masses, step: (act(masses, step), None)), masses, steps)[0]

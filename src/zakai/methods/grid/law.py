@@ -100,6 +100,15 @@ class Marginal(Weighted):
     def marginal(self, state: int) -> Law:
         return (self,)[state]
 
+    def opened(self, period: float) -> "Marginal":
+        """This law on a circle, as a law on the turn that is centred on its mean."""
+        mean = np.angle(self.weights @ np.exp(2j * np.pi * self.nodes / period)) * period / (2 * np.pi)
+        turns, size = np.repeat([-1, 0, 1], len(self.x)), len(self.x)
+        x, below = np.tile(self.x, 3) + period * turns, np.tile(self.below, 3) + turns
+        kept = np.searchsorted(x, mean - period / 2) + np.arange(size + 1)
+        x, below, nodes = x[kept], below[kept], kept % size
+        return Marginal(x[:-1], self.weights[nodes[:-1]], x, below - below[0], self.density[nodes])
+
 
 def line_marginal(x: np.ndarray, weights: np.ndarray) -> Law:
     """The law whose quadrature rule this is, for nodes whose spacing varies smoothly."""

@@ -80,13 +80,14 @@ class MovingGrid(Method):
     structure: Structure = static()
     region: Region = static()
     logs: tuple[bool, ...] = static()  # states whose noise is constant in the log of their distance from `min`
-    size: int = static()  # nodes along each axis
     order: int = static()  # of the kernels
-    deep: bool = static()  # keep masses below exp(-700)
     corners: int = static()  # how many of the likelihood's corners each line of nodes is cut at
-    count: int  # the nodes in use along each axis, so that nearby resolutions can share compiled code
-    depth: float  # the lattice covers masses down to exp(-depth)
-    stride: float  # rate × step, along the drift
+    spikes: bool = static()  # the flanks of a mixture's narrow part count as corners
+    size: int = static(default=0)  # nodes along each axis
+    deep: bool = static(default=False)  # keep masses below exp(-700)
+    count: int = 0  # the nodes in use along each axis, so that nearby resolutions can share compiled code
+    depth: float = 0.0  # the lattice covers masses down to exp(-depth)
+    stride: float = 0.0  # rate × step, along the drift
 
     @property
     def motion(self) -> Motion:
@@ -140,7 +141,7 @@ class MovingGrid(Method):
         surprise = expected_drop(log_likelihood, weights, best)
         surprise += expected_drop(masses.log, weights, jnp.maximum(peak, masses.log.max()))
         signs = Signs(abs(losses.lost), abs(losses.escaped), abs(losses.undefined), losses.undefined_at, surprise)
-        doubt = signs.lost + signs.undefined + jnp.where(total < 0, jnp.inf, 0)
+        doubt = 1e-13 + signs.lost + signs.undefined + jnp.where(total < 0, jnp.inf, 0)
         report = Report(jnp.log(abs(total)) + top, mean, sd, doubt, signs)
         return Cloud(x, posterior, posterior.log.max(), self._no_losses()), Note(report, x, weights)
 
@@ -156,13 +157,12 @@ class MovingGrid(Method):
         return note.report
 
     def law(self, note: Note) -> Law:
+        x = note.x
+        if self.region.circles.any():
+            x = self.region.wrap(x[np.argmax(note.weights)], note.report.mean) + x - x[np.argmax(note.weights)]
         if self.system.dim > 1:
-            return Joint(note.x, note.weights, self.shape, self.region)
-        return line_marginal(self.region.wrap(note.x)[:, 0], note.weights)
-
-    def quantiles(self, notes: Note, levels: np.ndarray) -> np.ndarray:
-        laws = (self.law(Note(notes.report, x, weights)) for x, weights in zip(notes.x, notes.weights, strict=True))
-        return np.array([[law.marginal(i).quantile(levels) for i in range(self.system.dim)] for law in laws])
+            return Joint(x, note.weights, self.shape, self.region)
+        return line_marginal(x[:, 0], note.weights)
 
     def _step(self, state: Cloud, row: Rows, transition: Any) -> Cloud:
         motion, dim, size = self.motion, self.system.dim, self.size
@@ -259,7 +259,7 @@ class MovingGrid(Method):
         u, volume = nodes * cell - 1, jnp.where((nodes < self.count).all(1), cell**dim, 0)
         if not self.corners:
             return u, volume
-        lines, corners = u[:: self.size, :-1], jax.vmap(corners_at(self.system, self.params, row))
+        lines, corners = u[:: self.size, :-1], jax.vmap(corners_at(self.system, self.params, row, self.spikes))
 
         def on_lines(along: Array) -> Array:
             across = jnp.broadcast_to(lines[:, None], (*along.shape, dim - 1))

@@ -1,0 +1,93 @@
+"""Where a mesh's edges go, given what a run has shown of the laws on the mesh before it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from zakai.engine.sweep import Run, join, take
+from zakai.methods.grid.common import Region
+from zakai.methods.method import Report
+from zakai.model.system import Values
+from zakai.numerics.elements import Mesh, lobatto
+
+DEGREE = 16
+
+
+class Survey(NamedTuple):
+    """What a run shows of its mesh. `mass` and `roughness` have the worst row's value for each element."""
+
+    mesh: Mesh
+    report: Report
+    mass: np.ndarray  # probability or, far out, the share of the variance
+    roughness: np.ndarray  # the same, of the density's highest Legendre terms
+    total: np.ndarray  # each node's mass, summed over the rows
+
+    @classmethod
+    def of(cls, mesh: Mesh, run: Run, params: Values) -> "Survey":
+        widths, modes = np.diff(mesh.edges), lobatto(mesh.degree)[3][[0, -2, -1]].T
+        middles = mesh.edges[:-1] + widths / 2
+        reports, start = [], 0
+        mass, roughness, total = np.zeros(len(widths)), np.zeros(len(widths)), np.zeros(mesh.size)
+        for _, report, notes in run.chunks(params, notes=True):
+            rows = take(run.rows, slice(start, start := start + len(report.loglik)))
+            spread = np.ones(len(rows.t), bool) if notes.atom is None else np.isnan(notes.atom)
+            distance = abs(np.nan_to_num((middles - report.mean[spread]) / report.sd[spread], posinf=0, neginf=0))
+            leverage = np.maximum(1, distance / 8 * (not mesh.circle)) ** 2
+            for masses, weight in ((notes.predicted[spread & ~rows.first], 1), (notes.posterior[spread], leverage)):
+                terms = abs(mesh.densities(masses) @ modes) * widths[:, None]
+                mass = np.maximum(mass, (terms[..., 0] * weight).max(0, initial=0))
+                roughness = np.maximum(roughness, (terms[..., 1:].mean(-1) * weight).max(0, initial=0))
+                total += masses[:, : mesh.size].sum(0)
+            reports.append(report)
+        if not np.isfinite(mass + roughness).all():
+            mass, roughness = np.ones((2, len(widths)))
+        # A density may be infinite at a wall, and never smooth. It is enough that the element there is narrow.
+        report = join(reports)
+        narrow = widths[[0, -1]] < 0.03 * np.min(report.sd, where=report.sd > 0, initial=np.inf)
+        roughness[[0, -1]] *= np.where(narrow & mesh.walls, 1e-4, 1)
+        return cls(mesh, report, mass, roughness, total)
+
+    def shows(self, rough: float, faint: float) -> bool:
+        """Whether the mesh is about as good as `next_edges` would aim for."""
+        return self.roughness.max() < 10 * rough and (self.mass[[0, -1]] * self.mesh.open).max() < 30 * faint
+
+    def next_edges(self, rough: float, faint: float, kept: np.ndarray, least: float) -> np.ndarray:
+        """Edges that aim at this roughness everywhere, and end one element beyond `kept` and any mass above `faint`.
+
+        An element with mass gives way to no fewer than `least` new ones.
+        """
+        mesh, edges = self.mesh, self.mesh.edges
+        shares = np.clip((self.roughness / rough) ** (1 / 9), np.where(self.mass > faint, least, 0.7), 4)
+        holds = ((edges[1:, None] >= kept) & (edges[:-1, None] <= kept)).any(1)
+        (needed,) = np.nonzero((self.mass > faint) | holds | mesh.circle | (self.mass == self.mass.max()))
+        first, last = needed[0], needed[-1] + 1
+        count = np.append(0, np.cumsum(shares[first:last]))
+        places = np.linspace(0, count[-1], max(3, int(np.ceil(count[-1] - 0.1))) + 1)
+        placed = np.interp(places, count, edges[first : last + 1])
+        if mesh.circle:
+            return placed
+        beyond = []
+        for sign, end, reached in ((-1, 0, first == 0), (1, -1, last == len(shares))):
+            # Mass in the outermost element means an unknown amount beyond it: the more there is, the further we look.
+            mass, width = self.mass[end] * reached, abs(placed[end] - placed[end - sign])
+            step = max(width, np.ptp(placed) / 4 * (mass > 1e-3))
+            beyond.append(placed[end] + sign * step * np.array([1.0, 3.0])[: 1 + (mass > 1e3 * faint)])
+        return np.sort(np.concatenate([placed, *beyond]))
+
+
+def fitted_mesh(edges: np.ndarray, region: Region, pins: np.ndarray) -> Mesh:
+    """The mesh with about these edges, cut to the region, and with an edge on each of `pins`."""
+    (low,), (high,), (period,) = region
+    edges = np.unique(np.clip(edges, low, high))
+    for end, inner, wall in ((0, 1, low), (-1, -2, high)):
+        if abs(edges[end] - wall) < 0.3 * abs(edges[inner] - edges[end]):
+            edges[end] = wall
+    free = np.ones(len(edges), bool)
+    for pin in pins[(pins > edges[0]) & (pins < edges[-1])]:
+        nearest = 1 + np.argmin(abs(edges[1:-1] - pin))
+        if free[nearest]:
+            edges[nearest], free[nearest] = pin, False
+        elif abs(edges[nearest] - pin) > 1e-9 * np.ptp(edges):
+            place = np.searchsorted(edges, pin)
+            edges, free = np.insert(edges, place, pin), np.insert(free, place, False)
+    return Mesh(np.unique(edges), DEGREE, (bool(edges[0] == low), bool(edges[-1] == high)), bool(np.isfinite(period)))
