@@ -140,8 +140,10 @@ def long_run(method, rows):
 
 
 def million(method):
+    context = get_context("forkserver")  # a spawned process would inherit this one's peak memory
+    context.set_forkserver_preload([])
     for rows, truth in ((10_000, -7797.74798929), (100_000, None), (1_000_000, -779659.855221)):
-        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        with ProcessPoolExecutor(1, context) as fresh:
             seconds, loglik, peak = fresh.submit(long_run, method, rows).result()
         error = f", off by {abs(loglik - truth):.0e}" if truth else ""
         print(f"  {rows:>9,} rows {seconds:7.2f} s {peak:6.0f} MB   loglik {loglik:.6f}{error}", flush=True)
