@@ -61,7 +61,7 @@ def _rounds(problem: Problem) -> Iterator[tuple[float, Attempt | None]]:
     for found in refine(problem, rows, start):
         attempt = found.attempt and _vetted(problem, found, found.attempt)
         if attempt and problem.repeated and problem.miss(attempt.estimate) <= 1:
-            attempt = economise(problem, found, rows, 0.3)
+            attempt = economise(problem, found, rows, 0.4)
         blind = attempt is not None and attempt.trouble == _BLIND
         yield np.inf if blind else found.coming, attempt
         if blind:

@@ -116,11 +116,11 @@ class Ladder:
             raise ModelError(reason)
         limit = WORK[problem.insist] * max(1, len(problem.table) / 2000)
         base = np.log(np.sqrt(len(problem.table)) / problem.tol) + 1.5
-        climbed, level, extra, overshot = 0, 0, 0.0, False
+        climbed, level, extra, overshot, impossible = 0, 0, 0.0, False, False
 
         while level + 2 <= len(PIECES):
             # Start where a Gaussian law has two nodes to its sd, or fewer if it must be followed far out.
-            lowest = int(np.searchsorted(counts, max(3.9 * np.sqrt(2 * base), 2.2 * np.sqrt(2 * extra))))
+            lowest = int(np.searchsorted(counts, max(3.9 * np.sqrt(2 * base), 2.2 * np.sqrt(2 * extra) * (not impossible))))
             rung = min(lowest, len(counts) - 2) + climbed
             if rung + 1 >= len(counts):
                 return
@@ -135,7 +135,7 @@ class Ladder:
             first = self._report(design.settings[0])
             impossible = np.isneginf(first.loglik).any()
             wanted = 10 * fine.depth if impossible else 1.1 * max(needed_depth(first, problem.system) - 5, 0)
-            if wanted > extra + 0.1 * base and extra < DEEPEST:
+            if (wanted > extra + 0.1 * base and extra < DEEPEST):
                 attempt = self._attempt(Design(design.settings[:1], [1.0], []))[0]
                 yield Attempt(attempt.plan, attempt.estimate._replace(loglik_error=np.inf), _FAR_OUT)
                 # A posterior that the lattice cut off is further out than it seems.
@@ -198,7 +198,7 @@ class Ladder:
         size = nodes
         if not (self.problem.repeated or method.corners):
             size = next((n for n in SHARED[dim] if n >= nodes and self._work(setting._replace(nodes=n)) < 1e10), nodes)
-        if method.motion.noiseless:
+        if method.motion.noiseless and not method.corners:
             # Nodes that are never spread again cost little, and must serve every row.
             nodes, size = (n * {1: 16, 2: 4, 3: 2}[dim] for n in (nodes, size))
         deep, stride = dim == 1 or depth > 600, 1.2 / (pieces * points)

@@ -10,15 +10,21 @@ from functools import cache
 
 import numpy as np
 
-from zakai.engine.meshing import CHECK, Meshing, Round
+from zakai.engine.meshing import Meshing, Round
 from zakai.engine.plan import Attempt, Plan, Problem
 from zakai.engine.sweep import Run, take
 from zakai.methods.method import Report
 from zakai.model.table import Rows
 from zakai.numerics.elements import Mesh, Stretch
 
-COUNTS = range(24, 121, 4)
-MARGIN = 8
+CHECK = (-1.0, 1.0)
+"""Here the error falls geometrically, so the difference alone covers that of the finer result."""
+
+SHAPES = ((1.5, 0.97), (2.2, 0.97), (1.0, 0.97), (1.5, 0.99), (2.2, 0.9), (4.0, 0.99), (0.7, 0.9))
+"""A stretch's core, in half-widths of the law's bulk, and its evenness."""
+
+COUNTS = range(24, 121, 2)
+MARGIN = 6
 """The fine mesh has so many more nodes than the coarse one, whose error is what the check sees."""
 
 
@@ -27,7 +33,7 @@ def economise(problem: Problem, found: Round, rows: Rows, slack: float) -> Attem
     assert found.attempt is not None
     meshing, estimate = Meshing(problem, rows), found.attempt.estimate
     if pair := _stretched(problem, found, slack):
-        plan = Plan("grid", tuple(_trimmed(meshing, mesh) for mesh in pair), (1, 0), [CHECK])
+        plan = Plan("grid", (_trimmed(meshing, pair[0], 1.0), _trimmed(meshing, pair[1], 1.3)), (1, 0), [CHECK])
     elif found.meshing.varies:
         return found.attempt
     else:
@@ -35,11 +41,11 @@ def economise(problem: Problem, found: Round, rows: Rows, slack: float) -> Attem
     return Attempt(plan, estimate if len(rows.t) == len(estimate.loglik) else plan.estimate(problem.params))
 
 
-def _trimmed(meshing: Meshing, mesh: Mesh) -> Run:
+def _trimmed(meshing: Meshing, mesh: Mesh, spacing: float) -> Run:
     """A run with no idle nodes, and room for the generator to grow only eightfold."""
-    run = meshing.run(mesh, mesh.size, lean=True)
+    run = meshing.run(mesh, mesh.size, lean=True, spacing=spacing)
     if digits := run.method.digits:
-        halvings = max(0, int(np.log2(8 * digits.unit * meshing.rate(run.method.mesh) + 1)))
+        halvings = max(0, int(np.log2(4 * digits.unit * meshing.rate(run.method.mesh) + 1)))
         return replace(run, method=replace(run.method, digits=replace(digits, halvings=halvings)))
     return run
 
@@ -59,23 +65,23 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
         tails = np.log(np.maximum.accumulate(abs(below))), np.log(np.maximum.accumulate(abs(above[::-1])))
         return np.array([np.interp(np.log(mass), tail, ends) for tail, ends in zip(tails, (x, x[::-1]), strict=True)])
 
-    bulk, ends = span(0.01 * below[-1]), span(0.02 * slack * problem.tol)
+    bulk, ends = span(0.01 * below[-1]), span(0.1 * slack * problem.tol)
 
-    def mesh(count: int, core: float, room: float) -> Mesh:
+    def mesh(count: int, shape: tuple[float, float], room: float) -> Mesh:
         edges = ends + room * (ends - bulk.mean())
-        return Mesh(edges, count - 1, stretch=Stretch(bulk.mean(), core * np.ptp(bulk) / 2, 0.97))
+        return Mesh(edges, count - 1, stretch=Stretch(bulk.mean(), shape[0] * np.ptp(bulk) / 2, shape[1]))
 
     @cache
-    def holds(count: int, core: float, room: float = 0.04) -> bool:
-        run = meshing.run(mesh(count, core, room), COUNTS[-1] + MARGIN, lean=True)
+    def holds(count: int, shape: tuple[float, float], room: float = 0.03) -> bool:
+        run = meshing.run(mesh(count, shape, room), 128, lean=True)
         reports: list[Report] = [reference, run.reports(problem.params)]
         return problem.miss(Plan("grid", (run, run), (1, 0), [CHECK]).combine(reports)) <= slack
 
     best = None
-    for core in (1.5, 4.0, 0.8):
+    for shape in SHAPES:
         counts = COUNTS if best is None else range(COUNTS[0], best[0], COUNTS.step)
-        if counts and holds(counts[-1], core):
-            best = counts[bisect_left(counts, True, key=lambda count, core=core: holds(count, core))], core
-    if best is None or not holds(best[0] + MARGIN, best[1], 0.12):
+        if counts and holds(counts[-1], shape):
+            best = counts[bisect_left(counts, True, key=lambda count, shape=shape: holds(count, shape))], shape
+    if best is None or not holds(best[0] + MARGIN, best[1], 0.1):
         return None
-    return mesh(best[0] + MARGIN, best[1], 0.12), mesh(*best, 0.04)
+    return mesh(best[0] + MARGIN, best[1], 0.1), mesh(*best, 0.03)

@@ -57,9 +57,9 @@ class Meshing:
         return self.problem.structure.varies and self.problem.system.next is None
 
     def run(self, mesh: Mesh, size: int, lean: bool = False, spacing: float = 1.0) -> Run:
-        problem, operators, digits = self.problem, mesh.operators(size, max(mesh.degree, DEGREE)), None
+        problem, operators, digits = self.problem, mesh.operators(size, DEGREE), None
         if not (self.varies or problem.system.next):
-            digits = choose_digits(self.rows.gap, min(1e-9, 1e-3 * problem.tol), partial(self.rate, operators))
+            digits = choose_digits(self.rows.gap, problem.tol, partial(self.rate, operators), spacing**0.25)
         method = FixedGrid(
             system=problem.system,
             structure=problem.structure,

@@ -31,7 +31,7 @@ def scan(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[Any, R
     def step(state: Any, inputs: tuple[Rows, Any]) -> tuple[Any, Any]:
         row, terms = inputs
         if restarts:
-            state = lax.cond(row.first, lambda: method.init(row), lambda: state)
+            state = method.restart(state, row)
         state, note = method.update(method.predict(state, terms), terms)
         return (state if method.system.after_row is None else method.after_row(state, terms)), note
 

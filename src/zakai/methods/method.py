@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from zakai.laws import Law
 from zakai.model.system import System
@@ -51,6 +51,10 @@ class Method:
     def init(self, row: Rows) -> Any:
         """The prior, which holds at `row.t - row.gap`."""
         raise NotImplementedError
+
+    def restart(self, state: Any, row: Rows) -> Any:
+        """The prior if a series starts here, else the state as it is."""
+        return lax.cond(row.first, self.init, lambda _: state, row)
 
     def predict(self, state: Any, terms: Any) -> Any:
         """Carry the law across the gap."""

@@ -27,6 +27,13 @@ def lobatto(degree: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray
     return nodes, 2 / (degree * (degree + 1) * top**2), derivative, np.linalg.inv(vandermonde)
 
 
+@cache
+def _integrals(degree: int) -> np.ndarray:
+    """Row i: the integral of node i's cardinal function up to each node."""
+    nodes, _, _, modal = lobatto(degree)
+    return (legendre.legvander(nodes, degree + 1) @ legendre.legint(modal, lbnd=-1)).T
+
+
 class Stretch(NamedTuple):
     """A change of variable that evens out the nodes of one long element, and thins them far from `centre`.
 
@@ -147,11 +154,12 @@ class Mesh:
 
         elements = max(count, size // degree)
         cardinal = np.zeros((elements, degree + 1, size))
-        np.add.at(cardinal, (np.arange(count)[:, None, None], np.arange(self.degree + 1)[:, None], pairs[1]), modal)
+        if not self.stretch:
+            np.add.at(cardinal, (np.arange(count)[:, None, None], np.arange(self.degree + 1)[:, None], pairs[1]), modal)
         edges = np.pad(self.edges, (0, elements - count), mode="edge")
         sides = x + np.outer((-4, 4), hair * (inward == 0))
         below = np.zeros((size, size))
-        partial = legendre.legval(lobatto(self.degree)[0], legendre.legint(modal, lbnd=-1)) * slope[:, :, None]
+        partial = _integrals(self.degree) * slope[:, :, None]
         later = np.arange(size) >= self.degree * np.arange(1, count + 1)[:, None]
         np.add.at(below, (pairs[0], self.index[:, None, :-1]), partial[:, :, :-1])
         np.add.at(below, self.index, local[:, :, None] * later[:, None])

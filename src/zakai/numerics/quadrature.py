@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from numpy.polynomial import legendre
 @cache
 def gauss(points: int) -> tuple[np.ndarray, np.ndarray]:
     """Gauss–Legendre nodes and weights on [0, 1]."""
-    nodes, weights = legendre.leggauss(points)
+    # SciPy is slow to import, and NumPy's rule takes cubic time.
+    nodes, weights = (legendre.leggauss if points <= 512 else import_module("scipy.special").roots_legendre)(points)
     return (nodes + 1) / 2, weights / 2
 
 

@@ -7,6 +7,7 @@ terms of Taylor's series cover the rest. Regular gaps have one digit and no rest
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from numpy.polynomial import chebyshev
 def _product(a: Array, b: Array) -> Array:
     # Rounding would otherwise make or lose mass, at a rate that doubles with each squaring.
     product = a @ b
-    return product / product.sum(1, keepdims=True)
+    return product * (1 / (product @ np.ones(len(product))))[:, None]
 
 
 def exponential(generator: Array, most: int = 72) -> Array:
@@ -29,7 +30,7 @@ def exponential(generator: Array, most: int = 72) -> Array:
     are hundreds of times slower.
     """
     norm = lax.stop_gradient(abs(generator).sum(1).max())
-    halvings = jnp.clip(jnp.ceil(jnp.log2(norm)), 0, most)
+    halvings = jnp.clip(jnp.ceil(jnp.log2(norm / 2)), 0, most)
     a, eye = generator * 0.5**halvings, jnp.eye(len(generator))
     square = a @ a
     start = eye + a + square @ (eye / 2 + a / 6 + square / 24)
@@ -62,6 +63,42 @@ def act(masses: Array, generator: Array) -> Array:
     return series[0] * masses + shifted(first) - second
 
 
+class Matrices(NamedTuple):
+    generator: Array
+    tables: Array
+
+
+def _times(masses: Array, ledger: Array, table: Array, index: tuple[Any, ...]) -> tuple[Array, Array]:
+    """masses @ table[index], for use in a long loop that carries `ledger`, a copy of the table.
+
+    The table's gradient goes to the ledger, where each step adds its part in place. Left to itself, reverse mode would
+    make and add a whole table of zeros at every step.
+    """
+    if not index or len(masses) > 80:
+        return masses @ table[index], ledger
+    # XLA would copy the matrix out of the table first, which takes longer than a small product.
+    zero = jnp.zeros_like(index[1])
+    rows = (lax.dynamic_slice(table, (*index, zero + k, zero), (1, 1, 1, len(masses))).ravel() for k in range(len(masses)))
+    return sum(masses[k] * row for k, row in enumerate(rows)), ledger
+
+
+def _times_forward(masses: Array, ledger: Array, table: Array, index: tuple[Any, ...]) -> Any:
+    return _times(masses, ledger, table, index), (masses, table, index)
+
+
+def _times_backward(saved: Any, cotangents: tuple[Array, Array]) -> Any:
+    (masses, table, index), (pull, ledger) = saved, cotangents
+    part = masses[:, None] * pull
+    if index:
+        start = (*index, 0, 0)
+        ledger = lax.dynamic_update_slice(ledger, lax.dynamic_slice(ledger, start, (1, 1, *part.shape)) + part, start)
+    return table[index] @ pull, ledger if index else ledger + part, None, None
+
+
+times = jax.custom_vjp(_times)
+times.defvjp(_times_forward, _times_backward)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Digits:
@@ -74,10 +111,10 @@ class Digits:
     halvings: int = field(default=72, metadata={"static": True})  # the most that exp(unit L) may need
 
     def tables(self, generator: Array) -> Array:
-        """Places × radix transition matrices."""
+        """Places × radix transition matrices or, for regular gaps, the only one."""
         eye, base = jnp.eye(len(generator)), exponential(self.unit * generator, self.halvings)
         if (self.radix, self.places) == (2, 1):
-            return jnp.stack([eye, base])[None]
+            return base
 
         def place(base: Array, _: None) -> tuple[Array, Array]:
             return lax.scan(lambda power, _: (_product(power, base), power), eye, length=self.radix)
@@ -96,17 +133,22 @@ class Digits:
         rests = 1 - np.round(gaps / self.unit) * self.unit / gaps
         return 0.0 if self.order else 3 * float(np.linalg.norm(rests)) / max(len(gaps), 1)
 
-    def carry(self, masses: Array, generator: Array, tables: Array, digits: Array, rest: Array) -> Array:
-        """masses @ exp(gap L)."""
-        if (self.radix, self.places) == (2, 1):
-            masses = jnp.where(digits[0], masses @ tables[0, 1], masses)
+    def carry(
+        self, masses: Array, ledger: Matrices, matrices: Matrices, digits: Array, rest: Array
+    ) -> tuple[Array, Matrices]:
+        """masses @ exp(gap L), and the ledger to pass to the next call."""
+        generator, tables = ledger
+        if tables.ndim == 2:
+            moved, tables = times(masses, tables, matrices.tables, ())
+            masses = jnp.where(digits[0], moved, masses)
         else:
             for place in range(self.places):
-                masses = masses @ tables[place, digits[place]]
+                masses, tables = times(masses, tables, matrices.tables, (jnp.array(place), digits[place]))
         series = masses
         for k in range(self.order, 0, -1):
-            series = masses + rest / k * (series @ generator)
-        return series
+            change, generator = times(series, generator, matrices.generator, ())
+            series = masses + rest / k * change
+        return series, Matrices(generator, tables)
 
 
 def common_unit(gaps: np.ndarray, slack: float) -> float | None:
@@ -127,11 +169,20 @@ def common_unit(gaps: np.ndarray, slack: float) -> float | None:
     return None
 
 
-def choose_digits(gaps: np.ndarray, slack: float, rate: Callable[[], float]) -> Digits:
-    """Digits for these gaps that serve any generator whose norm is at most `rate()`."""
-    if unit := common_unit(gaps, slack):
+def choose_digits(gaps: np.ndarray, tol: float, rate: Callable[[], float], widen: float = 1.0) -> Digits:
+    """The cheapest digits for these gaps that should move a log-likelihood by well under `tol`.
+
+    `rate` gives the norm of the generator. Two runs whose `widen` differs leave different rests.
+    """
+    if unit := common_unit(gaps, min(1e-9, 1e-3 * tol)):
         count = round(gaps.max() / unit) + 1
         places = max(1, math.ceil(math.log(count, 24)))
         return Digits(unit, max(2, math.ceil(count ** (1 / places))), places, 0)
-    places = max(5, math.ceil(math.log(max(rate() * gaps.max(), 1), 16)))
-    return Digits(gaps.max() / (0.99 * 16.0**places), 16, places, 4)
+    # The rest acts last, on the modes that have outlived the gap, and on rounding errors in all the others.
+    norm, moving = rate(), gaps[gaps > 0]
+    rates = np.minimum(1 / moving, norm)
+    for radix, places, order in ((28, 2, 2), (16, 3, 2), *((16, places, 3) for places in range(4, 20))):
+        unit = float(gaps.max()) / (radix**places - 1)
+        if 3 * np.linalg.norm((unit / 2 * rates) ** (order + 1)) < 0.3 * tol and (unit * norm) ** order < 1e11 * tol:
+            break
+    return Digits(unit * widen, radix, places, order)

@@ -32,7 +32,7 @@ from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.elements import Operators
 from zakai.numerics.guarded import where_defined
-from zakai.numerics.semigroup import Digits, act
+from zakai.numerics.semigroup import Digits, Matrices, act, times
 
 # Blanes and Moan's commutator-free Magnus step of order four: two exponentials of generators at the Gauss times.
 _GAUSS_TIMES = 0.5 + np.array([-1, 1]) * np.sqrt(3) / 6
@@ -44,6 +44,7 @@ class Masses(NamedTuple):
 
     masses: Array
     atom: Array | None  # a known start, until it moves, and then NaN; None if the prior is no point
+    ledger: Matrices | None = None  # see `times`
 
 
 class Terms(NamedTuple):
@@ -90,8 +91,7 @@ class FixedGrid(Method):
     digits: Digits | None  # None if the dynamics change from row to row, or are a chain's
     spacing: float = 1.0  # of the panels on which laws are integrated; runs that check each other differ in it
     rounding: float  # of each row's log-likelihood
-    generator: Array | None = None
-    tables: Array | None = None
+    matrices: Matrices | None = None  # for a chain, its tables are its transition matrix
     broken: Array | None = None  # the nodes where the dynamics are undefined
 
     def prepare(self, params: Mapping[str, Array]) -> Self:
@@ -99,7 +99,8 @@ class FixedGrid(Method):
         if self.structure.varies:
             return self
         generator, broken = self._generator(jnp.zeros(()), jnp.zeros(len(self.system.inputs)))
-        return replace(self, generator=generator, broken=broken, tables=self.digits and self.digits.tables(generator))
+        tables = self.digits.tables(generator) if self.digits else generator + jnp.eye(len(generator))
+        return replace(self, matrices=Matrices(generator, tables), broken=broken)
 
     def terms(self, row: Rows) -> Terms:
         digits = self.digits and self.digits.write(row.gap)
@@ -111,6 +112,12 @@ class FixedGrid(Method):
         return Terms(row, log_likelihood, jnp.exp(defined - top), top, digits)
 
     def init(self, row: Rows) -> Masses:
+        return self._prior(row)._replace(ledger=self.matrices)
+
+    def restart(self, state: Masses, row: Rows) -> Masses:
+        return lax.cond(row.first, self._prior, lambda _: state._replace(ledger=None), row)._replace(ledger=state.ledger)
+
+    def _prior(self, row: Rows) -> Masses:
         law = prior_law(self.system, self.structure, self.region, self.params, row)
         if not isinstance(law, Stationary):
             return Masses(self._measure(law), jnp.reshape(law.value, ()) + 0.0 if isinstance(law, Point) else None)
@@ -121,13 +128,16 @@ class FixedGrid(Method):
         return Masses(jnp.linalg.solve((generator - pull - jnp.diag(idle * 1.0)).T, -pull), None)
 
     def predict(self, state: Masses, terms: Terms) -> Masses:
-        row, masses = terms.row, state.masses
+        row, (masses, atom, ledger) = terms.row, state
         moves = chain_moves(row) if self.system.next else row.gap > 0
         if self.digits:
-            masses = self.digits.carry(masses, self.generator, self.tables, *terms.digits)
+            masses, ledger = self.digits.carry(masses, ledger, self.matrices, *terms.digits)
+        elif ledger:
+            moved, tables = times(masses, ledger.tables, self.matrices.tables, ())
+            masses, ledger = jnp.where(moves, moved, masses), ledger._replace(tables=tables)
         else:
             masses = lax.cond(moves, lambda: self._carry(masses, row), lambda: masses)
-        return Masses(masses, None if state.atom is None else jnp.where(moves, jnp.nan, state.atom))
+        return Masses(masses, None if atom is None else jnp.where(moves, jnp.nan, atom), ledger)
 
     def update(self, state: Masses, terms: Terms) -> tuple[Masses, Note]:
         joint = state.masses * terms.likelihood
@@ -148,7 +158,7 @@ class FixedGrid(Method):
             moved = self.mesh.deposit(self._onto_mesh(jnp.where(jnp.isnan(targets), self.mesh.x, targets)), masses)
             return Masses(moved, None if state.atom is None else jump(state.atom))
 
-        return lax.cond(row.real, apply, lambda: state)
+        return lax.cond(row.real, apply, lambda: state._replace(ledger=None))._replace(ledger=state.ledger)
 
     def report(self, note: Note, terms: Terms) -> Report:
         mesh, row, (predicted, posterior, evidence, atom) = self.mesh, terms.row, note
@@ -250,8 +260,8 @@ class FixedGrid(Method):
     def _carry(self, masses: Array, row: Rows) -> Array:
         start = row.t - row.gap
         if self.system.next is not None:
-            return masses + masses @ (self._generator(start, row.held)[0] if self.structure.varies else self.generator)
-        times, mixes = (_GAUSS_TIMES, _MAGNUS) if self.structure.timed else (np.array([0.5]), np.ones((1, 1)))
-        generators = jax.vmap(lambda s: self._generator(start + s * row.gap, row.held)[0])(times)
+            return masses + masses @ self._generator(start, row.held)[0]
+        instants, mixes = (_GAUSS_TIMES, _MAGNUS) if self.structure.timed else (np.array([0.5]), np.ones((1, 1)))
+        generators = jax.vmap(lambda s: self._generator(start + s * row.gap, row.held)[0])(instants)
         steps = row.gap * jnp.tensordot(mixes, generators, 1)
         return lax.scan(jax.checkpoint(lambda masses, step: (act(masses, step), None)), masses, steps)[0]
