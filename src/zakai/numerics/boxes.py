@@ -22,6 +22,10 @@ class Box(NamedTuple):
     def __call__(self, u: Array) -> Array:
         return self.centre + product(u, self.axes.T)
 
+    def around(self, inner: "Box") -> "Box":
+        """This map after the inner one."""
+        return Box(self.centre + product(self.axes, inner.centre), product(self.axes, inner.axes))
+
 
 def covariance(x: Array, weights: Array) -> tuple[Array, Array]:
     """Mean and covariance of weighted points (n, dim). A coordinate that all share has a variance of exactly zero."""
@@ -74,37 +78,37 @@ def reach(z: Array, masses: Scaled, variances: Array, depth: Array, count: Array
     return -bounds[0], bounds[1]
 
 
-def zoom(probe: Callable[[Box], tuple[Array, Array]], box: Box, depth: Array, count: Array) -> Box:
+def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, count: Array) -> Box:
     """Shrink and turn a box on [-1, 1]^dim around where a log density is within `depth` of its peak.
 
     `probe` gives points of a box, as (..., dim) in its own coordinates, and the log density there. The last axis of
     the result is the direction that shrank most.
     """
-    dim, start = len(box.centre), box
+    dim, cell = len(start.centre), 2 / (count - 1)
 
     def shrink(state: tuple[Box, Array, Array]) -> tuple[Box, Array, Array]:
         inner, _, rounds = state
-        u, values = probe(Box(start(inner.centre[None])[0], product(start.axes, inner.axes)))
-        values = jnp.where(jnp.isnan(values), -jnp.inf, values)
-        hoped = values
+        u, values = probe(start.around(inner))
+        values = jnp.maximum(jnp.where(jnp.isnan(values), -jnp.inf, values), -1e300)
+        # A peak between two nodes exceeds the nearer by at most an eighth of their second difference.
+        padded, hoped = jnp.pad(values, 1, constant_values=-1e300), values
         for axis in range(dim):
-            # A peak between two nodes exceeds the nearer by at most an eighth of their second difference.
-            falls = [values - jnp.roll(values, shift, axis) for shift in (1, -1)]
-            falls = [jnp.where(jnp.isfinite(fall), fall, 0) for fall in falls]
-            hoped += jnp.where((falls[0] >= 0) & (falls[1] >= 0), (falls[0] + falls[1]) / 4, 0)
-        keep, u, cell = (hoped >= values.max() - depth).ravel(), u.reshape(-1, dim), 2 / (count - 1)
-        _, cov = covariance(u, keep / keep.sum())
-        root = jnp.linalg.cholesky(cov + cell**2 / 2 * jnp.eye(dim))
-        axes = product(root, jnp.linalg.svd(product(inner.axes, root))[2].T)
-        inverse = jnp.linalg.inv(axes)
-        v, margin = product(u, inverse.T), 1.2 * cell * jnp.linalg.norm(inverse, axis=1)
-        low = v.min(0, where=keep[:, None], initial=jnp.inf) - margin
-        high = v.max(0, where=keep[:, None], initial=-jnp.inf) + margin
-        found = Box(product(axes, (low + high) / 2), axes * (high - low) / 2)
-        ratio = abs(jnp.linalg.det(found.axes))
-        better = Box(inner(found.centre[None])[0], product(inner.axes, found.axes))
+            sides = [tuple(slice(k, k + n) if a == axis else slice(1, -1) for a, n in enumerate(values.shape)) for k in (0, 2)]
+            left, right = (jnp.where(padded[side] > -1e300, values - padded[side], 0) for side in sides)
+            hoped += jnp.where((left >= 0) & (right >= 0), (left + right) / 4, 0)
+        keep, u = (hoped >= values.max() - depth).ravel(), u.reshape(-1, dim)
+
+        # Axes that whiten what is kept, and are orthogonal in the start's coordinates.
+        spreads, turn = jnp.linalg.eigh(covariance(u, keep / keep.sum())[1])
+        root = jnp.sqrt(spreads + cell**2 / 2)
+        shape = product(inner.axes, turn * root)
+        second = jnp.linalg.eigh(-product(shape.T, shape))[1]
+        axes, inverse = product(turn * root, second), product(second.T, turn.T / root[:, None])
+        v = product(inverse, u.T)
+        bounds = jnp.where(keep, jnp.stack([-v, v]), -jnp.inf).max(-1) + 1.2 * cell * jnp.sqrt((inverse**2).sum(1))
+        half = bounds.mean(0)
+        ratio, better = (half * root).prod(), inner.around(Box(product(axes, bounds[1] - half), axes * half))
         return Box(*(jnp.where(ratio < 1, a, b) for a, b in zip(better, inner, strict=True))), ratio, rounds + 1
 
     state = Box(jnp.zeros(dim), jnp.eye(dim)), jnp.zeros(()), jnp.array(0)
-    inner, _, _ = lax.while_loop(lambda state: (state[1] < 0.6) & (state[2] < 40), shrink, state)
-    return Box(start(inner.centre[None])[0], product(start.axes, inner.axes))
+    return start.around(lax.while_loop(lambda state: (state[1] < 0.6) & (state[2] < 40), shrink, state)[0])

@@ -16,6 +16,7 @@ from zakai.model.structure import Structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.matrices import factorise
+from zakai.numerics.precision import namespace, traced
 
 
 def prior_chart(system: System, structure: Structure, region: Region, params: Values, row: Rows) -> Any:
@@ -61,7 +62,8 @@ def _scalar(law: Law, u: Array, region: Region, states: slice) -> tuple[Array, A
     floor, ceiling = np.array(region.low[states]), np.array(region.high[states])
     if isinstance(law, LogNormal) and (floor <= 0).all() and np.isinf(ceiling).all():
         return jnp.exp(law.log_mean + law.log_sd * u), Normal(0.0, 1.0).logpdf(u).sum()
-    low, high = jnp.maximum(extent(law)[0], floor), jnp.minimum(extent(law)[1], ceiling)
+    ends = extent(law)
+    low, high = namespace(ends[0]).maximum(ends[0], floor), namespace(ends[1]).minimum(ends[1], ceiling)
     centres, scales = (jnp.reshape(part, (-1, len(u))) for part in law.landmarks())
     scale = jnp.minimum(scales.max(0) + jnp.ptp(centres, axis=0) / 2, (high - low) / 4)
     centre = jnp.clip((centres.min(0) + centres.max(0)) / 2, low, high)
@@ -92,11 +94,16 @@ def _log_mass(law: Law, floor: np.ndarray, ceiling: np.ndarray) -> Any:
 
 def _confine(centre: Array, scale: Array, v: Array, low: Array, high: Array) -> Array:
     """centre + scale · v, bent so as to approach a finite end doubly exponentially."""
-    closed = jnp.isfinite(low), jnp.isfinite(high)
-    low, high = jnp.where(closed[0], low, centre), jnp.where(closed[1], high, centre)
-    a, b = (low - centre) / scale, (high - centre) / scale
-    v = v - closed[0] * jnp.exp(jnp.minimum(a - v, 6.5)) + closed[1] * jnp.exp(jnp.minimum(v - b, 6.5))
-    softplus = jax.nn.softplus
-    from_low = low + scale * (jnp.where(closed[0], softplus(v - a), v) - closed[1] * softplus(v - b))
-    from_high = high - scale * (jnp.where(closed[1], softplus(b - v), -v) - closed[0] * softplus(a - v))
-    return jnp.where(v < 0, from_low, from_high)
+    x = centre + scale * v
+    if not traced(low, high) and np.isinf([low, high]).all():
+        return x
+    ends, signs = jnp.stack([low, high]), np.array([[1], [-1]])
+    closed = jnp.isfinite(ends)
+    ends = jnp.where(closed, ends, centre)
+    push = closed * jnp.exp(jnp.minimum(signs * (ends - x) / scale, 6.5))
+    inside = signs * (x - ends) / scale - push + push[::-1]
+    # softplus(d) = max(d, 0) + excess. Measuring from the nearer end keeps the distance to it accurate.
+    excess = closed * jnp.log1p(jnp.exp(-abs(inside)))
+    distance = jnp.where(closed, jnp.maximum(inside, 0), inside) + excess
+    distance -= (closed * jnp.maximum(-inside, 0) + excess)[::-1]
+    return jnp.where(v < 0, *(ends + signs * scale * distance))
