@@ -7,6 +7,7 @@ predicts how few, so a handful of stretches are tried against the answer already
 from bisect import bisect_left
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import numpy as np
 
@@ -27,14 +28,21 @@ COUNTS = range(24, 121, 2)
 MARGIN = 6
 """The fine mesh has so many more nodes than the coarse one, whose error is what the check sees."""
 
+ROOMY = 96
+"""Every roomy mesh has this size, so that none but the first is compiled."""
+
 
 def economise(problem: Problem, found: Round, rows: Rows, slack: float) -> Attempt:
     """A plan for `rows`, whose error on those of `found` is at most `slack` times the tolerance."""
     assert found.attempt is not None
     meshing, estimate = Meshing(problem, rows), found.attempt.estimate
-    if pair := _stretched(problem, found, slack):
+    if (pair := _stretched(problem, found, slack)) and problem.roomy:
+        runs = meshing.run(pair[0], ROOMY, lean=True), meshing.run(pair[1], ROOMY, lean=True, spacing=1.3)
+        plan = Plan("grid", runs, (1, 0), [CHECK])
+        return Attempt(plan, plan.estimate(problem.params))
+    if pair:
         plan = Plan("grid", (_trimmed(meshing, pair[0], 1.0), _trimmed(meshing, pair[1], 1.3)), (1, 0), [CHECK])
-    elif found.meshing.varies:
+    elif found.meshing.varies or problem.roomy and len(rows.t) == len(estimate.loglik):
         return found.attempt
     else:
         plan = meshing.plan(found.survey.mesh)
@@ -73,9 +81,16 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
 
     @cache
     def holds(count: int, shape: tuple[float, float], room: float = 0.03) -> bool:
-        run = meshing.run(mesh(count, shape, room), 128, lean=True)
+        run = meshing.run(mesh(count, shape, room), ROOMY if problem.roomy else 128, lean=True)
         reports: list[Report] = [reference, run.reports(problem.params)]
         return problem.miss(Plan("grid", (run, run), (1, 0), [CHECK]).combine(reports)) <= slack
+
+    if problem.roomy:
+        for room, shape in product((0.4, 0.1), SHAPES[:3]):
+            fine, coarse = (ROOMY, shape, room + 0.1), (ROOMY - 2 * MARGIN, shape, room)
+            if holds(*coarse) and holds(*fine):
+                return mesh(*fine), mesh(*coarse)
+        return None
 
     best = None
     for shape in SHAPES:
