@@ -11,6 +11,8 @@ from zakai.errors import AccuracyError, DataError, InputError, ModelError, Zakai
 if TYPE_CHECKING:
     from zakai import laws as laws
     from zakai.inference.filter import filter as filter
+    from zakai.inference.fit import fit as fit
+    from zakai.inference.fitted import Fit as Fit
     from zakai.inference.likelihood import likelihood as likelihood
     from zakai.inference.result import Result as Result
     from zakai.io.model_file import load_model as load_model
@@ -20,12 +22,14 @@ if TYPE_CHECKING:
     from zakai.model.model import State as State
 
 _HOMES = {
+    "Fit": "inference.fitted",
     "Layout": "model.model",
     "Model": "model.model",
     "Parameter": "model.model",
     "Result": "inference.result",
     "State": "model.model",
     "filter": "inference.filter",
+    "fit": "inference.fit",
     "likelihood": "inference.likelihood",
     "load_model": "io.model_file",
 }

@@ -1,18 +1,20 @@
 """The commands. Each checks its output paths, calls the function of the same name, and delivers the result."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Option
 
 import zakai
-from zakai.cli.options import DataPath, Json, Method, ModelPath, Out, Plot, Settings, Tol, parse_settings
+from zakai.cli.options import DataPath, Json, Method, ModelPath, Out, Plot, Seed, Settings, Tol, count, parse_settings
 from zakai.cli.progress import showing_progress
-from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output
+from zakai.io.outputs import FIT_SUFFIXES, PLOT_SUFFIXES, TABLE_SUFFIXES, check_output
 
 if TYPE_CHECKING:
-    from zakai import Model, Result
+    from zakai import Model
 
 app = typer.Typer(
     add_completion=False,
@@ -60,12 +62,68 @@ def filter(
     with showing_progress():
         result = zakai.filter(loaded, data, method=method, tol=tol)
         _write(result, out, plot)
+    _print(result, as_json)
+
+
+@app.command(short_help="Estimate the parameters.")
+def fit(
+    model: ModelPath,
+    data: DataPath,
+    method: Method = "auto",
+    tol: Annotated[
+        float | None, Option("--tol", metavar="X", help="Bound the log-likelihood's error at every accepted point.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Start from another value. Repeatable.")
+    ] = None,
+    starts: Annotated[int, count("--starts", "Search from so many starts, the later ones random.")] = 1,
+    profile: Annotated[bool, Option("--profile", help="Add profile-likelihood intervals.")] = False,
+    level: Annotated[float, Option("--level", metavar="X", help="The level of the intervals.")] = 0.95,
+    bayes: Annotated[bool, Option("--bayes", help="Sample the posterior by NUTS instead.")] = False,
+    draws: Annotated[int, count("--draws", "With --bayes: draws kept in each chain.")] = 1000,
+    warmup: Annotated[int, count("--warmup", "With --bayes: draws that tune each chain.")] = 300,
+    chains: Annotated[int, count("--chains", "With --bayes: independent chains.")] = 4,
+    seed: Seed = 0,
+    out: Annotated[
+        Path | None,
+        Option("--out", metavar="FILE", help="Write the fitted model (.toml) or a table (.csv, .parquet, .nc)."),
+    ] = None,
+    plot: Annotated[Path | None, Option("--plot", metavar="FILE", help="Draw the filter at the fitted values.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Estimate the parameters by maximum likelihood, with standard errors, or sample their posterior."""
+    _check_outputs([model, data], out, plot, FIT_SUFFIXES)
+    loaded = _load(model, settings)
+    with showing_progress():
+        result = zakai.fit(
+            loaded,
+            data,
+            method=method,
+            tol=tol,
+            starts=starts,
+            profile=profile,
+            level=level,
+            seed=seed,
+            bayes=bayes,
+            draws=draws,
+            warmup=warmup,
+            chains=chains,
+        )
+        if plot is not None:
+            zakai.filter(result.model, data, method=method).plot(plot)
+        _write(result, out, None)
+    _print(result, as_json)
+
+
+def _print(result: Any, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result)
 
 
-def _check_outputs(inputs: list[Path], out: Path | None, plot: Path | None) -> None:
+def _check_outputs(
+    inputs: list[Path], out: Path | None, plot: Path | None, formats: Sequence[str] = TABLE_SUFFIXES
+) -> None:
     taken = list(inputs)
-    for path, suffixes in ((out, TABLE_SUFFIXES), (plot, PLOT_SUFFIXES)):
+    for path, suffixes in ((out, formats), (plot, PLOT_SUFFIXES)):
         if path is not None:
             check_output(path, suffixes, taken)
             taken.append(path)
@@ -77,7 +135,7 @@ def _load(path: Path, settings: list[str] | None) -> "Model":
     return model.with_parameters(**values) if values else model
 
 
-def _write(result: "Result", out: Path | None, plot: Path | None) -> None:
+def _write(result: Any, out: Path | None, plot: Path | None) -> None:
     if out is not None:
         result.save(out)
     if plot is not None:

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -29,6 +29,12 @@ Plot = Annotated[
     Option("--plot", metavar="FILE", help="Draw the result: .png, .svg, .pdf or .jpg."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the summary.")]
+Seed = Annotated[int, Option("--seed", metavar="N", help="The same seed gives the same draws.")]
+
+
+def count(flag: str, text: str) -> Any:
+    """An option whose value is a whole number."""
+    return Option(flag, metavar="N", help=text)
 
 
 def parse_settings(settings: list[str] | None) -> dict[str, float]:

@@ -17,30 +17,37 @@ PATIENCE = 1.5
 def showing_progress() -> Iterator[None]:
     """Follow the sweeps made inside the block. A run may pass over the data several times, so passes are counted."""
     from zakai.engine.sweep import progress
+    from zakai.inference.progress import stage
 
-    began, passes, bar = time.monotonic(), 1, None
+    began, passes, bar, doing = time.monotonic(), 1, None, ""
+
+    def announce(text: str) -> None:
+        nonlocal doing
+        doing = text
+        tell(0, 1)
 
     def tell(done: int, total: int) -> None:
         nonlocal passes, bar
         if bar is None and time.monotonic() - began >= PATIENCE:
             bar = stack.enter_context(_bar())
         if bar is not None:
-            bar.update(bar.task_ids[0], description=f"pass {passes}", completed=done % total, total=total)
+            bar.update(bar.task_ids[0], description=doing or f"pass {passes}", completed=done % total, total=total)
         passes += done == total
 
     with ExitStack() as stack:
         if sys.stderr is not None and sys.stderr.isatty():
             stack.callback(progress.reset, progress.set(tell))
+            stack.callback(stage.reset, stage.set(announce))
         yield
 
 
 def _bar() -> "Progress":
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
     bar = Progress(
         SpinnerColumn(),
-        "{task.description}",
+        TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),

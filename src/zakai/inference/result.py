@@ -88,12 +88,12 @@ class Result:
             "method": self.method,
             "rows": len(self.table),
             "series": int(self.table.rows.first.sum()),
-            "loglik": _defined(self.loglik),
-            "loglik_error": _defined(self.loglik_error),
-            "moment_error": _defined(self.moment_error),
-            "parameters": {name: _defined(value) for name, value in self.model.values.items()},
+            "loglik": defined(self.loglik),
+            "loglik_error": defined(self.loglik_error),
+            "moment_error": defined(self.moment_error),
+            "parameters": {name: defined(value) for name, value in self.model.values.items()},
             "last": {
-                state: {"mean": _defined(mean), "sd": _defined(sd)}
+                state: {"mean": defined(mean), "sd": defined(sd)}
                 for state, mean, sd in zip(self.states, self.mean[-1], self.sd[-1], strict=True)
             },
         }
@@ -154,5 +154,5 @@ class Result:
         return Export(keys, values | {"loglik": self.row_loglik}, facts)
 
 
-def _defined(value: Any) -> float | None:
+def defined(value: Any) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None

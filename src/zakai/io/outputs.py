@@ -9,6 +9,7 @@ from pathlib import Path
 from zakai.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".parquet", ".nc")
+FIT_SUFFIXES = (".toml", *TABLE_SUFFIXES)
 PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 

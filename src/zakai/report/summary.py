@@ -1,13 +1,16 @@
 """A result in a few lines of plain text."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from zakai.io.export import dates_as_text
+from zakai.model.table import Table
 
 if TYPE_CHECKING:
+    from zakai.inference.fitted import Estimates
     from zakai.inference.result import Result
 
 MOST_STATES = 12
@@ -16,30 +19,69 @@ MOST_STATES = 12
 def summarise(result: "Result") -> str:
     """What was run, the log-likelihood with its error, and the state at the last row."""
     table = result.table
-    ends = np.array([table.times.min(), table.times.max(), table.times[-1]])
-    start, end, last = dates_as_text(ends) if ends.dtype.kind == "M" else (str(t).removesuffix(".0") for t in ends)
-    count = int(table.rows.first.sum())
-    rows = f"{len(table):,} row{'s' * (len(table) > 1)}" + (f" in {count:,} series" if count > 1 else "")
-    error = "unknown" if result.loglik_error is None else f"{result.loglik_error:.1e}"
-    facts = [
-        ("data", f"{table.source}: {rows}, {table.time_name} from {start} to {end}"),
-        ("method", result.method),
-        ("log-likelihood", f"{_to_error(result.loglik, result.loglik_error)}  (estimated error {error})"),
-    ]
     states = [("state", "mean", "sd")] + [
         (name, _to_error(mean, sd / 1000), _to_error(sd, sd / 1000))
         for name, mean, sd in zip(result.states, result.mean[-1], result.sd[-1], strict=True)
     ][:MOST_STATES]
-    widths = [max(map(len, column)) for column in zip(*states, strict=True)]
     series = "" if table.series is None else f"{table.series_name} {table.series[-1]}, "
     lines = [
-        *(f"{label:<16}{text}" for label, text in facts),
-        "",
-        f"{result.kind.capitalize()} law at the last row ({series}{table.time_name} {last}):",
-        *(f"  {name:<{widths[0]}}   {mean:>{widths[1]}}   {sd:>{widths[2]}}" for name, mean, sd in states),
+        *_heading(result, {}),
+        f"{result.kind.capitalize()} law at the last row ({series}{table.time_name} {_times(table)[2]}):",
+        *_aligned(states),
     ]
     if len(result.states) > MOST_STATES:
         lines.append(f"  and {len(result.states) - MOST_STATES} more")
+    return _printable(lines)
+
+
+def summarise_fit(fit: "Estimates") -> str:
+    """The estimates, their correlations, and whatever must be said about them."""
+    rows = [("parameter", *fit.headings, f"{100 * fit.level:g}% interval" if fit.level else "")]
+    for name, estimate in fit.parameters.items():
+        place = estimate.se and estimate.se / 100
+        value, *ends = (
+            _to_error(x, place) if place and math.isfinite(x) else f"{x:.6g}".replace("nan", "unknown")
+            for x in (estimate.value, *(estimate.interval or ()))
+        )
+        rows.append((name, value, _to_error(estimate.se, place) if estimate.se else estimate.status, " to ".join(ends)))
+    lines = [*_heading(fit, fit.remarks), *_aligned(rows)]
+    known = np.flatnonzero(np.isfinite(np.diag(fit.covariance)))
+    if 1 < len(known) <= MOST_STATES:
+        pairs = [(fit.names[i], *(f"{fit.correlation[i, j]:.2f}" * int(j < i) for j in known[:-1])) for i in known[1:]]
+        lines += ["", *_aligned([("correlation", *(fit.names[j] for j in known[:-1])), *pairs])]
+    return _printable(lines + [""] * bool(fit.notes) + list(fit.notes))
+
+
+def describe(table: Table) -> str:
+    """A table's size and span."""
+    (start, end, _), count = _times(table), int(table.rows.first.sum())
+    rows = f"{len(table):,} row{'s' * (len(table) > 1)}" + (f" in {count:,} series" if count > 1 else "")
+    return f"{rows}, {table.time_name} from {start} to {end}"
+
+
+def _times(table: Table) -> list[str]:
+    """The earliest, the latest, and the last row's."""
+    ends = np.array([table.times.min(), table.times.max(), table.times[-1]])
+    return list(dates_as_text(ends)) if ends.dtype.kind == "M" else [str(t).removesuffix(".0") for t in ends]
+
+
+def _heading(result: "Result | Estimates", more: dict[str, str]) -> list[str]:
+    error = "unknown" if result.loglik_error is None else f"{result.loglik_error:.1e}"
+    facts = {
+        "data": f"{result.table.source}: {describe(result.table)}",
+        "method": result.method,
+        "log-likelihood": f"{_to_error(result.loglik, result.loglik_error)}  (estimated error {error})",
+    }
+    return [*(f"{label:<16}{text}" for label, text in (facts | more).items()), ""]
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column to the left, and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["   ".join([f"  {name:<{first}}", *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
+
+
+def _printable(lines: list[str]) -> str:
     return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 

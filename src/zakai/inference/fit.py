@@ -1,0 +1,55 @@
+"""Estimate a model's parameters."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from numbers import Real
+from typing import Any
+
+from zakai.errors import InputError
+from zakai.inference.maximum import Starts, maximum
+from zakai.inference.options import whole
+from zakai.io.tables import read_table
+from zakai.model.model import Model
+from zakai.numerics.precision import float64
+
+
+@float64
+def fit(
+    model: Model,
+    data: Any,
+    *,
+    method: str = "auto",
+    tol: float | None = None,
+    starts: Starts = 1,
+    profile: bool = False,
+    level: float = 0.95,
+    seed: int = 0,
+    bayes: bool = False,
+    draws: int = 1000,
+    warmup: int = 300,
+    chains: int = 4,
+) -> Any:
+    """Maximise the likelihood of `data`, starting from the model's values, and return a `Fit`.
+
+    `tol` bounds the log-likelihood's error at every point that the search accepts. `starts` is the number of starts,
+    the later ones random, or a list of dicts to try after the model's values. `profile` adds profile-likelihood
+    intervals at `level`. An `AccuracyError` says so if there is no maximum.
+
+    With `bayes`, sample the posterior by NUTS instead, `draws` in each of `chains`, and return a `Posterior`.
+    """
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise InputError(f"level is {level!r}: it must lie between 0 and 1, such as 0.95.")
+    if not (isinstance(starts, Sequence) and all(isinstance(start, Mapping) for start in starts)):
+        starts = whole("starts", starts)
+    seed = whole("seed", seed, 0)
+    table = read_table(data, model.layout, model.system.columns)
+    if not bayes:
+        return maximum(model, table, method, tol, starts, seed, level if profile else None)
+    if profile or starts != 1:
+        raise InputError("profile and starts belong to maximum likelihood: leave them out of a Bayesian fit.")
+    if not (find_spec("numpyro") and find_spec("arviz")):
+        raise InputError("A Bayesian fit needs NumPyro and ArviZ: pip install 'zakai[bayes]'.")
+    from zakai.inference.bayes import Effort, posterior
+
+    effort = Effort(whole("draws", draws, 10), whole("warmup", warmup, 10), whole("chains", chains), seed)
+    return posterior(model, table, method, tol, effort, level)

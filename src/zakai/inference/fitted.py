@@ -1,0 +1,153 @@
+"""What a fit found, and the forms that it can take."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from zakai.inference.result import defined
+from zakai.io.export import Export
+from zakai.io.model_writer import write_values
+from zakai.io.outputs import FIT_SUFFIXES, check_output
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.report.summary import summarise_fit
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Estimate(Mapping[str, Any]):
+    """One parameter. Its fields can be read as attributes or as keys."""
+
+    value: float
+    se: float | None
+    status: str  # estimated, fixed, on bound, unbounded or not identified
+    interval: tuple[float, float] | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (field.name for field in fields(self))
+
+    def __len__(self) -> int:
+        return len(fields(self))
+
+
+def held(model: Model) -> tuple[dict[str, Estimate], list[str]]:
+    """Every parameter as if it were fixed, and a note on each that is held although the user did not fix it."""
+    notes = [
+        f"{name} was held at {model.values[name]:g}, since it sets a state's range or period. To fit it, rescale that "
+        "state to a constant range."
+        for name in model.structural
+        if not model.parameters[name].fixed
+    ]
+    return {name: Estimate(float(value), None, "fixed") for name, value in model.values.items()}, notes
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Estimates:
+    """What both kinds of fit give. `model` has the fitted values, and `loglik` is the log-likelihood there."""
+
+    headings: ClassVar[tuple[str, str]]  # of `value` and `se`
+
+    model: Model
+    table: Table
+    method: str
+    loglik: float
+    loglik_error: float
+    parameters: Mapping[str, Estimate]
+    names: tuple[str, ...]  # the fitted parameters, along both axes of `covariance`
+    covariance: np.ndarray  # NaN for a parameter without a standard error
+    level: float | None  # of the intervals
+    notes: tuple[str, ...]
+
+    @property
+    def correlation(self) -> np.ndarray:
+        se = np.sqrt(np.diag(self.covariance))
+        return np.clip(self.covariance / se / se[:, None], -1, 1)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What this kind of fit adds to `to_dict`."""
+        raise NotImplementedError
+
+    @property
+    def remarks(self) -> dict[str, str]:
+        """The same, for the summary."""
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints. What is undefined or infinite is None."""
+        return _plain(
+            {key: getattr(self, key) for key in ("method", "loglik", "loglik_error", "parameters", "level", "notes")}
+            | {"rows": len(self.table), "names": self.names, "correlation": self.correlation.tolist(), **self.facts}
+        )
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each parameter."""
+        return self._export.frame()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model file with the fitted values (.toml), or `to_frame` (.csv, .parquet or .nc)."""
+        path = Path(path)
+        check_output(path, FIT_SUFFIXES, [Path(self.table.source), Path(self.model.source)])
+        if path.suffix.lower() == ".toml":
+            write_values(self.model, path)
+        else:
+            self._save_table(path)
+
+    def __repr__(self) -> str:
+        return summarise_fit(self)
+
+    def _save_table(self, path: Path) -> None:
+        self._export.save(path)
+
+    @property
+    def _export(self) -> Export:
+        rows = [dict(estimate) for estimate in self.parameters.values()]
+        for row in rows:
+            row["low"], row["high"] = row.pop("interval") or (None, None)
+        columns = {key: np.array([row[key] for row in rows], object if key == "status" else float) for key in rows[0]}
+        facts = {key: value for key, value in self.to_dict().items() if not isinstance(value, list | dict)}
+        return Export({"parameter": np.array(list(self.parameters), object)}, columns, facts)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Fit(Estimates):
+    """A maximum of the likelihood."""
+
+    headings = "estimate", "se"
+
+    starts: tuple[float | None, ...]  # the maximum reached from each start
+
+    @property
+    def aic(self) -> float:
+        return 2 * len(self.names) - 2 * self.loglik
+
+    @property
+    def bic(self) -> float:
+        """The sample size is the number of rows with an observation."""
+        seen = max(1, (~np.isnan(self.table.rows.y)).any(1).sum())
+        return float(np.log(seen) * len(self.names) - 2 * self.loglik)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"aic": self.aic, "bic": self.bic, "starts": self.starts}
+
+    @property
+    def remarks(self) -> dict[str, str]:
+        return {"AIC": f"{self.aic:.2f}", "BIC": f"{self.bic:.2f}"}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    return defined(value) if isinstance(value, float) else value

@@ -1,0 +1,129 @@
+"""The log-likelihood over the parameters that are fitted, in coordinates without bounds.
+
+An optimiser will exploit a plan that has stopped holding, so every height is checked, and planned anew if it fails.
+Planning compiles little after the first time, but it is still the dearest step. So plans aim well below the tolerance,
+and a point that is plainly too low is turned down without one.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from zakai.engine.plan import ROUNDING, Estimate, Plan
+from zakai.engine.score import score
+from zakai.engine.solve import SMALLEST_TOL, Shortfall, pose, solve
+from zakai.errors import AccuracyError, InputError, ModelError
+from zakai.model.checks import check
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.numerics.ascent import Height
+from zakai.numerics.coordinates import Coordinates
+
+SEARCH_TOL = {1: 1e-3, 2: 1e-2, 3: 0.15}
+"""What a search holds if the user set no tol, for each number of states on a grid. The answer aims at the default."""
+
+ROOM = {1: 30, 2: 5, 3: 3}
+"""A plan is made for an error so many times smaller than it must hold."""
+
+PATIENCE = 4
+"""After so many plans have failed, points that the last good plan does not serve count as out of reach."""
+
+
+def fitted_names(model: Model) -> list[str]:
+    """The parameters that a fit may move. A state's range is built into every plan, so what it reads is held."""
+    names = [
+        name
+        for name, parameter in model.parameters.items()
+        if not (parameter.fixed or parameter.min == parameter.max or name in model.structural)
+    ]
+    if not names:
+        raise ModelError(f"{model.source}: there is nothing to fit: no parameter is free to move.")
+    return names
+
+
+class Surface:
+    """A `Terrain`. `obstacle` says why the last point without a height had none."""
+
+    plan: Plan
+    tol: float
+    _last: tuple[np.ndarray, Height]
+
+    def __init__(
+        self, model: Model, table: Table, method: str, tol: float | None, ranges: Mapping[str, tuple[float, float]]
+    ) -> None:
+        self.model, self.table, self.names = model, table, list(ranges)
+        self.coordinates = Coordinates(*np.array(list(ranges.values())).T)
+        self.logarithmic = self.coordinates.bounded
+        self.start = self.coordinates.start(np.array([model.values[name] for name in self.names]))
+        self.obstacle, self.failures = "", 0
+        self._asked = method, tol
+        self.replan(self.start)
+
+    def at(self, u: np.ndarray) -> Model:
+        return self.model.with_parameters(**dict(zip(self.names, self.coordinates.numbers(u), strict=True)))
+
+    def height(self, u: np.ndarray, floor: float = -np.inf) -> Height:
+        if not np.array_equal(u, self._last[0]):
+            try:
+                found = self.glance(u)
+                if not self.holds(found):
+                    if found.value + 3 * found.error < floor and found.error < 1:
+                        return Height(-np.inf, 0)
+                    check(self.at(u), self.table)
+                    if self.failures >= PATIENCE:
+                        return Height(-np.inf, 0)
+                    found = self.replan(u)
+            except (InputError, AccuracyError) as error:
+                self.obstacle = str(error)
+                return Height(-np.inf, 0)
+            self._last = u, found
+        return self._last[1]
+
+    def slope(self, u: np.ndarray) -> np.ndarray:
+        x = self.coordinates.numbers(u)
+        slopes = score(self.plan, self.model.values | dict(zip(self.names, x, strict=True)))
+        stretch = np.exp(self.coordinates.log_slopes(u))
+        return np.where(stretch > 0, [slopes[name] for name in self.names], 0) * stretch
+
+    def glance(self, u: np.ndarray) -> Height:
+        """What the present plan gives, whether or not it holds."""
+        with np.errstate(all="ignore"):
+            return _height(self.plan.estimate(self.at(u).values))
+
+    def holds(self, height: Height) -> bool:
+        return bool(np.isfinite(height.value) and height.error <= self.tol + ROUNDING * abs(height.value))
+
+    def replan(self, u: np.ndarray) -> Height:
+        model = self.at(u)
+        problem, planner = pose(model, self.table, *self._asked, repeated=True)
+        dim = min(model.system.dim, 3)
+        tol = problem.tol if problem.insist else SEARCH_TOL[dim]
+        roomy = replace(problem, tol=max(tol / ROOM[dim], SMALLEST_TOL), insist=False, roomy=True)
+        self.failures += 1
+        try:
+            attempt = solve(model, roomy, planner)
+            if problem.insist and problem.miss(attempt.estimate) > 1:
+                attempt = solve(model, problem, planner)
+        except Shortfall as short:
+            raise AccuracyError(str(short)) from None
+        self.failures -= 1
+        self.plan, found = attempt.plan, _height(attempt.estimate)
+        # Without a tol of the user's, the plan may have settled for less than the default.
+        self.tol = tol if problem.insist else max(tol, min(3 * found.error, 1))
+        self._last = u, found
+        return found
+
+    def answer(self, u: np.ndarray) -> Height:
+        """The height as a plan made for this very point gives it, to the user's tol or the default."""
+        model = self.at(u)
+        problem, planner = pose(model, self.table, *self._asked, repeated=True)
+        try:
+            attempt = solve(model, replace(problem, roomy=True), planner)
+        except Shortfall as short:
+            raise AccuracyError(str(short)) from None
+        return _height(attempt.estimate)
+
+
+def _height(estimate: Estimate) -> Height:
+    return Height(float(estimate.loglik.sum()), float(estimate.loglik_error))

@@ -1,0 +1,85 @@
+"""The ends of a profile interval: where the best height, with one coordinate held, has dropped by a given amount.
+
+The root of twice the drop is nearly linear in the coordinate, and its slope is known from the gradient, so Newton's
+method needs two or three climbs.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from zakai.numerics.ascent import LEAP, Point, Terrain, ascend, convex, scales
+from zakai.numerics.summit import ENDLESS, LEVEL, Summit, search
+
+MOST = 40
+
+
+class Higher(Exception):
+    """The profile passed a point above the summit."""
+
+    def __init__(self, u: np.ndarray) -> None:
+        self.u = u
+
+
+def profile_end(terrain: Terrain, summit: Summit, i: int, side: int, z: float) -> float:
+    """Coordinate i where the drop is z²/2: infinite if it never is, and NaN if the way there has no height."""
+    assert summit.inner is not None
+    top = inside = summit.point
+    if summit.ends.get(i) in (0, side):
+        return side * np.inf
+    logarithmic, scale = terrain.logarithmic[i], scales(terrain, top)[i]
+    spread = np.nan_to_num(summit.covariance()[0][i, i] ** 0.5, nan=scale)
+    reach = LEAP if logarithmic else 4 * max(spread, scale)
+    origin = summit.inner[i] if i in summit.ends else top.u[i]
+    # Distances from the origin, outwards: the furthest known to be inside, the nearest known to be outside, the next.
+    near, far, distance = -ENDLESS if i in summit.ends else 0.0, np.inf, min(z * spread, reach)
+    blocked = False
+    for _ in range(MOST):
+        point = _best(terrain, summit, inside, i, origin + side * distance)
+        if point is None:
+            far, blocked, step = distance, True, np.nan
+        else:
+            drop, rate = top.height.value - point.height.value, -side * point.slope[i]
+            if drop < -max(10 * LEVEL, 2 * top.noise):
+                raise Higher(point.u)
+            root = np.sqrt(2 * max(drop, 0))
+            step = (z - root) * root / rate if rate > 0 and root > 0 else np.inf
+            if abs(root - z) < max(0.01, top.noise) and np.isfinite(step):
+                return origin + side * (distance + step)
+            if root > z:
+                far, blocked = distance, False
+            elif distance > 3 * LEAP and logarithmic and abs(rate) < LEVEL:
+                return side * np.inf
+            else:
+                near, inside, reach = distance, point, reach * (1 if logarithmic else 3)
+        distance += min(step, reach)
+        if not near < distance < far:
+            distance = (near + far) / 2
+        if far - near < 1e-3 * spread:
+            return np.nan if blocked else origin + side * distance
+        if near > (ENDLESS if logarithmic else 1e6 * scale):
+            return side * np.inf
+    return np.nan
+
+
+def _best(terrain: Terrain, summit: Summit, known: Point, i: int, value: float) -> Point | None:
+    """The highest point with coordinate i at `value`, starting from a `known` one."""
+    assert summit.inner is not None
+    others, u = np.arange(len(known.u)) != i, known.u.copy()
+    u[i] = value
+    if summit.ends:
+        # What is at its limit at the summit need not stay there.
+        u = np.where(others & ~known.free, summit.inner, u)
+        found = search(terrain, u, others, lambda _: None)
+        if found is None or not found.reached:
+            return None
+        terrain.height(found.point.u)
+        return replace(found.point, slope=terrain.slope(found.point.u))
+    B, ahead = convex(summit.point), u.copy()
+    ahead[others] -= np.linalg.solve(B[np.ix_(others, others)], B[others, i]) * (value - known.u[i])
+    ahead = np.where(terrain.logarithmic, np.clip(ahead, u - LEAP, u + LEAP), ahead)
+    for start in (ahead, u):
+        if (height := terrain.height(start)).value > -np.inf:
+            point = Point(start, height, terrain.slope(start), known.curvature, others)
+            return ascend(terrain, point, max(1e-5, height.error), 100) if np.isfinite(point.slope).all() else None
+    return None

@@ -1,0 +1,154 @@
+"""Find a maximum, and what kind it is: a peak, a ridge, a limit at the end of a coordinate, or none at all.
+
+Each round measures the Hessian and climbs from it. The search ends only when a fresh Hessian shows nothing to gain.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from zakai.numerics.ascent import LEAP, Point, Terrain, ascend, curvature, newton, promise, scales
+
+ROUNDS = 20
+GOAL, FINE_GOAL = 1e-6, 1e-13
+"""The gain that may be left. Near a ridge it is less, since a ridge looks flat only from its very crest."""
+
+LEVEL = 1e-3
+"""A coordinate is level if moving it by its scale changes the height by less than this."""
+
+ENDLESS = 46.0
+"""A logarithmic coordinate that has come so far, a factor of 1e20, and still gains, will gain for ever."""
+
+
+@dataclass(frozen=True)
+class Summit:
+    """Where a search ended. `ends` maps a coordinate to the side, -1 or 1, at whose limit it is, or to 0 if idle."""
+
+    point: Point
+    reached: bool
+    ends: dict[int, int] = field(default_factory=dict)
+    blur: float = 0.0  # an eigenvalue among `point.modes()` that is smaller is zero
+    inner: np.ndarray | None = None  # `point.u`, but for each coordinate in `ends` a value at which it matters
+
+    def covariance(self) -> tuple[np.ndarray, np.ndarray]:
+        """The inverse of the curvature, NaN for coordinates that it leaves open; and which of those form ridges."""
+        values, vectors = self.point.modes()
+        flat = values <= self.blur
+        ridge = np.linalg.norm(vectors[:, flat], axis=1) > max(1e-2, self.blur**0.5)
+        spread = vectors[:, ~flat] * self.point.widths[:, None]
+        known = self.point.free & ~ridge
+        return np.where(known & known[:, None], spread / values[~flat] @ spread.T, np.nan), ridge
+
+
+def search(terrain: Terrain, start: np.ndarray, free: np.ndarray, tell: Callable[[Point], None]) -> Summit | None:
+    """Climb from `start` in the `free` coordinates. None if it has no height, or no gradient."""
+    point = _stand(terrain, start, free)
+    if point is None:
+        return None
+    ends: dict[int, int] = {}
+    goal, inner, blur = GOAL, start.copy(), 0.0
+    for _ in range(ROUNDS):
+        tell(point)
+        enough = max(goal, point.height.error * goal / GOAL / 10)
+        before, point = point, ascend(terrain, point, enough, 12 + 3 * point.free.sum())
+        terrain.height(point.u)
+        near = promise(terrain, point) <= enough or point is before
+        point, blur = _measured(terrain, point, near)
+        if (abs(np.where(point.free, point.u - start, 0))[terrain.logarithmic] > ENDLESS).any() and not near:
+            break
+        if promise(terrain, point) > max(10 * enough, point.noise) and point.u is not before.u:
+            continue
+        if (moved := _off_plateau(terrain, point, start, ends, inner) or _off_saddle(terrain, point, blur)) is not None:
+            point = moved
+        elif goal > FINE_GOAL and (abs(point.modes()[0]) < 10 * blur).any():
+            goal = FINE_GOAL
+        elif promise(terrain, point) > max(LEVEL, point.noise):
+            break
+        elif (moved := _off_end(terrain, point, ends, inner)) is not None:
+            point = moved
+        else:
+            return Summit(_polished(terrain, point), True, ends, blur, inner)
+    return Summit(point, False)
+
+
+def _stand(terrain: Terrain, u: np.ndarray, free: np.ndarray) -> Point | None:
+    """The point with a rough curvature, taken before anything is known of the peak's widths."""
+    if (height := terrain.height(u)).value == -np.inf or not np.isfinite((slope := terrain.slope(u))[free]).all():
+        return None
+    point = Point(u, height, slope, np.zeros((len(u), len(u))), free)
+    steps = np.where(terrain.logarithmic, 1e-3, 1e-5 * np.maximum(abs(u), u == 0))
+    return replace(point, curvature=curvature(terrain, point, steps, central=False)[0])
+
+
+def _measured(terrain: Terrain, point: Point, central: bool) -> tuple[Point, float]:
+    """The point with its Hessian, and the error of that Hessian's eigenvalues."""
+    steps = np.clip(point.height.error**0.5, 1e-3, 0.1) * np.minimum(point.widths, scales(terrain, point))
+    found, skew = curvature(terrain, point, steps, central)
+    point = replace(point, curvature=found)
+    widths = np.where(point.free & (np.diag(found) != 0), point.widths, 0)
+    # Off the crest of a curved ridge, the slope bends the Hessian.
+    bend = np.linalg.norm(np.where(point.free, point.slope, 0) * widths)
+    return point, float(3e-7 + 3 * np.linalg.norm(skew * widths * widths[:, None]) + min(bend, 0.01))
+
+
+def _off_plateau(
+    terrain: Terrain, point: Point, start: np.ndarray, ends: dict[int, int], inner: np.ndarray
+) -> Point | None:
+    """Look along the first level coordinate for where it matters. Go there if that is higher; else record its end."""
+    scale, visible = scales(terrain, point), max(LEVEL, 10 * point.noise)
+    change = abs(point.slope) * scale + abs(np.diag(point.curvature)) * scale**2
+    (level,) = np.nonzero(point.free & (change < visible))
+    if not level.size:
+        return None
+    i, u, base = level[0], point.u.copy(), point.height.value
+    ends[i], back = 0, 1 if start[i] >= u[i] else -1
+    for side in (back, -back):
+        for k in range(1, int(ENDLESS / LEAP) if terrain.logarithmic[i] else 3):
+            u = _with(point.u, i, point.u[i] + side * k * LEAP * scale[i])
+            if not abs(gain := terrain.height(u).value - base) < 3 * visible:
+                break
+        if gain >= 3 * visible and (higher := _stand(terrain, u, point.free)):
+            del ends[i]
+            return higher
+        if -np.inf < gain <= -3 * visible:
+            ends[i], inner[i] = -side, u[i]
+            break
+    u = _with(point.u, i, ends[i] * np.inf) if ends[i] and terrain.logarithmic[i] else point.u
+    # The function may be undefined at the limit itself, as it is for an sd of 0.
+    if (height := terrain.height(u, base - point.noise)).value < base - point.noise:
+        u, height = point.u, terrain.height(point.u)
+    return Point(u, height, terrain.slope(u), point.curvature, _with(point.free, i, False))
+
+
+def _off_end(terrain: Terrain, point: Point, ends: dict[int, int], inner: np.ndarray) -> Point | None:
+    """Free a coordinate that was left at its limit, if the others have since moved so that it gains by returning."""
+    for i in [i for i, side in ends.items() if side]:
+        u, floor = _with(point.u, i, inner[i]), point.height.value + point.noise
+        if terrain.height(u, floor).value > floor and (higher := _stand(terrain, u, _with(point.free, i, True))):
+            del ends[i]
+            return higher
+    return None
+
+
+def _off_saddle(terrain: Terrain, point: Point, blur: float) -> Point | None:
+    values, vectors = point.modes()
+    if not values.size or values[0] > -blur:
+        return None
+    direction, floor = vectors[:, 0] * point.widths, point.height.value + max(GOAL, point.noise)
+    direction /= abs(direction / scales(terrain, point)).max()
+    for length in np.outer(0.3 ** np.arange(4), (1, -1)).ravel():
+        if terrain.height(point.u + length * direction, floor).value > floor:
+            return _stand(terrain, point.u + length * direction, point.free)
+    return None
+
+
+def _polished(terrain: Terrain, point: Point) -> Point:
+    """One last Newton step, too short to change the Hessian."""
+    u = point.u + newton(terrain, point, 0.01 * scales(terrain, point))[0]
+    floor = point.height.value - point.noise
+    return replace(point, u=u, height=height) if (height := terrain.height(u, floor)).value >= floor else point
+
+
+def _with(array: np.ndarray, i: int, value: float) -> np.ndarray:
+    return np.where(np.arange(len(array)) == i, value, array)
