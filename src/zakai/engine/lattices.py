@@ -22,16 +22,17 @@ from zakai.errors import ModelError
 from zakai.methods.grid.moving import MovingGrid
 from zakai.methods.method import Report
 from zakai.model.table import Rows
+from zakai.numerics.lattice import Range
 from zakai.numerics.quadrature import gauss
 
 COUNTS = {
     1: (40, 56, 80, 128, 192, 288, 448, 672, 1024, 1536, 2304, 3456, 5120, 7680),
-    2: (20, 24, 32, 40, 48, 64, 80, 100, 128, 160, 200, 256),
+    2: (20, 24, 28, 32, 40, 48, 64, 80, 100, 128, 160, 200, 256),
     3: (16, 20, 24, 28, 32, 40, 48, 56, 64),
 }
 """Nodes along each axis, for each number of states. The last keeps memory under about 1.5 GB."""
 
-SHARED = {1: (1536, 448, 128), 2: (128, 64, 48, 32), 3: ()}
+SHARED = {1: (128, 448, 1536), 2: (32, 48, 64, 100), 3: (24, 32)}
 """Sizes that lower rungs are padded to, as long as that costs less than compiling."""
 
 PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -64,6 +65,7 @@ class Ladder:
     problem: Problem
     template: MovingGrid
     done: dict[Setting, tuple[Run, Report]] = field(default_factory=dict)
+    sizes: set[int] = field(default_factory=set)  # already compiled for
 
     @classmethod
     def of(cls, problem: Problem) -> "Ladder":
@@ -73,7 +75,7 @@ class Ladder:
             structure=problem.structure,
             region=problem.region,
             logs=logarithmic(problem),
-            order=next(order for order, tol in ((6, 1e-3), (8, 1e-5), (12, 1e-9), (16, 0)) if problem.tol >= tol),
+            order=12 if problem.tol >= 1e-8 else 16,
             corners=corner_count(problem, spikes),
             spikes=spikes,
         )
@@ -115,17 +117,18 @@ class Ladder:
         if reason := obstacle(problem):
             raise ModelError(reason)
         limit = WORK[problem.insist] * max(1, len(problem.table) / 2000)
-        base = np.log(np.sqrt(len(problem.table)) / problem.tol) + 1.5
+        base = np.log(max(len(problem.table), 20) / problem.tol) - 0.3
         climbed, level, extra, overshot, impossible = 0, 0, 0.0, False, False
 
         while level + 2 <= len(PIECES):
-            # Start where a Gaussian law has two nodes to its sd, or fewer if it must be followed far out.
-            lowest = int(np.searchsorted(counts, max(3.9 * np.sqrt(2 * base), 2.2 * np.sqrt(2 * extra) * (not impossible))))
+            # The kernels are right to exp(-depth) with about two nodes for each nat. Far tails, which noise resolves,
+            # need about one node for each sd.
+            lowest = int(np.searchsorted(counts, max(2 * base, 2.2 * np.sqrt(2 * extra) * (not impossible))))
             rung = min(lowest, len(counts) - 2) + climbed
             if rung + 1 >= len(counts):
                 return
             coarse, fine = (
-                Setting(counts[rung + k], round(base * (1 + 0.18 * (climbed + k)) + extra * (1 + 0.03 * k), 1))
+                Setting(counts[rung + k], round(base + max(2, 0.15 * base) * (climbed + k) + extra * (1 + 0.03 * k), 1))
                 for k in (0, 1)
             )
             design = self._design(fine, coarse, level)
@@ -197,13 +200,22 @@ class Ladder:
         rows = gauss_steps(subdivide(rows, pieces), points) if self.splits else rows._replace(pivot=0 * rows.t)
         size = nodes
         if not (self.problem.repeated or method.corners):
-            size = next((n for n in SHARED[dim] if n >= nodes and self._work(setting._replace(nodes=n)) < 1e10), nodes)
+            compiled = {n for n in SHARED[dim] if n in self.sizes and self._work(setting._replace(nodes=n)) < 1e11}
+            cheap = {n for n in SHARED[dim] if self._work(setting._replace(nodes=n)) < 3e10}
+            size = min((n for n in compiled if n >= nodes), default=max((n for n in cheap if n >= nodes), default=nodes))
+            self.sizes.add(size)
         if method.motion.noiseless and not method.corners:
             # Nodes that are never spread again cost little, and must serve every row.
             nodes, size = (n * {1: 16, 2: 4, 3: 2}[dim] for n in (nodes, size))
-        deep, stride = dim == 1 or depth > 600, 1.2 / (pieces * points)
-        method = replace(method, size=size, count=nodes, depth=depth, deep=deep, stride=stride)
+        stride = 1.2 / (pieces * points)
+        method = replace(method, size=size, count=nodes, depth=depth, span=self._span(depth), stride=stride)
         return Run(method, rows, longest=64 if size**dim < 2**14 and len(self.rows.t) > 16 else 8)
+
+    def _span(self, depth: float) -> Range:
+        if self.problem.system.dim == 1 or depth > Range.DOUBLE.value:
+            return Range.UNLIMITED
+        noise = 3e-6 * np.sqrt(len(self.rows.t))
+        return Range.SINGLE if depth < Range.SINGLE.value and noise < self.problem.tol / 5 else Range.DOUBLE
 
     def _work(self, setting: Setting) -> float:
         """Roughly the floating-point operations of a run, counting an exponential as a hundred."""
@@ -213,7 +225,7 @@ class Ladder:
         steps = len(self.rows.t) * (pieces * points if self.splits else 1)
         if method.motion.noiseless:
             return steps * cloud * 1e5
-        pair = 200 if dim == 1 or depth > 600 else 2
+        pair = {Range.SINGLE: 1.2, Range.DOUBLE: 2, Range.UNLIMITED: 200}[self._span(depth)]
         return steps * (cloud * (pair * nodes**dim + 100 * dim * nodes + 5e3) + 2e6)
 
 

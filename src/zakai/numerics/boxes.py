@@ -20,7 +20,7 @@ class Box(NamedTuple):
     axes: Array
 
     def __call__(self, u: Array) -> Array:
-        return self.centre + product(u, self.axes.T)
+        return self.centre + sum(u[:, a, None] * axis for a, axis in enumerate(self.axes.T))
 
     def around(self, inner: "Box") -> "Box":
         """This map after the inner one."""
@@ -104,7 +104,7 @@ def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, 
         shape = product(inner.axes, turn * root)
         second = jnp.linalg.eigh(-product(shape.T, shape))[1]
         axes, inverse = product(turn * root, second), product(second.T, turn.T / root[:, None])
-        v = product(inverse, u.T)
+        v = inverse @ u.T
         bounds = jnp.where(keep, jnp.stack([-v, v]), -jnp.inf).max(-1) + 1.2 * cell * jnp.sqrt((inverse**2).sum(1))
         half = bounds.mean(0)
         ratio, better = (half * root).prod(), inner.around(Box(product(axes, bounds[1] - half), axes * half))

@@ -28,7 +28,7 @@ def _rate(slope: Array) -> Array:
     if dim < 3:
         return jnp.sqrt(squares)
     cubes = abs(slope[0, 1] * slope[1, 2] * slope[2, 0]) + abs(slope[1, 0] * slope[2, 1] * slope[0, 2])
-    return jnp.maximum(jnp.sqrt(squares), jnp.cbrt(cubes))
+    return jnp.maximum(jnp.sqrt(squares), jnp.exp(jnp.log(cubes) / 3))
 
 
 def flow(velocity: Callable[[Array, Array], Array], x: Array, start: Array, length: Array, stride: Array) -> Flowed:

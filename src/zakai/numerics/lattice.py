@@ -5,9 +5,10 @@ accuracy. Where it does not, the kernel is a wider Gaussian times the Hermite se
 again (the distributed approximating functional of Hoffman, Kouri and others). That keeps the first 2·order + 1 moments.
 """
 
+from enum import Enum
 from functools import cache
 from math import factorial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,10 +61,11 @@ class Kernel(NamedTuple):
     polynomial: Array
 
     @classmethod
-    def of(cls, variance: Array, order: int) -> "Kernel":
+    def of(cls, variance: Array, order: int, coarseness: Any = 1.0) -> "Kernel":
+        """For lattices on either side whose squared spacing is at most `coarseness`."""
         # Both widths put the lattice's alias of a constant near exp(-2 order).
-        resolved = variance >= order / 8
-        wide = jnp.where(resolved, variance, 2.42 * order / np.pi**2)
+        resolved = variance >= coarseness * order / 8
+        wide = jnp.where(resolved, variance, coarseness * 2.42 * order / np.pi**2)
         ratio = jnp.where(resolved, 0, (variance / wide - 1) / 2)
         powers = jnp.cumprod(jnp.where(np.arange(order + 1) > 0, ratio, 1))
         return cls(jnp.sqrt(wide), powers @ _hermite(order) * lax.rsqrt(2 * np.pi * wide))
@@ -71,14 +73,15 @@ class Kernel(NamedTuple):
     def scaled(self, distance: Array) -> Scaled:
         square = (distance * (1 / self.width)) ** 2
         # Beyond the clip the Gaussian has long won; it only keeps the polynomial finite.
-        bounded, total = jnp.minimum(square, 1e4), self.polynomial[-1]
-        for k in reversed(range(len(self.polynomial) - 1)):
-            total = self.polynomial[k] + bounded * total
-        return Scaled(total, -square / 2)
+        power, terms = jnp.minimum(square, 400), list(self.polynomial)
+        while len(terms) > 1:  # Estrin's scheme, whose short chains let the processor overlap them
+            pairs = [low + power * high for low, high in zip(terms[::2], terms[1::2], strict=False)]
+            power, terms = power * power, pairs + terms[2 * len(pairs) :]
+        return Scaled(terms[0], -square / 2)
 
-    def __call__(self, distance: Array) -> Array:
+    def __call__(self, distance: Array, dtype: Any = float) -> Array:
         factor, log = self.scaled(distance)
-        return factor * jnp.exp(log)
+        return factor.astype(dtype) * jnp.exp(log.astype(dtype))
 
 
 def indices(size: int, dim: int) -> Array:
@@ -86,36 +89,59 @@ def indices(size: int, dim: int) -> Array:
     return jnp.indices((size,) * dim, float).reshape(dim, -1).T
 
 
-def spread(points: Array, masses: Scaled, kernels: list[Kernel], size: int, deep: bool) -> Scaled:
-    """Carry masses at points (n, dim) to the lattice. `deep` keeps masses below exp(-700), at a far higher cost."""
-    if deep:
+class Range(Enum):
+    """How small a mass a lattice must keep. Each is several times slower than the one before."""
+
+    SINGLE = 50  # and only seven digits
+    DOUBLE = 600
+    UNLIMITED = np.inf
+
+
+def spread(points: Array, masses: Scaled, kernels: list[Kernel], size: int, span: Range) -> Scaled:
+    """Carry masses at points (n, dim) to the lattice."""
+    if span is Range.UNLIMITED:
         return _all_pairs(points, masses, indices(size, len(kernels)), kernels)
     values, top = masses.plain()
-    found = outer_sum(values, [kernel(points[:, a, None] - jnp.arange(size)) for a, kernel in enumerate(kernels)])
+    found = outer_sum(values, _factors(points, kernels, size, span))
+    return Scaled(found, jnp.full(found.shape, top))
+
+
+def gather(masses: Scaled, points: Array, kernels: list[Kernel], size: int, span: Range) -> Scaled:
+    """The density at points (n, dim) of the smoothed masses on the lattice: the transpose of `spread`."""
+    if span is Range.UNLIMITED:
+        return _all_pairs(indices(size, len(kernels)), masses, points, kernels)
+    values, top = masses.plain()
+
+    def read(factors: list[Array]) -> Array:
+        *others, last = factors
+        found = values.astype(last.dtype).reshape(-1, size) @ last
+        for factor in reversed(others):
+            found = (found.reshape(-1, *factor.shape) * factor).sum(1)
+        return found.astype(float)
+
+    found = lax.map(jax.checkpoint(read), _factors(points, kernels, size, span)).ravel()
     return Scaled(found, jnp.full(found.shape, top))
 
 
 def outer_sum(values: Array, factors: list[Array]) -> Array:
-    """Σₚ values[p] · factors[0][p, i] · factors[1][p, j] ⋯, flattened: one product of matrices."""
-    size, first = factors[0].shape[1], values[:, None] * factors[0]
-    if len(factors) < 3:
-        return (first.T @ factors[1]).ravel() if factors[1:] else first.sum(0)
+    """Σₚ values[p] f₀[i, p] f₁[j, p] ⋯, flattened. Each factor is (blocks, size, points of a block)."""
+    first = values.reshape(len(factors[0]), 1, -1).astype(factors[0].dtype) * factors[0]
+    if len(factors) == 1:
+        return first.sum((0, 2))
 
     def add(total: Array, block: list[Array]) -> tuple[Array, None]:
-        return total + block[0].T @ (block[1][:, :, None] * block[2][:, None]).reshape(-1, size**2), None
+        rows = block[0] if len(block) == 2 else (block[0][:, None] * block[1]).reshape(-1, first.shape[2])
+        return total + (rows @ block[-1].T).ravel(), None
 
-    blocks = [factor.reshape(-1, 8 * size, size) for factor in (first, *factors[1:])]
-    return lax.scan(jax.checkpoint(add), jnp.zeros((size, size**2)), blocks)[0].ravel()
+    return lax.scan(jax.checkpoint(add), jnp.zeros(first.shape[1] ** len(factors)), [first, *factors[1:]])[0]
 
 
-def gather(masses: Scaled, points: Array, kernels: list[Kernel], size: int, deep: bool) -> Scaled:
-    """The density at points (n, dim) of the smoothed masses on the lattice: the transpose of `spread`."""
-    if deep:
-        return _all_pairs(indices(size, len(kernels)), masses, points, kernels)
-    values, top = masses.plain()
-    factors = [kernel(points[:, a, None] - jnp.arange(size)) for a, kernel in enumerate(kernels)]
-    (found,) = jax.vjp(lambda weights: outer_sum(weights, factors), jnp.zeros(len(points)))[1](values)
-    return Scaled(found, jnp.full(found.shape, top))
+def _factors(points: Array, kernels: list[Kernel], size: int, span: Range) -> list[Array]:
+    # Few enough points to a block for its work to stay in the cache.
+    most = 2**18 // size ** max(len(kernels) - 1, 1)
+    length = next(n for n in range(most, 0, -1) if len(points) % n == 0)
+    dtype, nodes = jnp.float32 if span is Range.SINGLE else float, jnp.arange(size)[:, None]
+    return [kernel(points[:, a].reshape(-1, 1, length) - nodes, dtype) for a, kernel in enumerate(kernels)]
 
 
 def _all_pairs(sources: Array, masses: Scaled, targets: Array, kernels: list[Kernel]) -> Scaled:

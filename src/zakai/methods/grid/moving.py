@@ -37,7 +37,7 @@ from zakai.model.table import Rows
 from zakai.numerics.boxes import Box, covariance, reach, whiten, zoom
 from zakai.numerics.flow import Flowed
 from zakai.numerics.guarded import where_defined
-from zakai.numerics.lattice import Kernel, Scaled, diffuse, gather, indices, spread
+from zakai.numerics.lattice import Kernel, Range, Scaled, diffuse, gather, indices, spread
 from zakai.numerics.quadrature import crossings, panels
 
 SHARP = 0.3
@@ -84,7 +84,7 @@ class MovingGrid(Method):
     corners: int = static()  # how many of the likelihood's corners each line of nodes is cut at
     spikes: bool = static()  # the flanks of a mixture's narrow part count as corners
     size: int = static(default=0)  # nodes along each axis
-    deep: bool = static(default=False)  # keep masses below exp(-700)
+    span: Range = static(default=Range.DOUBLE)
     count: int = 0  # the nodes in use along each axis, so that nearby resolutions can share compiled code
     depth: float = 0.0  # the lattice covers masses down to exp(-depth)
     stride: float = 0.0  # rate × step, along the drift
@@ -184,8 +184,9 @@ class MovingGrid(Method):
             return motion.after(lattice(u), row)
 
         sharp = observed(row) & self._sharp(motion.outer(lattice(nodes)), low + nodes * cell, active, row)
-        kernels = [Kernel.of(variance, self.order) for variance in variances * jnp.where(sharp, 0.5, 1)]
-        masses = spread((z - low) / cell, state.masses, kernels, size, self.deep).where(active)
+        points, share = (z - low) / cell, jnp.where(sharp, 0.5, 1)
+        kernels = list(map(Kernel.of, share * variances, [self.order] * dim, self._coarseness(points, weights)))
+        masses = spread(points, state.masses, kernels, size, self.span).where(active)
         if noise.ndim == 3:
             to_cells = inverse / cell[:, None]
             local = jnp.einsum("ai,pij,bj->pab", to_cells, motion.noise(lattice(nodes), row, transition), to_cells)
@@ -203,7 +204,7 @@ class MovingGrid(Method):
                 lambda u: jnp.where((abs(u - half) <= half + 1).all(1), map_coordinates(rough, list(u.T), 1, "nearest"), -jnp.inf),
                 lambda u: onwards(u).x,
             )
-            density = gather(masses, u, kernels, size, self.deep)
+            density = gather(masses, u, [Kernel.of(variance / 2, self.order) for variance in variances], size, self.span)
             return u, Scaled(density.factor, density.log + log_volume).tidy(), masses.log.max() + log_volume.max()
 
         if self.corners:
@@ -217,6 +218,15 @@ class MovingGrid(Method):
         losses = state.losses.add(moved, state.masses.factor * jnp.exp(state.masses.log))
         masses = state.masses.where(~(moved.undefined | moved.stalled))
         return Cloud(self._finite(moved.x, masses.log), masses, state.peak, losses)
+
+    def _coarseness(self, points: Array, weights: Array) -> Array:
+        """The squared spacing of the old nodes along each new axis, in new cells, if they are the coarser.
+
+        A kernel that resolved them would keep their comb.
+        """
+        points, weights = lax.stop_gradient((points.T.reshape(-1, *self.shape), abs(weights).reshape(self.shape)))
+        squares = sum(jnp.diff(points, axis=a + 1, append=lax.index_in_dim(points, -1, a + 1)) ** 2 for a in range(len(points)))
+        return jnp.clip(jnp.minimum(squares, 16).reshape(len(points), -1) @ weights.ravel(), 1, 4)
 
     def _sharp(self, x: Array, z: Array, active: Array, row: Rows) -> Array:
         """Whether the likelihood is narrow beside a standard normal law in z."""
