@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from zakai.inference.fitted import Fit as Fit
     from zakai.inference.likelihood import likelihood as likelihood
     from zakai.inference.result import Result as Result
+    from zakai.inference.simulate import simulate as simulate
+    from zakai.inference.simulation import Simulation as Simulation
     from zakai.io.model_file import load_model as load_model
     from zakai.model.model import Layout as Layout
     from zakai.model.model import Model as Model
@@ -27,11 +29,13 @@ _HOMES = {
     "Model": "model.model",
     "Parameter": "model.model",
     "Result": "inference.result",
+    "Simulation": "inference.simulation",
     "State": "model.model",
     "filter": "inference.filter",
     "fit": "inference.fit",
     "likelihood": "inference.likelihood",
     "load_model": "io.model_file",
+    "simulate": "inference.simulate",
 }
 
 __all__ = ["AccuracyError", "DataError", "InputError", "ModelError", "ZakaiError", "laws", *_HOMES]

@@ -1,12 +1,13 @@
 """The commands. Each checks its output paths, calls the function of the same name, and delivers the result."""
 
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import zakai
 from zakai.cli.options import DataPath, Json, Method, ModelPath, Out, Plot, Seed, Settings, Tol, count, parse_settings
@@ -113,6 +114,37 @@ def fit(
             zakai.filter(result.model, data, method=method).plot(plot)
         _write(result, out, None)
     _print(result, as_json)
+
+
+@app.command(short_help="Draw states and observations from a model.")
+def simulate(
+    model: ModelPath,
+    data: Annotated[
+        Path | None, Argument(metavar="[DATA]", help="A table that lends its times, inputs and series.", readable=False)
+    ] = None,
+    until: Annotated[str | None, Option("--until", metavar="T", help="Without DATA: the last time.")] = None,
+    every: Annotated[float | None, Option("--every", metavar="DT", help="Without DATA: the time between rows.")] = None,
+    paths: Annotated[int, count("--paths", "Independent paths.")] = 1,
+    scheme: Annotated[str, Option("--scheme", metavar="NAME", help="weak2 or euler.")] = "weak2",
+    substeps: Annotated[int | None, count("--substeps", "Fixed steps in each gap, with no step control.")] = None,
+    seed: Seed = 0,
+    settings: Settings = None,
+    out: Out = None,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Draw states and observations, as a table that filter reads back. Without --out, it is printed as CSV."""
+    _check_outputs([model, data] if data else [model], out, plot)
+    loaded = _load(model, settings)
+    with showing_progress():
+        result = zakai.simulate(
+            loaded, data, until=until, every=every, paths=paths, scheme=scheme, substeps=substeps, seed=seed
+        )
+        _write(result, out, plot)
+    if out or plot or as_json:
+        _print(result, as_json)
+    else:
+        result.export.print_csv(sys.stdout)
 
 
 def _print(result: Any, as_json: bool) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from zakai.errors import InputError
 from zakai.io.export import Export
-from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, replacing
+from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
 from zakai.laws import Law
 from zakai.model.model import Model
 from zakai.model.table import Table
@@ -125,8 +125,7 @@ class Result:
             raise InputError(f"{rows} picks none of the {len(self.table)} rows.")
         figure = draw(self, part)
         if path is not None:
-            with replacing(Path(path)) as draft:
-                figure.savefig(draft, format=Path(path).suffix[1:].lower())
+            save_figure(figure, Path(path))
         return figure
 
     def __repr__(self) -> str:

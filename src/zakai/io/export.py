@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import numpy as np
 
@@ -63,13 +63,16 @@ class Export:
         with replacing(path) as draft:
             write[path.suffix.lower()](draft)
 
-    def _write_csv(self, path: Path) -> None:
+    def print_csv(self, file: TextIO) -> None:
         columns = [dates_as_text(column) if column.dtype.kind == "M" else column for column in self.columns.values()]
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(_inert, self.columns))
+        for start in range(0, len(columns[0]), 4096):
+            writer.writerows(zip(*(_cells(column[start : start + 4096]) for column in columns), strict=True))
+
+    def _write_csv(self, path: Path) -> None:
         with path.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(map(_inert, self.columns))
-            for start in range(0, len(columns[0]), 4096):
-                writer.writerows(zip(*(_cells(column[start : start + 4096]) for column in columns), strict=True))
+            self.print_csv(file)
 
     def _write_parquet(self, path: Path) -> None:
         self.frame().to_parquet(path, index=False)

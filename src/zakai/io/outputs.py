@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from zakai.errors import InputError
 
@@ -46,3 +47,8 @@ def replacing(path: Path) -> Iterator[Path]:
         raise InputError(f"{path}: cannot write the file: {error.strerror or error}.") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def save_figure(figure: Any, path: Path) -> None:
+    with replacing(path) as draft:
+        figure.savefig(draft, format=path.suffix[1:].lower())

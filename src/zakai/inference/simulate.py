@@ -1,0 +1,111 @@
+"""Draw states and observations from a model."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from zakai.engine.laws import RunLaws
+from zakai.engine.paths import Broke, draw_paths
+from zakai.engine.solve import Shortfall, pose, solve
+from zakai.engine.sweep import take
+from zakai.errors import AccuracyError, InputError, ModelError, ZakaiError
+from zakai.inference.options import whole
+from zakai.inference.simulation import Simulation, unused
+from zakai.io.schedule import schedule
+from zakai.io.tables import read_table
+from zakai.laws import Stationary
+from zakai.methods.grid.common import Region
+from zakai.methods.sampler import SCHEMES, Sampler
+from zakai.model.checks import check, explain
+from zakai.model.model import Model
+from zakai.model.structure import structure
+from zakai.model.table import Table
+from zakai.numerics.precision import float64
+
+
+@float64
+def simulate(
+    model: Model,
+    data: Any = None,
+    *,
+    until: Any = None,
+    every: float | None = None,
+    paths: int = 1,
+    seed: int = 0,
+    scheme: str = "weak2",
+    substeps: int | None = None,
+) -> Simulation:
+    """Draw `paths` independent paths at the times, inputs and series of `data`, or at steps of `every` up to `until`.
+
+    Chains and linear dynamics are drawn exactly. Other SDEs take steps of weak order two, whose length follows the
+    dynamics unless `substeps` fixes their number in each gap. `scheme="euler"` takes Euler steps, linear or not.
+    """
+    if scheme not in SCHEMES:
+        raise InputError(f"Unknown scheme {scheme!r}: choose from {', '.join(SCHEMES)}.")
+    paths, seed = whole("paths", paths), whole("seed", seed, 0)
+    system, values, table = model.system, model.values, _table(model, data, until, every)
+    steps = None if substeps is None else whole("substeps", substeps)
+    sampler = Sampler(system, structure(system, values), Region.of(system, values), scheme, steps)
+    check(model, table)
+    try:
+        found = draw_paths(sampler, values, table.rows, paths, seed, _settled(model, table, sampler, paths, seed))
+    except Broke as broke:
+        raise _diagnosis(model, table, broke.row, broke.x) from None
+    method = "exact" if sampler.exact else scheme
+    return Simulation(model=model, table=table, method=method, seed=seed, x=found.states, y=found.observations)
+
+
+def _table(model: Model, data: Any, until: Any, every: float | None) -> Table:
+    """The rows to draw at, with every observation missing."""
+    if data is not None:
+        if until is not None or every is not None:
+            raise InputError("The times come either from a table or from until and every, not from both.")
+        table = read_table(data, model.layout, ())
+    else:
+        every = 1 if every is None and model.system.next is not None else every
+        if until is None or every is None:
+            raise InputError("Say when to simulate: give a table of times, or both until and every.")
+        table = schedule(model.layout, until, every, model.layout.time or unused("time", model.system.columns))
+    return replace(table, rows=table.rows._replace(y=np.full((len(table), len(model.system.columns)), np.nan)))
+
+
+def _settled(model: Model, table: Table, sampler: Sampler, paths: int, seed: int) -> np.ndarray | None:
+    """Paths × series × states from a stationary law that only the grid can find; None if there is no such prior."""
+    system, rows = model.system, take(table.rows, np.flatnonzero(table.rows.first))
+    values = system.values(model.values, rows.held[0])
+    priors = jax.eval_shape(lambda x: system.prior(x, rows.t[0], values), np.zeros(system.dim))
+    if (sampler.gaussian and not sampler.region.circles.any()) or not any(isinstance(p, Stationary) for p in priors):
+        return None
+    rows = rows._replace(t=rows.t - rows.gap, gap=0 * rows.gap)
+    starts = Table(table.source, rows, table.time_name, rows.t, table.numbers[table.rows.first])
+    try:
+        laws = RunLaws(solve(model, *pose(model, starts, "grid", None)).plan.runs[0], model.values)
+    except Shortfall as short:
+        raise AccuracyError(f"The stationary law could not be found. {short}") from None
+    seeds = np.random.default_rng(seed).integers(2**31, size=len(starts))
+    return np.stack([np.reshape(laws[i].sample(paths, int(seed)), (paths, -1)) for i, seed in enumerate(seeds)], 1)
+
+
+def _diagnosis(model: Model, table: Table, row: int, x: np.ndarray) -> ZakaiError:
+    """Why a path broke on its way to a row, or at it."""
+    where = table.where(row)
+    if abs(x).max() > 1e30:
+        return AccuracyError(f"{where}: a path explodes before this row. Check the drift's sign, or bound the state.")
+    # With something observed, so that the observations' laws are looked at too.
+    seen = replace(table, rows=table.rows._replace(y=np.ones_like(table.rows.y)))
+    start, region = np.nan_to_num(x), Region.of(model.system, model.values)
+    # The last step may have looked a little way from x.
+    for reach in (0, *np.outer(np.geomspace(1e-2, 1e3, 8), (-1, 1)).ravel()):
+        near = np.clip(start + reach * abs(start), region.low, region.high)
+        if cause := explain(model, seen if reach == 0 else table, row, near):
+            return ModelError(f"{where}: {cause}")
+    if np.isnan(x).any():
+        return ModelError(
+            f"{where}: the prior cannot be drawn: it does not exist, or has no mass in the states' range."
+        )
+    return AccuracyError(
+        f"{where}: a path could not be followed to this row. It explodes, or the dynamics are too fast for the gap: "
+        "check the units of time."
+    )

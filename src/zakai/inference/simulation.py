@@ -1,0 +1,106 @@
+"""Simulated paths, and the forms that they can take."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zakai.io.export import Export
+from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.report.summary import describe
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+    from matplotlib.figure import Figure
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    """The name, with as many underscores after it as make it new."""
+    return unused(f"{name}_", taken) if name in taken else name
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Simulation:
+    """States and observations at each row of a table."""
+
+    model: Model
+    table: Table
+    method: str  # "exact", or the scheme
+    seed: int
+    x: np.ndarray  # (paths, rows, states), before `after_row`
+    y: np.ndarray  # (paths, rows, observed columns)
+
+    @property
+    def times(self) -> np.ndarray:
+        return self.table.times
+
+    @cached_property
+    def export(self) -> Export:
+        """One path after another. Where the model has a series column, each path's series get labels of their own."""
+        table, system, count = self.table, self.model.system, len(self.x)
+        path = np.repeat(np.arange(1, count + 1), len(table))
+        keys = {table.time_name: np.tile(self._written_times, count)}
+        if table.series_name is not None and table.series is not None:
+            labels = np.tile(table.series, count)
+            keys[table.series_name] = (
+                labels if count == 1 else np.array(list(map("{}#{}".format, labels, path)), object)
+            )
+        values = dict(zip(system.inputs, np.tile(table.rows.inputs.T, count), strict=True))
+        values |= {name: self.y[..., j].ravel() for j, name in enumerate(system.columns)}
+        for j, state in enumerate(system.states):
+            values[unused(state, keys | values)] = self.x[..., j].ravel()
+        if count > 1:
+            keys[unused("path", keys | values)] = path
+        return Export(keys, values, self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        values = {name: float(value) for name, value in self.model.values.items()}
+        counts = {"paths": len(self.x), "rows": len(self.table)}
+        return {"method": self.method, "seed": self.seed, **counts, "parameters": values}
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The time, series, path, inputs, observations and states."""
+        return self.export.frame()
+
+    def to_xarray(self) -> "xr.Dataset":
+        """The columns of `to_frame`."""
+        return self.export.dataset().copy(deep=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
+        check_output(Path(path), TABLE_SUFFIXES, [Path(self.table.source)])
+        self.export.save(Path(path))
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the first few paths of each state and column, and save the figure if given a path."""
+        from zakai.report.paths import draw_paths
+
+        if path is not None:
+            check_output(Path(path), PLOT_SUFFIXES)
+        figure = draw_paths(self)
+        if path is not None:
+            save_figure(figure, Path(path))
+        return figure
+
+    def __repr__(self) -> str:
+        return (
+            f"{len(self.x):,} path{'s' * (len(self.x) > 1)} of {describe(self.table)} ({self.method}, seed {self.seed})"
+        )
+
+    @property
+    def _written_times(self) -> np.ndarray:
+        """In the model's own format of dates, if it has one: it would read no other."""
+        form, times = self.model.layout.dates, self.table.times
+        if form is None or times.dtype.kind != "M":
+            return times
+        dates = times.astype("datetime64[us]").tolist()
+        return np.array([date.replace(tzinfo=UTC).strftime(form) for date in dates], object)

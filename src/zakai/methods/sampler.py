@@ -1,0 +1,165 @@
+"""Draw one path of a model, a step of the sweep at a time. Everything is traced, and meant for `vmap` over paths.
+
+A step is exact for a Markov chain and for linear dynamics without walls. Otherwise the gap is crossed by the scheme of
+`schemes`, in steps whose lengths are chosen from the state at their start, which adds no bias.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.laws import Censored, Custom, Law, Point, Stationary
+from zakai.laws.named import Scalar
+from zakai.methods import affine
+from zakai.methods.grid.common import Region
+from zakai.methods.schemes import Dynamics
+from zakai.model.structure import Structure
+from zakai.model.system import System, Values
+from zakai.model.table import Rows
+from zakai.numerics.matrices import EPS, factorise
+from zakai.numerics.precision import traced
+
+SCHEMES = ("weak2", "euler")
+
+FEWEST, FEWEST_TIMED, MOST = 4, 32, 2_000_000
+"""Steps in a gap."""
+
+WALL_STEPS = 64
+"""Steps in a gap for a state close to a wall."""
+
+TRIES = 100_000
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Hashable, so that it can be a static argument. Trouble is NaN."""
+
+    system: System
+    structure: Structure
+    region: Region
+    scheme: str = "weak2"
+    substeps: int | None = None  # equal steps in each gap, in place of step control
+
+    @property
+    def gaussian(self) -> bool:
+        """Whether every transition, and so any stationary law, is Gaussian."""
+        return self.structure.affine_transition and not self.region.bounded.any()
+
+    @property
+    def exact(self) -> bool:
+        return self.system.next is not None or (self.gaussian and self.scheme != "euler")
+
+    def prior(self, params: Values, row: Rows, key: Array, settled: Array | None = None) -> Array:
+        """A draw at `row.t - row.gap`. `settled` is one from the stationary law, needed where that is not Gaussian."""
+        t, values, x = row.t - row.gap, self.system.values(params, row.held), jnp.zeros(self.system.dim)
+        blocks, start = self.system.prior(x, t, values), 0
+        keys = jax.random.split(key, len(blocks) + 1)
+        if settled is None and any(isinstance(law, Stationary) for law in blocks):
+            settled = _gaussian(*affine.stationary(self.system, self.structure, params, row), keys[-1])
+        for index, block in enumerate(blocks):
+            law, states = self.system.prior(x, t, values)[index], slice(start, start := start + block.size)
+            stationary = settled is not None and isinstance(law, Stationary)
+            x = x.at[states].set(jnp.asarray(settled)[states] if stationary else self._within(law, states, keys[index]))
+        return self.region.wrap(x)
+
+    def move(self, params: Values, row: Rows, x: Array, key: Array) -> tuple[Array, Array]:
+        """The state after the gap, and the last finite one on the way.
+
+        Coefficients that depend on t must be smooth on the gap (see `resolve_time`).
+        """
+        if self.system.next is not None:
+            y, last = lax.cond(affine.chain_moves(row), lambda: self._chain(params, row, x, key), lambda: x), x
+        elif self.exact:
+            y, last = self._linear(params, row, x, key), x
+        else:
+            y, last = self._diffuse(params, row, x, key)
+        return self.region.wrap(y), last
+
+    def observe(self, params: Values, row: Rows, x: Array, key: Array) -> Array:
+        """A draw of every column."""
+        values, keys = self.system.values(params, row.inputs), jax.random.split(key, len(self.system.observations))
+        laws = [law(x, row.t, values) for _, law in self.system.observations]
+        return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(law.sample((), keys[i])) for i, law in enumerate(laws))])
+
+    def after_row(self, params: Values, row: Rows, x: Array) -> Array:
+        if self.system.after_row is None:
+            return x
+        jumped = self.system.after_row(x, row.t, self.system.values(params, row.inputs))
+        return jnp.where(row.real, jnp.clip(jumped, np.array(self.region.low), np.array(self.region.high)), x)
+
+    def _chain(self, params: Values, row: Rows, x: Array, key: Array) -> Array:
+        assert self.system.next is not None
+        laws = self.system.next(x, row.t - row.gap, self.system.values(params, row.held))
+        keys, ends = jax.random.split(key, len(laws)), np.cumsum([0, *(law.size for law in laws)])
+        return jnp.concatenate([self._within(law, slice(*ends[i : i + 2]), keys[i]) for i, law in enumerate(laws)])
+
+    def _linear(self, params: Values, row: Rows, x: Array, key: Array) -> Array:
+        # Under coefficients that vary, a transition may hold only part of a turn of any oscillation.
+        count: Any = jnp.ceil(affine.roundings(self.system, self.structure, params, row)) if self.structure.timed else 1
+
+        def piece(k: Any, x: Array) -> Array:
+            part = row._replace(t=row.t - row.gap * (count - 1 - k) / count, gap=row.gap / count)
+            A, shift, Q = affine.transition(self.system, self.structure, params, part)
+            return _gaussian(A @ x + shift, Q, jax.random.fold_in(key, k))
+
+        return lax.fori_loop(0, count.astype(int), piece, x) if self.structure.timed else piece(0, x)
+
+    def _diffuse(self, params: Values, row: Rows, x: Array, key: Array) -> tuple[Array, Array]:
+        system, values = self.system, self.system.values(params, row.held)
+
+        def field(f: Callable[..., Array]) -> Callable[[Array, Array], Array]:
+            return lambda x, t: f(x, t, values)
+
+        dynamics = Dynamics(field(system.drift), field(system.diffusion), self.region, self.structure.constant_noise)
+        longest = row.gap / (self.substeps or (FEWEST_TIMED if self.structure.timed else FEWEST))
+        # A jump in time lies at an end of the gap, and must be seen from inside.
+        inset = jnp.minimum(4 * EPS * jnp.maximum(abs(row.t), row.gap), row.gap / 2)
+
+        def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            count, left, before, x, _ = state
+            h = longest
+            if not self.substeps:
+                h = jnp.minimum(2 * before, longest)
+                h = jnp.minimum(h, dynamics.longest_step(x, row.t - left + inset, h, row.gap / WALL_STEPS))
+            pieces = jnp.maximum(jnp.ceil(left / h - 1e-6), 1)
+            step = left / pieces
+            times = row.t - jnp.clip(jnp.stack([left, left - step]), inset, row.gap - inset)
+            y = dynamics.step(x, times, step, jax.random.fold_in(key, count), self.scheme == "euler")
+            stalled = count >= max(MOST, self.substeps or 0)
+            return count + 1, jnp.where(pieces == 1, 0, left - step), h, jnp.where(stalled, jnp.nan, y), x
+
+        start: tuple[Array, ...] = jnp.zeros((), int), row.gap, longest, x, x
+        return lax.while_loop(lambda state: (state[1] > 0) & jnp.isfinite(state[3]).all(), advance, start)[3:]
+
+    def _within(self, law: Law, states: slice, key: Array) -> Array:
+        """A draw from the law, cut to these states' range."""
+        low, high = np.array(self.region.low[states]), np.array(self.region.high[states])
+        if isinstance(law, Point):
+            return jnp.clip(jnp.ravel(law.value), low, high)
+        least, greatest = law.support
+        known = not traced(least, greatest)
+        if not self.region.bounded[states].any() or (known and ((least >= low) & (greatest <= high)).all()):
+            return jnp.ravel(law.sample((), key))
+        if isinstance(law, Scalar | Censored) or (law.size == 1 and not isinstance(law, Custom)):
+            below, above = law.cdf(np.ceil(low) - 1 if law.discrete else np.nextafter(low, -np.inf)), law.cdf(high)
+            x = law.quantile(below + (above - below) * jax.random.uniform(key, low.shape, minval=EPS))
+            return jnp.where(above - below > 1e-12 * above, jnp.clip(x, low, high), jnp.nan)
+
+        def outside(x: Array) -> Array:
+            return ((x < low) | (x > high)).any()
+
+        def draw(state: tuple[Any, Array]) -> tuple[Array, Array]:
+            return state[0] + 1, jnp.ravel(law.sample((), jax.random.fold_in(key, state[0])))
+
+        _, x = lax.while_loop(lambda state: outside(state[1]) & (state[0] < TRIES), draw, draw((0, jnp.zeros(0))))
+        return jnp.where(outside(x), jnp.nan, x)
+
+
+def _gaussian(mean: Array, cov: Array, key: Array) -> Array:
+    T, D, _ = factorise(cov)
+    return mean + (jnp.sqrt(D) * jax.random.normal(key, D.shape)) @ T
