@@ -13,12 +13,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from zakai.engine import lattices
+from zakai.engine import counting, lattices
 from zakai.engine.lean import economise
 from zakai.engine.meshing import Round, refine
 from zakai.engine.plan import Attempt, Problem
 from zakai.engine.signs import needed_depth
 from zakai.engine.sweep import take
+from zakai.engine.traits import counts
 from zakai.methods.grid.common import likelihood_at
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -31,6 +32,9 @@ PILOT, LONG = 2048, 16384
 
 
 def attempts(problem: Problem) -> Iterator[Attempt]:
+    if counts(problem):
+        yield from counting.attempts(problem)
+        return
     ladder = lattices.Ladder.of(problem)
     if problem.system.dim > 1:
         yield from ladder.attempts()

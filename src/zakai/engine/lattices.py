@@ -15,10 +15,10 @@ import numpy as np
 
 from zakai.engine.knots import resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
-from zakai.engine.signs import needed_depth, require_defined, require_finite
+from zakai.engine.signs import explodes, needed_depth, require_defined
 from zakai.engine.sweep import Run
-from zakai.engine.traits import corner_count, logarithmic, obstacle, spiky, troubles_lattice
-from zakai.errors import ModelError
+from zakai.engine.traits import corner_count, heavy, logarithmic, obstacle, spiky
+from zakai.errors import AccuracyError, ModelError
 from zakai.methods.grid.moving import MovingGrid
 from zakai.methods.method import Report
 from zakai.model.table import Rows
@@ -92,7 +92,7 @@ class Ladder:
     @cached_property
     def suits(self) -> bool:
         """Whether the lattice can be expected to converge quickly."""
-        return self.applies and not self.walled and not troubles_lattice(self.problem)
+        return self.applies and not self.walled and not heavy(self.problem)
 
     @property
     def splits(self) -> bool:
@@ -123,7 +123,8 @@ class Ladder:
         while level + 2 <= len(PIECES):
             # The kernels are right to exp(-depth) with about two nodes for each nat. Far tails, which noise resolves,
             # need about one node for each sd.
-            lowest = int(np.searchsorted(counts, max(2 * base, 2.2 * np.sqrt(2 * extra) * (not impossible))))
+            far = np.sqrt(2 * (base + extra))
+            lowest = int(np.searchsorted(counts, max(2 * base, min(4 * far, 50 + 2.2 * far) * (not impossible))))
             rung = min(lowest, len(counts) - 2) + climbed
             if rung + 1 >= len(counts):
                 return
@@ -138,12 +139,12 @@ class Ladder:
             first = self._report(design.settings[0])
             impossible = np.isneginf(first.loglik).any()
             wanted = 10 * fine.depth if impossible else 1.1 * max(needed_depth(first, problem.system) - 5, 0)
-            if (wanted > extra + 0.1 * base and extra < DEEPEST):
+            if wanted > extra + 0.1 * base and extra < DEEPEST:
                 attempt = self._attempt(Design(design.settings[:1], [1.0], []))[0]
                 yield Attempt(attempt.plan, attempt.estimate._replace(loglik_error=np.inf), _FAR_OUT)
                 # A posterior that the lattice cut off is further out than it seems.
-                overshot = wanted > 0.7 * fine.depth
-                extra, climbed = min(wanted * (3 if overshot else 1.1), DEEPEST), 0
+                overshot = not np.nanmax(first.extra.surprise) < 0.8 * fine.depth
+                extra = min(wanted * (3 if overshot else 1.05), DEEPEST)
                 continue
             if overshot and np.isfinite(first.doubt).all() and 1.5 * wanted + 10 < extra and wanted > extra / 5:
                 extra, overshot = 1.1 * wanted, False
@@ -160,7 +161,7 @@ class Ladder:
             space, time = misses[0], max(misses[1:], default=0)
             # An error in space shows in the check of time too, but not the reverse.
             if time <= 0.5 or (space > 0.5 and time <= 10 * space):
-                climbed += 1
+                climbed += 1 + (space > 30 and problem.system.dim < 3 and rung + 3 < len(counts))
             else:
                 level += 1 + (level > 0 and time > 300)
 
@@ -181,12 +182,23 @@ class Ladder:
         runs = tuple(self.done[setting][0] for setting in design.settings)
         if len(runs) > 1:
             require_defined(runs, reports, problem.tol)
-            require_finite(problem, runs, reports)
+            if (row := explodes(runs, reports, problem.tol)) is not None:
+                raise AccuracyError(self._explosion(row, design.settings[0]))
         # Beside a wall the error may fall only as the root of the step.
         checks = (np.array(design.checks) * (1 + self.walled)).tolist()
         plan = Plan("grid", runs, list(design.value), checks, problem.region.wrap)
         misses = [problem.miss(replace(plan, checks=[check]).combine(reports)) for check in checks]
         return Attempt(plan, plan.combine(reports), _trouble(design.settings[0], misses)), misses
+
+    def _explosion(self, row: int, setting: Setting) -> str:
+        finer = setting._replace(nodes=8 * setting.nodes, pieces=6)
+        setting = finer if self.problem.system.dim == 1 and self._work(finer) < 1e11 else setting
+        escaped = self._report(setting).extra.lost[self.done[setting][0].steps_of(row)]
+        return (
+            f"{self.problem.table.where(row)}: the SDE explodes. Given the earlier rows, about "
+            f"{100 * (1 - (1 - escaped).prod()):.2g}% of its paths reach infinity before this one. Check the drift's "
+            "sign, or bound the state with min or max."
+        )
 
     def _report(self, setting: Setting) -> Report:
         if setting not in self.done:
@@ -199,15 +211,22 @@ class Ladder:
         dim, rows, method = self.problem.system.dim, self.rows, self.template
         rows = gauss_steps(subdivide(rows, pieces), points) if self.splits else rows._replace(pivot=0 * rows.t)
         size = nodes
-        if not (self.problem.repeated or method.corners):
+        if not self.problem.repeated:
             compiled = {n for n in SHARED[dim] if n in self.sizes and self._work(setting._replace(nodes=n)) < 1e11}
             cheap = {n for n in SHARED[dim] if self._work(setting._replace(nodes=n)) < 3e10}
-            size = min((n for n in compiled if n >= nodes), default=max((n for n in cheap if n >= nodes), default=nodes))
+            size = min(
+                (n for n in compiled if n >= nodes), default=max((n for n in cheap if n >= nodes), default=nodes)
+            )
             self.sizes.add(size)
         if method.motion.noiseless and not method.corners:
             # Nodes that are never spread again cost little, and must serve every row.
             nodes, size = (n * {1: 16, 2: 4, 3: 2}[dim] for n in (nodes, size))
         stride = 1.2 / (pieces * points)
+        if method.corners:
+            rule = gauss(nodes)
+            method = replace(
+                method, rule=(np.pad(rule[0], (0, size - nodes), "edge"), np.pad(rule[1], (0, size - nodes)))
+            )
         method = replace(method, size=size, count=nodes, depth=depth, span=self._span(depth), stride=stride)
         return Run(method, rows, longest=64 if size**dim < 2**14 and len(self.rows.t) > 16 else 8)
 

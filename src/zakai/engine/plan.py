@@ -92,7 +92,11 @@ class Plan:
                 changes = [(w, self.wrap(change)) for w, change in changes]
             change = sum(w * change for w, change in changes)
             # An infinite moment is one that does not exist, and an infinite loglik an impossible row.
-            return xp.where(xp.isinf(base), base, base + change) if round(sum(weights)) else xp.where(xp.isinf(base), 0, change)
+            return (
+                xp.where(xp.isinf(base), base, base + change)
+                if round(sum(weights))
+                else xp.where(xp.isinf(base), 0, change)
+            )
 
         loglik, mean, sd = (mix(self.value, field) for field in ("loglik", "mean", "sd"))
         error, blame, moved = reports[0].doubt.sum(), rows[0].doubt, xp.zeros_like(mean)

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zakai.engine.plan import Problem, Undefined
+from zakai.engine.plan import Undefined
 from zakai.engine.sweep import Run
-from zakai.errors import AccuracyError
 from zakai.methods.method import Report
 from zakai.model.system import System
 
 
 def _agreed(runs: Sequence[Run], reports: Sequence[Report], sign: str) -> np.ndarray:
     """For each row of the data, a mass that the finest and the coarsest run both found."""
-    fine, coarse = (np.add.reduceat(getattr(reports[i].extra, sign), np.append(0, runs[i].real[:-1] + 1)) for i in (0, -1))
+    fine, coarse = (
+        np.add.reduceat(getattr(reports[i].extra, sign), np.append(0, runs[i].real[:-1] + 1)) for i in (0, -1)
+    )
     return np.where(abs(fine - coarse) < 0.7 * fine, fine, 0)
 
 
@@ -25,16 +26,10 @@ def require_defined(runs: Sequence[Run], reports: Sequence[Report], tol: float) 
         raise Undefined(runs[0].row_of(step), signs.undefined_at[step])
 
 
-def require_finite(problem: Problem, runs: Sequence[Run], reports: Sequence[Report]) -> None:
-    """Give up if enough mass to matter reaches infinity."""
+def explodes(runs: Sequence[Run], reports: Sequence[Report], tol: float) -> int | None:
+    """The row before which enough mass to matter reaches infinity, if there is one."""
     mass = _agreed(runs, reports, "escaped")
-    if mass.sum() > problem.tol:
-        row = int(np.argmax(mass > 0.1 * mass.max()))
-        share = -np.expm1(np.log1p(-np.minimum(reports[0].extra.escaped, 1))[runs[0].steps_of(row)].sum())
-        raise AccuracyError(
-            f"{problem.table.where(row)}: the SDE explodes. Given the earlier rows, about {100 * share:.2g}% of its "
-            "paths reach infinity before this one. Check the drift's sign, or bound the state with min or max."
-        )
+    return int(np.argmax(mass > 0.1 * mass.max())) if mass.sum() > tol else None
 
 
 def needed_depth(report: Report, system: System) -> float:

@@ -78,6 +78,12 @@ def solve(model: Model, problem: Problem, planner: Planner) -> Attempt:
         cause = explain(model, problem.table, found.row, found.x)
         raise ModelError(cause or f"{problem.table.where(found.row)}: the model is undefined at {at}.") from None
     assert best is not None
+    if np.isnan(best.estimate.loglik).any():
+        # A coefficient that is undefined whatever the state, as the Kalman filter's are if at all.
+        row, anywhere = int(np.isnan(best.estimate.loglik).argmax()), np.nan_to_num(best.estimate.mean[0])
+        for suspect in range(row, min(row + 2, len(problem.table))):
+            if cause := explain(model, problem.table, suspect, anywhere):
+                raise ModelError(cause)
     if not problem.insist and problem.miss(best.estimate) * problem.tol <= 1:
         return best
     raise _shortfall(problem, best)

@@ -1,8 +1,5 @@
 """Features of a model that decide how the moving lattice treats it, and whether it can."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,28 +7,40 @@ from jax import Array
 
 from zakai.engine.plan import Problem
 from zakai.engine.sweep import take
-from zakai.laws import Law, MultiNormal, Point, Stationary
+from zakai.errors import ModelError
+from zakai.laws import Custom, Law, MultiNormal, MultiStudentT, Point, Stationary
 from zakai.methods.grid.common import corners_at
 
 SPIKE = 20
 """A mixture's part that is so many times narrower than another could fall between nodes unseen."""
 
 
-def _blocks(problem: Problem, function: Callable[..., Any]) -> list[Law]:
-    """The laws that a function gives, with shapes in place of their arguments."""
+def _laws(problem: Problem) -> tuple[list[Law], list[Law]]:
+    """The priors and a chain's next laws, with shapes in place of their arguments."""
     system, row = problem.system, take(problem.table.rows, 0)
-    values = system.values(problem.params, row.inputs)
-    return list(jax.eval_shape(lambda x: function(x, row.t, values), np.zeros(system.dim)))
+    args = np.zeros(system.dim), row.t, system.values(problem.params, row.inputs)
+    return list(jax.eval_shape(system.prior, *args)), list(jax.eval_shape(system.next, *args) if system.next else ())
+
+
+def counts(problem: Problem) -> bool:
+    """Whether the model is a chain of whole numbers. One that is so only in part is refused."""
+    priors, steps = _laws(problem)
+    kinds = {law.discrete for law in priors + steps if not isinstance(law, Point | Stationary)}
+    settles = {isinstance(law, Stationary) for law in priors}
+    if True in kinds and (len(kinds) > 1 or not steps or len(settles) > 1):
+        raise ModelError(
+            "If a state has a discrete law, the model must be a Markov chain whose priors and next laws are all "
+            "discrete or known values, with every prior stationary or none."
+        )
+    return True in kinds
 
 
 def obstacle(problem: Problem) -> str | None:
     """Why the lattice cannot take this model, if it cannot."""
-    system, region = problem.system, problem.region
-    priors, steps = _blocks(problem, system.prior), _blocks(problem, system.next) if system.next else []
-    if any(law.discrete and not isinstance(law, Point) for law in priors + steps):
-        return "A state with a discrete law must be the model's only state."
-    if not problem.structure.gaussian_steps and any(law.size > 1 and law.shape and _joint(law) for law in steps):
-        return "A joint law of several states' next values must be a MultiNormal whose covariance is free of them."
+    system, region, (priors, steps) = problem.system, problem.region, _laws(problem)
+    pointwise = not problem.structure.gaussian_steps or region.bounded.any()
+    if pointwise and any(isinstance(law, MultiNormal | MultiStudentT | Custom) and law.size > 1 for law in steps):
+        return "A joint law of the next states must be a MultiNormal with a constant covariance, and no state bounded."
     gaussian = problem.structure.affine_transition and not (region.bounded | region.circles).any()
     on_line = system.dim == 1 and not (system.next or region.circles.any())
     if any(isinstance(law, Stationary) for law in priors) and not (gaussian or on_line):
@@ -42,14 +51,9 @@ def obstacle(problem: Problem) -> str | None:
     return None
 
 
-def _joint(law: Law) -> bool:
-    return isinstance(law, MultiNormal) or hasattr(law, "cov")
-
-
-def troubles_lattice(problem: Problem) -> bool:
-    """Whether the laws may have tails too long for a uniform lattice."""
-    system = problem.system
-    return any(law.heavy for law in _blocks(problem, system.prior) + (_blocks(problem, system.next) if system.next else []))
+def heavy(problem: Problem) -> bool:
+    """Whether the state's laws may have tails too long for a uniform lattice."""
+    return any(law.heavy for laws in _laws(problem) for law in laws)
 
 
 def spiky(problem: Problem) -> bool:

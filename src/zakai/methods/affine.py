@@ -131,12 +131,13 @@ def prior(system: System, structure: Structure, params: Values, row: Rows) -> tu
 
 def _linear_law(laws: Callable[[Array], Sequence[Law]], dim: int) -> Transition:
     """Independent Gaussian laws with means affine in x, as one. A stationary marker counts as a point at 0."""
+    return Transition(linear_map(lambda x: joint_moments(laws(x))[0], dim)[0], *joint_moments(laws(jnp.zeros(dim))))
 
-    def moments(x: Array) -> tuple[Array, Array]:
-        blocks = [_moments(law) for law in laws(x)]
-        return jnp.concatenate([mean for mean, _ in blocks]), block_diag(*(cov for _, cov in blocks))
 
-    return Transition(linear_map(lambda x: moments(x)[0], dim)[0], *moments(jnp.zeros(dim)))
+def joint_moments(laws: Sequence[Law]) -> tuple[Array, Array]:
+    """The mean and covariance of independent Gaussian laws."""
+    blocks = [_moments(law) for law in laws]
+    return jnp.concatenate([mean for mean, _ in blocks]), block_diag(*(cov for _, cov in blocks))
 
 
 def linear_map(f: Callable[[Array], Array], dim: int) -> tuple[Array, Array]:

@@ -11,13 +11,13 @@ have moved them.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import NormalDist
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from scipy.special import ndtri
 
 from zakai.laws import Law, MultiNormal, Normal, Point
 from zakai.methods import affine
@@ -189,7 +189,7 @@ class Kalman(Method):
         return MultiNormal(note.mean, note.P.cov)
 
     def quantiles(self, notes: Note, levels: np.ndarray) -> np.ndarray:
-        return notes.mean[..., None] + np.sqrt(notes.P.var)[..., None] * ndtri(levels)
+        return notes.mean[..., None] + np.sqrt(notes.P.var)[..., None] * np.vectorize(NormalDist().inv_cdf)(levels)
 
     def _move(self, row: Rows) -> Move:
         params = self.params or {}

@@ -81,8 +81,8 @@ def reach(z: Array, masses: Scaled, variances: Array, depth: Array, count: Array
 def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, count: Array) -> Box:
     """Shrink and turn a box on [-1, 1]^dim around where a log density is within `depth` of its peak.
 
-    `probe` gives points of a box, as (..., dim) in its own coordinates, and the log density there. The last axis of
-    the result is the direction that shrank most.
+    `probe` gives points of a box in its own coordinates, and the log density there in the shape of a lattice. The last
+    axis of the result is the direction that shrank most.
     """
     dim, cell = len(start.centre), 2 / (count - 1)
 
@@ -93,10 +93,13 @@ def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, 
         # A peak between two nodes exceeds the nearer by at most an eighth of their second difference.
         padded, hoped = jnp.pad(values, 1, constant_values=-1e300), values
         for axis in range(dim):
-            sides = [tuple(slice(k, k + n) if a == axis else slice(1, -1) for a, n in enumerate(values.shape)) for k in (0, 2)]
+            sides = [
+                tuple(slice(k, k + n) if a == axis else slice(1, -1) for a, n in enumerate(values.shape))
+                for k in (0, 2)
+            ]
             left, right = (jnp.where(padded[side] > -1e300, values - padded[side], 0) for side in sides)
             hoped += jnp.where((left >= 0) & (right >= 0), (left + right) / 4, 0)
-        keep, u = (hoped >= values.max() - depth).ravel(), u.reshape(-1, dim)
+        keep = (hoped >= values.max() - depth).ravel()
 
         # Axes that whiten what is kept, and are orthogonal in the start's coordinates.
         spreads, turn = jnp.linalg.eigh(covariance(u, keep / keep.sum())[1])

@@ -20,6 +20,12 @@ class Flowed(NamedTuple):
     escaped: Array  # bound for infinity
     stalled: Array  # ran out of steps, or escaped
 
+    @classmethod
+    def to(cls, x: Array, undefined: Array | bool = False) -> "Flowed":
+        """The outcome of a plain map."""
+        nowhere = jnp.zeros(len(x), bool)
+        return cls(x, nowhere | undefined, nowhere, nowhere)
+
 
 def _rate(slope: Array) -> Array:
     """The size of a Jacobian's eigenvalues, from its cycles, which no change of units alters."""

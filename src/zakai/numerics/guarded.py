@@ -44,7 +44,7 @@ def where_defined(f: Callable[[Array], Array], x: Array) -> Array:
 
 
 def until(done: Callable[[Any], Array], step: Callable[[Any], Any], state: Any, most: int) -> Any:
-    """Apply `step` until `done`, or `most` times. Reverse mode sees nested loops of fixed length that skip their work."""
+    """Apply `step` until `done`, or `most` times. Reverse mode sees nested loops of fixed length that can idle."""
     call, consts = _hoist(step, state)
     finished, extra = _hoist(done, state)
 
@@ -64,7 +64,9 @@ def until(done: Callable[[Any], Array], step: Callable[[Any], Any], state: Any, 
             length = span if span <= 4 * _BLOCK else _BLOCK
 
             def part(counted: Any, _: None) -> tuple[Any, None]:
-                return lax.cond(going(extra, counted), lambda c: repeat(-(-span // length), c), lambda c: c, counted), None
+                return lax.cond(
+                    going(extra, counted), lambda c: repeat(-(-span // length), c), lambda c: c, counted
+                ), None
 
             return lax.scan(jax.checkpoint(part), counted, length=length)[0]
 

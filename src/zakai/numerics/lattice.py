@@ -92,7 +92,7 @@ def indices(size: int, dim: int) -> Array:
 class Range(Enum):
     """How small a mass a lattice must keep. Each is several times slower than the one before."""
 
-    SINGLE = 50  # and only seven digits
+    SINGLE = 70  # and only seven digits
     DOUBLE = 600
     UNLIMITED = np.inf
 
@@ -136,12 +136,16 @@ def outer_sum(values: Array, factors: list[Array]) -> Array:
     return lax.scan(jax.checkpoint(add), jnp.zeros(first.shape[1] ** len(factors)), [first, *factors[1:]])[0]
 
 
+def blocks(points: Array, size: int, dim: int) -> Array:
+    """Split the first axis into blocks whose work in `outer_sum` stays in the cache."""
+    length = next(n for n in range(2**18 // size ** max(dim - 1, 1), 0, -1) if len(points) % n == 0)
+    return points.reshape(-1, length, *points.shape[1:])
+
+
 def _factors(points: Array, kernels: list[Kernel], size: int, span: Range) -> list[Array]:
-    # Few enough points to a block for its work to stay in the cache.
-    most = 2**18 // size ** max(len(kernels) - 1, 1)
-    length = next(n for n in range(most, 0, -1) if len(points) % n == 0)
     dtype, nodes = jnp.float32 if span is Range.SINGLE else float, jnp.arange(size)[:, None]
-    return [kernel(points[:, a].reshape(-1, 1, length) - nodes, dtype) for a, kernel in enumerate(kernels)]
+    points = blocks(points, size, len(kernels))
+    return [kernel(points[:, None, :, a] - nodes, dtype) for a, kernel in enumerate(kernels)]
 
 
 def _all_pairs(sources: Array, masses: Scaled, targets: Array, kernels: list[Kernel]) -> Scaled:

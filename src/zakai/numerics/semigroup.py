@@ -78,7 +78,9 @@ def _times(masses: Array, ledger: Array, table: Array, index: tuple[Any, ...]) -
         return masses @ table[index], ledger
     # XLA would copy the matrix out of the table first, which takes longer than a small product.
     zero = jnp.zeros_like(index[1])
-    rows = (lax.dynamic_slice(table, (*index, zero + k, zero), (1, 1, 1, len(masses))).ravel() for k in range(len(masses)))
+    rows = (
+        lax.dynamic_slice(table, (*index, zero + k, zero), (1, 1, 1, len(masses))).ravel() for k in range(len(masses))
+    )
     return sum(masses[k] * row for k, row in enumerate(rows)), ledger
 
 

@@ -48,7 +48,9 @@ class Equilibrium(Law):
             jnp.maximum(low + _REACH[0] * (1 + abs(low)), -_REACH[-1]),
             jnp.minimum(high - _REACH[0] * (1 + abs(high)), _REACH[-1]),
         )
-        edges = jnp.sort(jnp.clip(edges, *(jnp.where(jnp.isnan(e), s * _REACH[-1], e) for e, s in zip(inner, (-1, 1), strict=True))))
+        edges = jnp.sort(
+            jnp.clip(edges, *(jnp.where(jnp.isnan(e), s * _REACH[-1], e) for e, s in zip(inner, (-1, 1), strict=True)))
+        )
         above = edges[:-1] >= centre
         steps = self._integral(jnp.where(above, edges[:-1], edges[1:]), jnp.where(above, edges[1:], edges[:-1]))
         rising, falling = jnp.cumsum(jnp.where(above, steps, 0)), lax.cumsum(jnp.where(above, 0, steps), reverse=True)

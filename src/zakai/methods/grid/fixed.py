@@ -115,7 +115,9 @@ class FixedGrid(Method):
         return self._prior(row)._replace(ledger=self.matrices)
 
     def restart(self, state: Masses, row: Rows) -> Masses:
-        return lax.cond(row.first, self._prior, lambda _: state._replace(ledger=None), row)._replace(ledger=state.ledger)
+        return lax.cond(row.first, self._prior, lambda _: state._replace(ledger=None), row)._replace(
+            ledger=state.ledger
+        )
 
     def _prior(self, row: Rows) -> Masses:
         law = prior_law(self.system, self.structure, self.region, self.params, row)
@@ -124,7 +126,11 @@ class FixedGrid(Method):
         generator, _ = self._generator(row.t - row.gap, row.held)
         idle = self.mesh.weights == 0
         # m L = 0 and Σ m = 1 at once, as m (L - 1 wᵀ) = -w.
-        pull = self.mesh.weights / self.mesh.weights.sum() * lax.stop_gradient(abs(jnp.diag(generator)).min(where=~idle, initial=1e300))
+        pull = (
+            self.mesh.weights
+            / self.mesh.weights.sum()
+            * lax.stop_gradient(abs(jnp.diag(generator)).min(where=~idle, initial=1e300))
+        )
         return Masses(jnp.linalg.solve((generator - pull - jnp.diag(idle * 1.0)).T, -pull), None)
 
     def predict(self, state: Masses, terms: Terms) -> Masses:
@@ -143,7 +149,11 @@ class FixedGrid(Method):
         joint = state.masses * terms.likelihood
         evidence = joint.sum()
         # After an impossible row the prediction stands, so that only that row shows the trouble.
-        posterior = joint / evidence if self.lean else jnp.where(evidence == 0, state.masses, joint / jnp.where(evidence == 0, 1, evidence))
+        posterior = (
+            joint / evidence
+            if self.lean
+            else jnp.where(evidence == 0, state.masses, joint / jnp.where(evidence == 0, 1, evidence))
+        )
         return state._replace(masses=posterior), Note(state.masses, posterior, evidence, state.atom)
 
     def after_row(self, state: Masses, terms: Terms) -> Masses:
@@ -168,12 +178,16 @@ class FixedGrid(Method):
         if self.lean:
             return Report(jnp.log(evidence), mean, sd, self.rounding)
 
-        undefined = jnp.where(jnp.isnan(terms.log_likelihood), predicted, 0) + jnp.where(self._broken(row), posterior, 0)
+        undefined = jnp.where(jnp.isnan(terms.log_likelihood), predicted, 0) + jnp.where(
+            self._broken(row), posterior, 0
+        )
         # The mesh need not cover a prior that its first row cuts down at once.
         lost = jnp.where(row.first & (row.gap == 0), 0, abs(predicted) @ mesh.open) + abs(posterior) @ mesh.open
         log_density = jnp.log(jnp.where(mesh.weights > 0, abs(predicted) / mesh.weights, 0))
         peak = jnp.where(mesh.inward == 0, log_density, -jnp.inf).max()
-        surprise = expected_drop(terms.log_likelihood, posterior, terms.top) + expected_drop(log_density, posterior, peak)
+        surprise = expected_drop(terms.log_likelihood, posterior, terms.top) + expected_drop(
+            log_density, posterior, peak
+        )
         signs = Signs(lost, 0.0, abs(undefined.sum()), mesh.x[jnp.argmax(undefined), None], surprise)
         doubt = self.rounding + signs.lost + signs.undefined + jnp.where(evidence < 0, jnp.inf, 0)
         return Report(jnp.log(abs(evidence)) + terms.top, *self._existing(mean, sd, posterior, row), doubt, signs)

@@ -79,7 +79,9 @@ class Marginal(Weighted):
 
     def _cubic(self, x: Any) -> tuple[np.ndarray, ...]:
         cell = np.searchsorted(self.x[1:-1], np.ravel(x))
-        left, width, *terms = (a.reshape(np.shape(x)) for a in _cubics(self.x, _monotone(self.below), self.density, cell))
+        left, width, *terms = (
+            a.reshape(np.shape(x)) for a in _cubics(self.x, _monotone(self.below), self.density, cell)
+        )
         return (x - left) / width, width, *terms
 
     def cdf(self, x: Any) -> Any:
@@ -178,3 +180,32 @@ class Joint(Weighted):
         picked += rng.multivariate_normal(0 * self.mean, self._cell / 12, shape)
         shrink = self.sd / np.maximum(np.sqrt(self.sd**2 + np.diag(self._cell) / 12), 1e-300)
         return np.clip(self.mean + shrink * picked, self.region.low, self.region.high)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Atoms(Weighted):
+    """The law of states that are whole numbers. `pdf` is a probability."""
+
+    @property
+    def discrete(self) -> bool:
+        return True
+
+    def marginal(self, state: int) -> Law:
+        values, which = np.unique(self.nodes.reshape(len(self.nodes), -1)[:, state], return_inverse=True)
+        return Atoms(values, np.bincount(which, self.weights))
+
+    def pdf(self, x: Any) -> Any:
+        equal = np.expand_dims(x, -self.nodes.ndim) == self.nodes
+        return (equal.all(-1) if self.shape else equal) @ self.weights
+
+    def cdf(self, x: Any) -> Any:
+        """Of each state apart."""
+        return np.tensordot(np.expand_dims(x, -self.nodes.ndim) >= self.nodes, self.weights, (-self.nodes.ndim, 0))[()]
+
+    def quantile(self, q: Any) -> Any:
+        """Of each state apart, along a new last axis if there are several."""
+        weights = np.broadcast_to(self.weights, self.nodes.T.shape).T
+        return np.quantile(self.nodes, q, 0, weights=weights, method="inverted_cdf")
+
+    def sample(self, shape: Any = (), seed: Any = 0) -> Any:
+        return np.random.default_rng(seed).choice(self.nodes, shape, p=self.weights / self.weights.sum())

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.laws import Law
 from zakai.methods import affine
 from zakai.methods.grid.common import Region, moments
 from zakai.model.structure import Structure
@@ -37,6 +38,11 @@ class Motion:
     def noiseless(self) -> bool:
         return self.structure.noiseless and self.system.next is None
 
+    @property
+    def pointwise(self) -> bool:
+        """Whether the model is a chain whose step is not just a map and constant Gaussian noise."""
+        return self.system.next is not None and (not self.structure.gaussian_steps or self.region.bounded.any())
+
     def inner(self, x: Array, weights: Array) -> Array:
         """Angles are cut opposite their mean."""
         if self.region.circles.any():
@@ -52,11 +58,11 @@ class Motion:
     def before(self, x: Array, row: Rows, transition: Any) -> Flowed:
         """Up to where the noise is added."""
         if self.exact:
-            return _arrived(x @ transition.A.T + transition.shift)
+            return Flowed.to(x @ transition.A.T + transition.shift)
         if self.system.next is not None:
             mean = where_defined(lambda x: self._chain(x, row)[0], x)
             undefined = affine.chain_moves(row) & jnp.isnan(mean).any(1)
-            return _arrived(jnp.where(affine.chain_moves(row) & ~undefined[:, None], mean, x))._replace(undefined=undefined)
+            return Flowed.to(jnp.where(affine.chain_moves(row) & ~undefined[:, None], mean, x), undefined)
         return self._drift(x, row, 0.0, row.pivot)
 
     def noise(self, z: Array, row: Rows, transition: Any) -> Array:
@@ -78,7 +84,7 @@ class Motion:
         """From the noise to the end of the step."""
         x = self.outer(z)
         if self.exact or self.system.next is not None:
-            return _arrived(x)
+            return Flowed.to(self.region.clamp(x))
         t = row.t - (1 - row.pivot) * row.gap
         if (self.region.bounded & ~np.array(self.logs)).any():
             # Noise that reaches a wall is reflected; what only the lattice's blur took past one is put back on it.
@@ -88,7 +94,9 @@ class Motion:
         moved = self._drift(x, row, row.pivot, 1.0)
         if self.structure.constant_noise:
             return moved
-        return moved._replace(undefined=moved.undefined | jax.vmap(lambda x: jnp.isnan(self._diffusion(x, t, row)).any())(x))
+        return moved._replace(
+            undefined=moved.undefined | jax.vmap(lambda x: jnp.isnan(self._diffusion(x, t, row)).any())(x)
+        )
 
     def whole(self, x: Array, row: Rows, transition: Any) -> Flowed:
         """The entire step, for a model with no noise."""
@@ -101,7 +109,9 @@ class Motion:
     def _logged(self, x: Array) -> Array:
         if not any(self.logs):
             return x
-        return jnp.where(np.array(self.logs), jnp.log(jnp.where(np.array(self.logs), self.region.clamp(x) - self._floor, 1)), x)
+        return jnp.where(
+            np.array(self.logs), jnp.log(jnp.where(np.array(self.logs), self.region.clamp(x) - self._floor, 1)), x
+        )
 
     def _diffusion(self, x: Array, t: Array, row: Rows) -> Array:
         root = self.system.diffusion(self.region.clamp(x), t, self.system.values(self.params, row.held))
@@ -111,10 +121,16 @@ class Motion:
         """dx/dz."""
         return jnp.where(np.array(self.logs), self.region.clamp(x) - self._floor, 1)
 
+    def next_laws(self, x: Array, row: Rows) -> list[Law]:
+        """The law of each of a chain's states."""
+        return [law.marginal(i) for law in self._blocks(x, row) for i in range(law.size)]
+
+    def _blocks(self, x: Array, row: Rows) -> tuple[Law, ...]:
+        assert self.system.next is not None
+        return self.system.next(x, row.t - row.gap, self.system.values(self.params, row.held))
+
     def _chain(self, x: Array, row: Rows) -> tuple[Array, Array]:
-        laws: Any = self.system.next
-        blocks = [affine._moments(law) for law in laws(x, row.t - row.gap, self.system.values(self.params, row.held))]
-        return jnp.concatenate([mean for mean, _ in blocks]), jax.scipy.linalg.block_diag(*(cov for _, cov in blocks))
+        return affine.joint_moments(self._blocks(x, row))
 
     def _drift(self, x: Array, row: Rows, start: Any, end: Any) -> Flowed:
         """Follow the drift between two fractions of the gap."""
@@ -129,8 +145,3 @@ class Motion:
 
         moved = flow(velocity, self._logged(x), row.t - (1 - start) * row.gap, (end - start) * row.gap, self.stride)
         return moved._replace(x=self.region.clamp(self.outer(moved.x)))
-
-
-def _arrived(x: Array) -> Flowed:
-    nowhere = jnp.zeros(len(x), bool)
-    return Flowed(x, nowhere, nowhere, nowhere)

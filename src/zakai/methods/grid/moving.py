@@ -7,7 +7,6 @@ matrices. Where the coming observation is sharp, half of the noise is held back 
 nodes placed around the posterior.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,57 +14,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.ndimage import map_coordinates
 
-from zakai.laws import Law
+from zakai.laws import Law, Point
 from zakai.methods import affine
 from zakai.methods.grid.chart import prior_chart
-from zakai.methods.grid.common import (
-    Region,
-    Signs,
-    corners_at,
-    expected_drop,
-    likelihood_at,
-    moments,
-    observed,
-)
+from zakai.methods.grid.cloud import Cloud
+from zakai.methods.grid.common import Region, Signs, corners_at, expected_drop, likelihood_at, moments, observed
 from zakai.methods.grid.law import Joint, line_marginal
 from zakai.methods.grid.motion import Motion
+from zakai.methods.grid.placement import Placement, blurred
 from zakai.methods.method import Method, Report, static
 from zakai.model.structure import Structure
 from zakai.model.table import Rows
-from zakai.numerics.boxes import Box, covariance, reach, whiten, zoom
+from zakai.numerics.boxes import Box, covariance, reach, whiten
 from zakai.numerics.flow import Flowed
 from zakai.numerics.guarded import where_defined
-from zakai.numerics.lattice import Kernel, Range, Scaled, diffuse, gather, indices, spread
-from zakai.numerics.quadrature import crossings, panels
-
-SHARP = 0.3
-"""An observation is sharp if it cuts the variance in some direction to this fraction."""
+from zakai.numerics.lattice import Kernel, Range, Scaled, blocks, diffuse, gather, indices, outer_sum, spread
 
 
-class Losses(NamedTuple):
-    """Mass dropped since the last report."""
+class Spread(NamedTuple):
+    """The law on a fresh lattice, whose box maps a node's indices to inner coordinates."""
 
-    lost: Array
-    escaped: Array
-    undefined: Array
-    undefined_at: Array
-
-    def add(self, moved: Flowed, weights: Array) -> "Losses":
-        undefined = jnp.where(moved.undefined, weights, 0)
-        at = jnp.where(undefined.sum() > self.undefined, moved.x[jnp.argmax(undefined)], self.undefined_at)
-        found = self.lost + weights @ moved.stalled, self.escaped + weights @ moved.escaped
-        return lax.stop_gradient(Losses(*found, self.undefined + undefined.sum(), at))
-
-
-class Cloud(NamedTuple):
-    """The law. Before its update the nodes may cover only the part of it that the observation will leave."""
-
-    x: Array  # (nodes, states)
+    box: Box
     masses: Scaled
-    peak: Array  # the log mass that a node would have at the law's mode
-    losses: Losses
+    sharp: Array  # the coming observation needs nodes of its own
+    owed: Array  # the noise still to be added if so: a variance for each axis, in cells
 
 
 class Note(NamedTuple):
@@ -88,6 +61,7 @@ class MovingGrid(Method):
     count: int = 0  # the nodes in use along each axis, so that nearby resolutions can share compiled code
     depth: float = 0.0  # the lattice covers masses down to exp(-depth)
     stride: float = 0.0  # rate × step, along the drift
+    rule: Any = None  # see `Placement`
 
     @property
     def motion(self) -> Motion:
@@ -103,190 +77,173 @@ class MovingGrid(Method):
     def init(self, row: Rows) -> Cloud:
         dim = self.system.dim
         chart = jax.vmap(prior_chart(self.system, self.structure, self.region, self.params, row))
-        seen = row._replace(y=jnp.where(row.gap == 0, row.y, jnp.nan))
         # Exponential tails fall by `depth` within so many widths.
         whole = Box(jnp.zeros(dim), (self.depth + 10) * jnp.eye(dim))
-        u, log_volume = self._place(whole, seen, lambda u: chart(u)[1], lambda u: chart(u)[0])
-        x, log_density = chart(u)
-        masses = Scaled(jnp.ones(len(x)), log_density + log_volume).where(log_density + log_volume > -jnp.inf)
-        peak = chart(jnp.zeros((1, dim)))[1][0] + log_volume.max()
-        return Cloud(self._finite(x, masses.log), masses, peak, self._no_losses())
+        placement = self._placement(row._replace(y=jnp.where(row.gap == 0, row.y, jnp.nan)))
+        u, log_volume = placement.nodes(whole, lambda u: chart(u)[1], lambda u: chart(u)[0])
+        x, log_density = chart(jnp.concatenate([u, jnp.zeros((1, dim))]))
+        log_masses = log_density[:-1] + log_volume
+        masses = Scaled(jnp.ones(len(u)), log_masses).where(log_masses > -jnp.inf)
+        return Cloud.of(x[:-1], masses, log_density[-1] + log_volume.max())
 
     def predict(self, state: Cloud, terms: tuple[Rows, Any]) -> Cloud:
         row, transition = terms
         moves = affine.chain_moves(row) if self.system.next else row.gap > 0
         if self.motion.noiseless:
-            return lax.cond(moves, lambda: self._carried(state, self.motion.whole(state.x, row, transition)), lambda: state)
-        # A further reading at the same time may need nodes of its own.
-        return lax.cond(moves | (observed(row) & ~row.first), lambda: self._step(state, row, transition), lambda: state)
+            return lax.cond(moves, lambda: state.carried(self.motion.whole(state.x, row, transition)), lambda: state)
+        if not self.motion.pointwise:
+            moves |= observed(row) & ~row.first  # a further reading at the same time may need nodes of its own
+        return lax.cond(moves, lambda: self._step(state, row, transition), lambda: state)
 
     def update(self, state: Cloud, terms: tuple[Rows, Any]) -> tuple[Cloud, Note]:
-        row, (x, masses, peak, losses) = terms[0], state
-        likelihood = likelihood_at(self.system, self.params, row)
+        likelihood, x = likelihood_at(self.system, self.params, terms[0]), state.x
         log_likelihood = where_defined(likelihood, x)
         undefined = jnp.isnan(log_likelihood)
-        losses = losses.add(Flowed(x, undefined, undefined & False, undefined & False), masses.factor * jnp.exp(masses.log))
+        _, masses, peak, losses = state.carried(Flowed.to(x, undefined))
         joint = Scaled(masses.factor, masses.log + jnp.where(undefined, -jnp.inf, log_likelihood))
         total, top = joint.sum()
         # After an impossible row the prediction stands, so that only that row shows the trouble.
-        possible = total != 0
-        joint = jax.tree.map(lambda a, b: jnp.where(possible, a, b), joint, masses)
+        joint = jax.tree.map(lambda a, b: jnp.where(total != 0, a, b), joint, masses)
         values, level = joint.plain()
         weights, posterior = values / values.sum(), Scaled(joint.factor / values.sum(), joint.log - level).tidy()
 
-        mean, sd = moments(x, weights, self.region)
         centre = x[jnp.argmax(weights)]
         around = jax.vmap(likelihood)(self.region.clamp(centre + 4 * (x - centre)))
-        best = jnp.nanmax(jnp.maximum(jnp.nan_to_num(around, nan=-jnp.inf, posinf=-jnp.inf), log_likelihood))
+        best = jnp.nanmax(jnp.where(around < jnp.inf, jnp.maximum(around, log_likelihood), log_likelihood))
         surprise = expected_drop(log_likelihood, weights, best)
         surprise += expected_drop(masses.log, weights, jnp.maximum(peak, masses.log.max()))
         signs = Signs(abs(losses.lost), abs(losses.escaped), abs(losses.undefined), losses.undefined_at, surprise)
-        doubt = 1e-13 + signs.lost + signs.undefined + jnp.where(total < 0, jnp.inf, 0)
-        report = Report(jnp.log(abs(total)) + top, mean, sd, doubt, signs)
-        return Cloud(x, posterior, posterior.log.max(), self._no_losses()), Note(report, x, weights)
+        rounding = 1e-7 if self.span is Range.SINGLE else 1e-13
+        doubt = rounding + signs.lost + signs.undefined + jnp.where(total < 0, jnp.inf, 0)
+        report = Report(jnp.log(abs(total)) + top, *moments(x, weights, self.region), doubt, signs)
+        return Cloud.of(x, posterior, posterior.log.max()), Note(report, x, weights)
 
     def after_row(self, state: Cloud, terms: tuple[Rows, Any]) -> Cloud:
-        row = terms[0]
-        values = self.system.values(self.params, row.inputs)
-        x = where_defined(lambda x: self.system.after_row(x, row.t, values), state.x)
+        row, jump = terms[0], self.system.after_row
+        assert jump is not None
+        x = where_defined(lambda x: jump(x, row.t, self.system.values(self.params, row.inputs)), state.x)
         undefined = row.real & jnp.isnan(x).any(1)
-        x = jnp.where(row.real & ~undefined[:, None], self.region.clamp(x), state.x)
-        return self._carried(state, Flowed(x, undefined, undefined & False, undefined & False))
+        return state.carried(
+            Flowed.to(jnp.where(row.real & ~undefined[:, None], self.region.clamp(x), state.x), undefined)
+        )
 
     def report(self, note: Note, terms: Any) -> Report:
         return note.report
 
     def law(self, note: Note) -> Law:
-        x = note.x
-        if self.region.circles.any():
-            x = self.region.wrap(x[np.argmax(note.weights)], note.report.mean) + x - x[np.argmax(note.weights)]
+        mode = note.x[np.argmax(note.weights)]
+        x = note.x + (self.region.wrap(mode, np.nan_to_num(note.report.mean, posinf=0)) - mode)
         if self.system.dim > 1:
             return Joint(x, note.weights, self.shape, self.region)
         return line_marginal(x[:, 0], note.weights)
 
-    def _step(self, state: Cloud, row: Rows, transition: Any) -> Cloud:
-        motion, dim, size = self.motion, self.system.dim, self.size
-        state = self._carried(state, motion.before(state.x, row, transition))
-        weights = state.masses.plain()[0]
-        weights, x = weights / weights.sum(), motion.inner(state.x, weights)
+    def _placement(self, row: Rows) -> Placement:
+        likelihood = likelihood_at(self.system, self.params, row)
+        corners = corners_at(self.system, self.params, row, self.spikes)
+        return Placement(self.shape, self.count, self.depth, self.rule, likelihood, corners)
 
-        noise = motion.noise(x, row, transition)
-        frame, inverse, variances = whiten(x, weights, noise if noise.ndim == 2 else lax.stop_gradient(jnp.tensordot(abs(weights), noise, 1)))
-        z = (x - frame.centre) @ inverse.T
-        local = variances if noise.ndim == 2 else jnp.einsum("ai,pij,aj->pa", inverse, noise, inverse)
-        low, high = reach(z, state.masses, local, self.depth, self.count)
-        cell = (high - low) / (self.count - 1)
-        lattice, nodes = Box(frame(low[None])[0], frame.axes * cell), indices(size, dim)
-        active = (nodes < self.count).all(1)
-        variances = variances / cell**2 * (noise.ndim == 2)
+    def _step(self, state: Cloud, row: Rows, transition: Any) -> Cloud:
+        dim, nodes = self.system.dim, indices(self.size, self.system.dim)
+        if self.motion.pointwise:
+            state, (box, masses, sharp, owed) = self._scatter(state, row)
+        else:
+            state = state.carried(self.motion.before(state.x, row, transition))
+            box, masses, sharp, owed = self._spread(state, row, transition)
+        masses = masses.where((nodes < self.count).all(1)).tidy()
 
         def onwards(u: Array) -> Flowed:
-            return motion.after(lattice(u), row)
-
-        sharp = observed(row) & self._sharp(motion.outer(lattice(nodes)), low + nodes * cell, active, row)
-        points, share = (z - low) / cell, jnp.where(sharp, 0.5, 1)
-        kernels = list(map(Kernel.of, share * variances, [self.order] * dim, self._coarseness(points, weights)))
-        masses = spread(points, state.masses, kernels, size, self.span).where(active)
-        if noise.ndim == 3:
-            to_cells = inverse / cell[:, None]
-            local = jnp.einsum("ai,pij,bj->pab", to_cells, motion.noise(lattice(nodes), row, transition), to_cells)
-            values, top = masses.plain()
-            values = diffuse(values, jnp.where(active[:, None, None], local, 0), size, self.order)
-            masses = Scaled(values, jnp.full(len(values), top)).where(active)
-        masses = masses.tidy()
+            return self.motion.after(box(u), row)
 
         def around_posterior() -> tuple[Array, Scaled, Array]:
-            rough = self._blurred(lax.stop_gradient(masses.log), lax.stop_gradient(variances) / 2)
             half = (self.count - 1) / 2 * jnp.ones(dim)
-            u, log_volume = self._place(
-                Box(half, jnp.diag(half)),
-                row,
-                lambda u: jnp.where((abs(u - half) <= half + 1).all(1), map_coordinates(rough, list(u.T), 1, "nearest"), -jnp.inf),
-                lambda u: onwards(u).x,
-            )
-            density = gather(masses, u, [Kernel.of(variance / 2, self.order) for variance in variances], size, self.span)
+            rough = blurred(masses.log.reshape((self.size,) * dim), owed)
+            u, log_volume = self._placement(row).nodes(Box(half, jnp.diag(half)), rough, lambda u: onwards(u).x)
+            density = gather(masses, u, [Kernel.of(variance, self.order) for variance in owed], self.size, self.span)
             return u, Scaled(density.factor, density.log + log_volume).tidy(), masses.log.max() + log_volume.max()
 
         if self.corners:
-            u, masses, peak = around_posterior()
+            u, placed, peak = around_posterior()
         else:
-            u, masses, peak = lax.cond(sharp, around_posterior, lambda: (nodes, masses, masses.log.max()))
-        return self._carried(Cloud(state.x, masses, peak, state.losses), onwards(u))
+            u, placed, peak = lax.cond(sharp, around_posterior, lambda: (nodes, masses, masses.log.max()))
+        return Cloud(state.x, placed, peak, state.losses).carried(onwards(u))
 
-    def _carried(self, state: Cloud, moved: Flowed) -> Cloud:
-        """The same masses at new places, less those that did not arrive."""
-        losses = state.losses.add(moved, state.masses.factor * jnp.exp(state.masses.log))
-        masses = state.masses.where(~(moved.undefined | moved.stalled))
-        return Cloud(self._finite(moved.x, masses.log), masses, state.peak, losses)
+    def _spread(self, state: Cloud, row: Rows, transition: Any) -> Spread:
+        """Add Gaussian noise: exactly if it is constant, and otherwise by solving its diffusion on the lattice."""
+        weights = state.weights
+        x = self.motion.inner(state.x, weights)
+        noise = self.motion.noise(x, row, transition)
+        constant = noise.ndim == 2
+        typical = noise if constant else lax.stop_gradient(jnp.tensordot(abs(weights), noise, 1))
+        frame, inverse, variances = whiten(x, weights, typical)
+        z = (x - frame.centre) @ inverse.T
+        local = variances if constant else jnp.einsum("ai,pij,aj->pa", inverse, noise, inverse)
+        box, low, cell, sharp = self._lattice(frame, *reach(z, state.masses, local, self.depth, self.count), row)
+
+        points, variances = (z - low) / cell, variances / cell**2 * constant
+        shares = zip(variances * jnp.where(sharp, 0.5, 1), self._coarseness(points, weights), strict=True)
+        kernels = [Kernel.of(variance, self.order, coarseness) for variance, coarseness in shares]
+        masses = spread(points, state.masses, kernels, self.size, self.span)
+        if not constant:
+            nodes, to_cells, (values, top) = indices(self.size, len(cell)), inverse / cell[:, None], masses.plain()
+            local = jnp.einsum("ai,pij,bj->pab", to_cells, self.motion.noise(box(nodes), row, transition), to_cells)
+            values = diffuse(values, local * (nodes < self.count).all(1)[:, None, None], self.size, self.order)
+            masses = Scaled(values, jnp.full(len(values), top))
+        return Spread(box, masses, sharp, variances / 2)
+
+    def _scatter(self, state: Cloud, row: Rows) -> tuple[Cloud, Spread]:
+        """Take a chain's step by reading each state's own density along its own axis."""
+        dim, laws = self.system.dim, lambda x: self.motion.next_laws(x, row)
+        centres, scales = where_defined(lambda x: jnp.stack([_bump(law) for law in laws(x)], 1), state.x).swapaxes(0, 1)
+        undefined = jnp.isnan(centres + scales).any(1)
+        state = state.carried(Flowed.to(state.x, undefined))
+        centres, scales = (jnp.where(undefined[:, None], 0, part) for part in lax.stop_gradient((centres, scales)))
+        mean, cov = covariance(centres, weights := lax.stop_gradient(state.weights))
+        sd = jnp.maximum(jnp.sqrt(abs(jnp.diag(cov) + weights @ scales**2)), 1e-9 * abs(mean) + 1e-100)
+        # Twice the variance, since these laws' tails may be longer than a Gaussian's.
+        low, high = reach((centres - mean) / sd, state.masses, 2 * (scales / sd) ** 2, self.depth, self.count)
+        low, high = (
+            jnp.maximum(low, (np.array(self.region.low) - mean) / sd),
+            jnp.minimum(high, (np.array(self.region.high) - mean) / sd),
+        )
+        inset = (high - low) / (2 * self.count)
+        box, _, _, sharp = self._lattice(Box(mean, jnp.diag(sd)), low + inset, high - inset, row)
+        nodes = jnp.arange(self.size)
+
+        def shares(x: Array) -> Array:
+            found = []
+            for law, start, step in zip(laws(x), box.centre, jnp.diag(box.axes), strict=True):
+                if isinstance(law, Point):
+                    found.append(Kernel.of(jnp.zeros(()), self.order)((law.value - start) / step - nodes))
+                else:
+                    found.append(jax.nn.softmax(law.logpdf(start + step * nodes), where=nodes < self.count))
+            return jnp.stack(found)
+
+        factors, (values, top) = jnp.nan_to_num(where_defined(shares, state.x)), state.masses.plain()
+        values = outer_sum(values, [blocks(factors[:, a], self.size, dim).mT for a in range(dim)])
+        return state, Spread(box, Scaled(values, jnp.full(len(values), top)), sharp, jnp.zeros(dim))
+
+    def _lattice(self, frame: Box, low: Array, high: Array, row: Rows) -> tuple[Box, Array, Array, Array]:
+        """The lattice between bounds in a whitened frame, its corner and cell there, and whether the row is sharp."""
+        cell, nodes = (high - low) / (self.count - 1), indices(self.size, len(low))
+        box = frame.around(Box(low, jnp.diag(cell)))
+        if self.corners:
+            return box, low, cell, jnp.array(True)
+        x = self.region.clamp(self.motion.outer(box(nodes)))
+        sharp = self._placement(row).is_sharp(x, low + nodes * cell, (nodes < self.count).all(1))
+        return box, low, cell, observed(row) & sharp
 
     def _coarseness(self, points: Array, weights: Array) -> Array:
-        """The squared spacing of the old nodes along each new axis, in new cells, if they are the coarser.
+        """The old nodes' squared spacing along each new axis, in new cells. A finer kernel would keep their comb."""
+        points, weights = lax.stop_gradient((points.T.reshape(-1, *self.shape), abs(weights)))
+        axes = range(1, points.ndim)
+        squares = sum(jnp.diff(points, axis=a, append=lax.index_in_dim(points, -1, a)) ** 2 for a in axes)
+        return jnp.clip(jnp.minimum(squares, 16).reshape(len(points), -1) @ weights, 1, 4)
 
-        A kernel that resolved them would keep their comb.
-        """
-        points, weights = lax.stop_gradient((points.T.reshape(-1, *self.shape), abs(weights).reshape(self.shape)))
-        squares = sum(jnp.diff(points, axis=a + 1, append=lax.index_in_dim(points, -1, a + 1)) ** 2 for a in range(len(points)))
-        return jnp.clip(jnp.minimum(squares, 16).reshape(len(points), -1) @ weights.ravel(), 1, 4)
 
-    def _sharp(self, x: Array, z: Array, active: Array, row: Rows) -> Array:
-        """Whether the likelihood is narrow beside a standard normal law in z."""
-        if self.corners:
-            return jnp.array(True)
-        log_weights = jax.vmap(likelihood_at(self.system, self.params, row))(self.region.clamp(x)) - (z**2).sum(1) / 2
-        weights = jax.nn.softmax(jnp.where(active & ~jnp.isnan(log_weights), lax.stop_gradient(log_weights), -jnp.inf))
-        return ~(jnp.linalg.eigvalsh(covariance(z, weights)[1])[0] > SHARP)
-
-    def _blurred(self, log_masses: Array, variances: Array) -> Array:
-        """Laplace's approximation to the lattice's log density after more noise."""
-        values = jnp.maximum(log_masses, log_masses.max() - 1e12).reshape((self.size,) * self.system.dim)
-        distance = jnp.arange(self.size)
-
-        def blur(line: Array, variance: Array) -> Array:
-            return lax.map(lambda i: (line - (distance - i) ** 2 / (2 * variance + 0.1)).max(-1), distance, batch_size=8)
-
-        for variance in variances[::-1]:  # each pass takes the last axis, and puts it first
-            values = blur(values, variance)
-        return values
-
-    def _place(self, box: Box, row: Rows, log_density: Callable[..., Array], state: Callable[..., Array]) -> tuple[Array, Array]:
-        """Nodes around the posterior, in the coordinates of `log_density`, and the log of their volumes."""
-        likelihood = jax.vmap(likelihood_at(self.system, self.params, row))
-
-        def probe(box: Box) -> tuple[Array, Array]:
-            u, volume = self._rule(box, row, state)
-            values = jnp.where(volume > 0, log_density(box(u)) + likelihood(state(box(u))), -jnp.inf)
-            return lax.stop_gradient((u.reshape(*self.shape, -1), values.reshape(self.shape)))
-
-        box = lax.stop_gradient(zoom(probe, box, self.depth, self.count))
-        u, volume = self._rule(box, row, state)
-        log_volume = jnp.where(volume > 0, jnp.log(jnp.where(volume > 0, volume, 1)), -jnp.inf)
-        return box(u), log_volume + jnp.linalg.slogdet(box.axes)[1]
-
-    def _rule(self, box: Box, row: Rows, state: Callable[..., Array]) -> tuple[Array, Array]:
-        """Quadrature on [-1, 1]^dim: a lattice, or lines along the last axis with Gauss rules between corners."""
-        dim, cell = self.system.dim, 2 / (self.count - 1)
-        nodes = indices(self.size, dim)
-        u, volume = nodes * cell - 1, jnp.where((nodes < self.count).all(1), cell**dim, 0)
-        if not self.corners:
-            return u, volume
-        lines, corners = u[:: self.size, :-1], jax.vmap(corners_at(self.system, self.params, row, self.spikes))
-
-        def on_lines(along: Array) -> Array:
-            across = jnp.broadcast_to(lines[:, None], (*along.shape, dim - 1))
-            return jnp.concatenate([across, along[..., None]], -1).reshape(along.size, dim)
-
-        def signs(along: Array) -> Array:
-            return corners(state(box(on_lines(along)))).reshape(*along.shape, -1)
-
-        roots = crossings(signs, u[:, -1].reshape(-1, self.size), self.corners)
-        cuts = jnp.pad(jnp.sort(roots, 1), ((0, 0), (1, 1)), constant_values=(-1.0, 1.0))
-        along, lengths = panels(cuts[:, :-1], cuts[:, 1:], self.size)
-        return on_lines(along.reshape(len(lines), -1)), lengths.ravel() * cell ** (dim - 1)
-
-    def _no_losses(self) -> Losses:
-        return Losses(*jnp.zeros(3), jnp.zeros(self.system.dim))
-
-    @staticmethod
-    def _finite(x: Array, log_masses: Array) -> Array:
-        """Nodes with no mass may have overflowed."""
-        return jnp.where(abs(x) < 1e150, x, lax.stop_gradient(x[jnp.argmax(log_masses)]))
+def _bump(law: Law) -> Array:
+    """The centre and width of all of a law's bumps together."""
+    if isinstance(law, Point):
+        return jnp.stack([law.value, 0 * law.value])
+    centres, scales = law.landmarks()
+    width = scales.max() + jnp.ptp(centres) / 4 + 0 * law.logpdf(centres[0]).clip(-1, 1)
+    return jnp.stack([(centres.min() + centres.max()) / 2, width])
