@@ -75,18 +75,21 @@ def solve(model: Model, problem: Problem, planner: Planner) -> Attempt:
                     best = attempt
     except Undefined as found:
         at = ", ".join(f"{name} = {x:.6g}" for name, x in zip(model.system.states, found.x, strict=True))
-        cause = explain(model, problem.table, found.row, found.x)
+        cause = _cause(model, problem.table, found.row, found.x)
         raise ModelError(cause or f"{problem.table.where(found.row)}: the model is undefined at {at}.") from None
     assert best is not None
-    if np.isnan(best.estimate.loglik).any():
-        # A coefficient that is undefined whatever the state, as the Kalman filter's are if at all.
-        row, anywhere = int(np.isnan(best.estimate.loglik).argmax()), np.nan_to_num(best.estimate.mean[0])
-        for suspect in range(row, min(row + 2, len(problem.table))):
-            if cause := explain(model, problem.table, suspect, anywhere):
-                raise ModelError(cause)
+    # A coefficient may be undefined whatever the state, as the Kalman filter's are if at all.
+    broken, anywhere = np.isnan(best.estimate.loglik), np.nan_to_num(best.estimate.mean[0])
+    if broken.any() and (cause := _cause(model, problem.table, int(broken.argmax()), anywhere)):
+        raise ModelError(cause)
     if not problem.insist and problem.miss(best.estimate) * problem.tol <= 1:
         return best
     raise _shortfall(problem, best)
+
+
+def _cause(model: Model, table: Table, row: int, x: np.ndarray) -> str | None:
+    """Which formula is undefined at x: on this row, or on the way to the next."""
+    return explain(model, table, row, x) or explain(model, table, min(row + 1, len(table) - 1), x)
 
 
 def _shortfall(problem: Problem, best: Attempt) -> Shortfall:

@@ -84,8 +84,11 @@ def logarithmic(problem: Problem) -> tuple[bool, ...]:
         return (False,) * system.dim
     floor, sample = np.where(np.isfinite(low), low, 0), np.linspace(0, len(rows.t) - 1, 64).astype(int)
 
+    # A term must not count as absent because its parameter happens to be zero: the plan will serve other values.
+    params = {name: value or 0.0123 for name, value in problem.params.items()}
+
     def terms(t: Array, held: Array) -> tuple[Array, Array]:
-        values = system.values(problem.params, held)
+        values = system.values(params, held)
         return system.diffusion(floor, t, values), jax.jacfwd(system.diffusion)(floor, t, values)
 
     constant, slope = jax.device_get(jax.jit(jax.vmap(terms))(rows.t[sample], rows.held[sample]))

@@ -28,10 +28,12 @@ def lobatto(degree: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray
 
 
 @cache
-def _integrals(degree: int) -> np.ndarray:
-    """Row i: the integral of node i's cardinal function up to each node."""
+def _halfway(degree: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The nodes and the points between them; and there, each cardinal function and its integral from -1."""
     nodes, _, _, modal = lobatto(degree)
-    return (legendre.legvander(nodes, degree + 1) @ legendre.legint(modal, lbnd=-1)).T
+    u = np.interp(np.arange(2 * degree + 1) / 2, np.arange(degree + 1), nodes)
+    terms = legendre.legvander(u, degree + 1)
+    return u, (terms[:, :-1] @ modal).T, (terms @ legendre.legint(modal, lbnd=-1)).T
 
 
 class Stretch(NamedTuple):
@@ -66,7 +68,13 @@ class Operators(NamedTuple):
     left_share: Any  # (nodes,) the part of a node's weight that lies to its left
     edges: Any  # (elements + 1,)
     modal: Any  # (elements, terms, nodes) the Legendre coefficients of each cardinal function
-    below: Any  # (nodes, nodes) from masses to the distribution function
+    degree: Any
+    stretch: Stretch | None
+
+    def unpadded(self, circle: bool) -> "Mesh":
+        """The mesh again, on the host."""
+        stretch = self.stretch and Stretch(*map(float, self.stretch))
+        return Mesh(np.unique(self.edges), int(self.degree), circle=circle, stretch=stretch)
 
     def deposit(self, points: Array, masses: Array) -> Array:
         """The measure with these masses at these points, which must lie within the edges."""
@@ -106,14 +114,26 @@ class Mesh:
         """Elements × (degree + 1): the number of each element's nodes."""
         return (np.arange(len(self.edges) - 1)[:, None] * self.degree + np.arange(self.degree + 1)) % self.size
 
-    @cached_property
-    def geometry(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each element's nodes x, and dx/du there."""
-        u = lobatto(self.degree)[0][None]
+    def place(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each element, x and dx/du at these points of [-1, 1]."""
         if self.stretch:
-            return self.stretch(u, self.edges)
+            return self.stretch(u[None], self.edges)
         half = np.diff(self.edges)[:, None] / 2
         return self.edges[:-1, None] + half * (u + 1), half + 0 * u
+
+    @cached_property
+    def geometry(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.place(lobatto(self.degree)[0])
+
+    def tabulate(self, masses: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Points of the interval, and there the distribution function and density of (..., nodes) masses."""
+        u, values, integrals = _halfway(self.degree)
+        (x, slope), per_u = self.place(u), self.densities(masses) * self.geometry[1]
+        below = per_u @ integrals
+        below += (np.cumsum(below[..., -1], -1) - below[..., -1])[..., None]
+        keep = np.append(np.tile(np.arange(len(u)) < len(u) - 1, len(x))[:-1], True)
+        x, below, density = (a.reshape(*a.shape[:-2], -1)[..., keep] for a in (x, below, per_u @ values / slope))
+        return x, below, density
 
     @property
     def nodes(self) -> np.ndarray:
@@ -158,10 +178,7 @@ class Mesh:
             np.add.at(cardinal, (np.arange(count)[:, None, None], np.arange(self.degree + 1)[:, None], pairs[1]), modal)
         edges = np.pad(self.edges, (0, elements - count), mode="edge")
         sides = x + np.outer((-4, 4), hair * (inward == 0))
-        below = np.zeros((size, size))
-        partial = _integrals(self.degree) * slope[:, :, None]
-        later = np.arange(size) >= self.degree * np.arange(1, count + 1)[:, None]
-        np.add.at(below, (pairs[0], self.index[:, None, :-1]), partial[:, :, :-1])
-        np.add.at(below, self.index, local[:, :, None] * later[:, None])
-        first, second, below = scale * first, scale * second, scale * below
-        return Operators(x, weights, first, second, inward, opened, sides, left, edges, cardinal, below)
+        first, second = scale * first, scale * second
+        return Operators(
+            x, weights, first, second, inward, opened, sides, left, edges, cardinal, self.degree, self.stretch
+        )

@@ -26,14 +26,15 @@ def _product(a: Array, b: Array) -> Array:
 def exponential(generator: Array, most: int = 72) -> Array:
     """exp(generator) by halving it at most `most` times.
 
-    Four Taylor terms suffice: they are stable for the fastest modes, which die out, and the modes that a mesh resolves
+    Six Taylor terms suffice: they are stable for the fastest modes, which die out, and the modes that a mesh resolves
     are hundreds of times slower.
     """
     norm = lax.stop_gradient(abs(generator).sum(1).max())
-    halvings = jnp.clip(jnp.ceil(jnp.log2(norm / 2)), 0, most)
+    halvings = jnp.clip(jnp.ceil(jnp.log2(norm / 3)), 0, most)
     a, eye = generator * 0.5**halvings, jnp.eye(len(generator))
     square = a @ a
-    start = eye + a + square @ (eye / 2 + a / 6 + square / 24)
+    cube = square @ a
+    start = eye + a + square / 2 + cube @ (eye / 6 + a / 24 + square / 120 + cube / 720)
 
     def step(power: Array, k: Array) -> tuple[Array, None]:
         return lax.cond(k < halvings, lambda: _product(power, power), lambda: power), None

@@ -195,22 +195,17 @@ class FixedGrid(Method):
     def law(self, note: Note) -> Law:
         if note.atom is not None and np.isfinite(note.atom):
             return Point(float(note.atom))
-        x, cdf, pdf = self._tabulate(note.posterior)
-        law = Marginal(x, note.posterior[: len(x)], x, cdf, pdf)
-        return law.opened(self.region.period[0]) if self.region.circles[0] else law
+        mesh = self.mesh.unpadded(bool(self.region.circles[0]))
+        law = Marginal(mesh.nodes, note.posterior[: mesh.size], *mesh.tabulate(note.posterior))
+        return law.opened(self.region.period[0]) if mesh.circle else law
 
     def quantiles(self, notes: Note, levels: np.ndarray) -> np.ndarray:
         if self.region.circles[0]:
             return super().quantiles(notes, levels)
-        found = invert(*self._tabulate(notes.posterior), levels)
+        found = invert(*self.mesh.unpadded(False).tabulate(notes.posterior), levels)
         if notes.atom is not None:
             found = np.where(np.isnan(notes.atom)[:, None], found, notes.atom[:, None])
         return found[:, None]
-
-    def _tabulate(self, masses: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        x, weights, below = (np.asarray(a) for a in (self.mesh.x, self.mesh.weights, self.mesh.below))
-        size = np.count_nonzero(weights)
-        return x[:size], masses @ below[:, :size], masses[..., :size] / weights[:size]
 
     def _existing(self, mean: Array, sd: Array, posterior: Array, row: Rows) -> tuple[Array, Array]:
         """Mark as infinite a moment that a power-law tail still feeds where that tail has next to no mass."""

@@ -105,11 +105,13 @@ class Marginal(Weighted):
     def opened(self, period: float) -> "Marginal":
         """This law on a circle, as a law on the turn that is centred on its mean."""
         mean = np.angle(self.weights @ np.exp(2j * np.pi * self.nodes / period)) * period / (2 * np.pi)
-        turns, size = np.repeat([-1, 0, 1], len(self.x)), len(self.x)
-        x, below = np.tile(self.x, 3) + period * turns, np.tile(self.below, 3) + turns
-        kept = np.searchsorted(x, mean - period / 2) + np.arange(size + 1)
-        x, below, nodes = x[kept], below[kept], kept % size
-        return Marginal(x[:-1], self.weights[nodes[:-1]], x, below - below[0], self.density[nodes])
+        size = len(self.x) - 1  # the last point is the first again
+        start = np.searchsorted(self.x, (mean - period / 2 - self.x[0]) % period + self.x[0])
+        turns, index = np.divmod(start + np.arange(size + 1), size)
+        x, below = self.x[index] + period * turns, self.below[index] + turns
+        x -= period * np.round((x[0] + period / 2 - mean) / period)
+        nodes = x[0] + (self.nodes - x[0]) % period
+        return Marginal(nodes, self.weights, x, below - below[0], self.density[index])
 
 
 def line_marginal(x: np.ndarray, weights: np.ndarray) -> Law:
