@@ -81,8 +81,8 @@ def fit(
     profile: Annotated[bool, Option("--profile", help="Add profile-likelihood intervals.")] = False,
     level: Annotated[float, Option("--level", metavar="X", help="The level of the intervals.")] = 0.95,
     bayes: Annotated[bool, Option("--bayes", help="Sample the posterior by NUTS instead.")] = False,
-    draws: Annotated[int, count("--draws", "With --bayes: draws kept in each chain.")] = 1000,
-    warmup: Annotated[int, count("--warmup", "With --bayes: draws that tune each chain.")] = 300,
+    draws: Annotated[int, count("--draws", "With --bayes: draws kept in each chain.")] = 500,
+    warmup: Annotated[int, count("--warmup", "With --bayes: draws that tune each chain.")] = 200,
     chains: Annotated[int, count("--chains", "With --bayes: independent chains.")] = 4,
     seed: Seed = 0,
     out: Annotated[

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -18,10 +19,20 @@ def score(plan: Plan, params: Values) -> dict[str, float]:
     total = dict.fromkeys(params, 0.0)
     for run, weight in zip(plan.runs, plan.value, strict=True):
         if weight:
-            outline = _Outline(run)
-            for name, slope in _score(outline, run.method, outline.inputs, params).items():
+            for name, slope in _score(_Outline(run), run.method, _arguments(run), params).items():
                 total[name] += weight * float(slope)
     return total
+
+
+def on_device(run: Run) -> Run:
+    """The run with JAX arrays for rows. A custom derivative cannot close over rows that are NumPy constants."""
+    return replace(run, rows=run.rows._replace(**jax.tree.map(jnp.asarray, _arguments(run))))
+
+
+def _arguments(run: Run) -> dict[str, np.ndarray]:
+    """The fields of the rows that need not be constants. Rows that span several chunks are cut up on the host."""
+    whole = len(run.rows.t) <= run.longest
+    return {name: getattr(run.rows, name) for name in ("t", "gap", "y", "inputs", "held") if whole}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +42,8 @@ class _Outline:
     run: Run
 
     @cached_property
-    def inputs(self) -> dict[str, np.ndarray]:
-        """The fields of the rows that stay arguments. Rows that span several chunks are cut up on the host."""
-        whole = len(self.run.rows.t) <= self.run.longest
-        return {name: getattr(self.run.rows, name) for name in ("t", "gap", "y", "inputs", "held") if whole}
-
-    @cached_property
     def _key(self) -> tuple[object, ...]:
-        built_in = (field for name, field in self.run.rows._asdict().items() if name not in self.inputs)
+        built_in = (field for name, field in self.run.rows._asdict().items() if name not in _arguments(self.run))
         return self.run.longest, *(field if field is None else field.tobytes() for field in built_in)
 
     def __hash__(self) -> int:

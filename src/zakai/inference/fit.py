@@ -25,8 +25,8 @@ def fit(
     level: float = 0.95,
     seed: int = 0,
     bayes: bool = False,
-    draws: int = 1000,
-    warmup: int = 300,
+    draws: int = 500,
+    warmup: int = 200,
     chains: int = 4,
 ) -> Any:
     """Maximise the likelihood of `data`, starting from the model's values, and return a `Fit`.

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.engine.plan import ROUNDING, Plan
+from zakai.engine.score import on_device
 from zakai.engine.solve import Shortfall, pose, solve
 from zakai.errors import AccuracyError, InputError
 from zakai.io.tables import read_table
@@ -62,11 +63,11 @@ class Likelihood:
         self.plan, self.error = plan, float(estimate.loglik_error)
         # Without a tol of the user's, the plan may have settled for less than the default.
         self.tol = problem.tol if problem.insist else max(problem.tol, min(3 * self.error, 1))
-        self._compiled = jax.jit(_checked(model, plan, self.tol))
+        self._compiled = jax.jit(checked(model, plan, self.tol))
         return float(estimate.loglik.sum())
 
 
-def _checked(model: Model, plan: Plan, tol: float) -> Callable[[Array], Array]:
+def checked(model: Model, plan: Plan, tol: float) -> Callable[[Array], Array]:
     """From a vector of parameter values to the log-likelihood, NaN where the plan does not hold, and its error."""
     planned = np.array(list(model.values.values()))
     # Bounds and periods are part of the plan.
@@ -76,7 +77,7 @@ def _checked(model: Model, plan: Plan, tol: float) -> Callable[[Array], Array]:
     def evaluate(vector: Array) -> Array:
         params = dict(zip(model.values, vector, strict=True))
         reports = [
-            run.traced(params if weight else lax.stop_gradient(params))
+            on_device(run).traced(params if weight else lax.stop_gradient(params))
             for run, weight in zip(plan.runs, plan.value, strict=True)
         ]
         estimate = plan.combine(reports, jnp)

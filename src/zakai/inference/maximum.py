@@ -87,7 +87,7 @@ def require_summit(surface: Surface, summit: Summit | None, what: str) -> Summit
 def _scattered(surface: Surface, first: Summit | None, rng: np.random.Generator) -> np.ndarray:
     """A start about the model's values, or from the priors where there are any."""
     u, count = surface.start, len(surface.start)
-    wide = np.maximum(abs(u), u == 0) / 2
+    wide = 2 * np.maximum(abs(u), u == 0)
     narrow = wide if first is None else scales(surface, first.point)
     # Without a bound, nothing says whether the value's size or the peak's width is the natural scale.
     spread = np.where(surface.logarithmic, 1, narrow * (wide / narrow) ** rng.uniform(size=count))

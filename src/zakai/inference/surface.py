@@ -43,7 +43,11 @@ def fitted_names(model: Model) -> list[str]:
 
 
 class Surface:
-    """A `Terrain`. `obstacle` says why the last point without a height had none."""
+    """A `Terrain`.
+
+    `obstacle` says why the last point without a height had none. `unreached` is whether the last height asked for may
+    exist although no plan could be made for it.
+    """
 
     plan: Plan
     tol: float
@@ -56,7 +60,7 @@ class Surface:
         self.coordinates = Coordinates(*np.array(list(ranges.values())).T)
         self.logarithmic = self.coordinates.bounded
         self.start = self.coordinates.start(np.array([model.values[name] for name in self.names]))
-        self.obstacle, self.failures = "", 0
+        self.obstacle, self.unreached, self.failures = "", False, 0
         self._asked = method, tol
         self.replan(self.start)
 
@@ -64,18 +68,20 @@ class Surface:
         return self.model.with_parameters(**dict(zip(self.names, self.coordinates.numbers(u), strict=True)))
 
     def height(self, u: np.ndarray, floor: float = -np.inf) -> Height:
+        self.unreached = False
         if not np.array_equal(u, self._last[0]):
             try:
-                found = self.glance(u)
-                if not self.holds(found):
+                found = self.glance(u, self.plan)
+                if not self.holds(found, self.tol):
                     if found.value + 3 * found.error < floor and found.error < 1:
                         return Height(-np.inf, 0)
                     check(self.at(u), self.table)
                     if self.failures >= PATIENCE:
+                        self.unreached = True
                         return Height(-np.inf, 0)
                     found = self.replan(u)
             except (InputError, AccuracyError) as error:
-                self.obstacle = str(error)
+                self.obstacle, self.unreached = str(error), isinstance(error, AccuracyError)
                 return Height(-np.inf, 0)
             self._last = u, found
         return self._last[1]
@@ -86,13 +92,14 @@ class Surface:
         stretch = np.exp(self.coordinates.log_slopes(u))
         return np.where(stretch > 0, [slopes[name] for name in self.names], 0) * stretch
 
-    def glance(self, u: np.ndarray) -> Height:
-        """What the present plan gives, whether or not it holds."""
+    def glance(self, u: np.ndarray, plan: Plan) -> Height:
+        """What a plan gives, whether or not it holds."""
         with np.errstate(all="ignore"):
-            return _height(self.plan.estimate(self.at(u).values))
+            return _height(plan.estimate(self.at(u).values))
 
-    def holds(self, height: Height) -> bool:
-        return bool(np.isfinite(height.value) and height.error <= self.tol + ROUNDING * abs(height.value))
+    @staticmethod
+    def holds(height: Height, tol: float) -> bool:
+        return bool(np.isfinite(height.value) and height.error <= tol + ROUNDING * abs(height.value))
 
     def replan(self, u: np.ndarray) -> Height:
         model = self.at(u)

@@ -1,0 +1,157 @@
+"""The posterior of the parameters, by NumPyro's NUTS on the exact likelihood.
+
+The sampler starts from the posterior's mode and works in coordinates that its curvature whitens, so a short warm-up
+is enough. Proposals that no plan served are checked afterwards; if any had real density, it runs again with more plans.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from numpyro.infer import NUTS
+
+from zakai.errors import AccuracyError, ModelError
+from zakai.inference.atlas import Atlas, Density
+from zakai.inference.maximum import climb, require_summit
+from zakai.inference.posterior import Posterior
+from zakai.inference.progress import announce
+from zakai.inference.surface import Surface, fitted_names
+from zakai.laws import Law, Uniform
+from zakai.methods.grid.common import extent
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.numerics.ascent import convex, scales
+
+RUNS = 5
+BLOCK = 50
+"""Draws between two reports of progress."""
+
+MARGIN = 3.0
+"""A log density is real if it is less than this below that of every draw."""
+
+RECHECKS = 3
+"""The draws at which the likelihood is planned afresh, as a check that does not rest on the sampler's plans."""
+
+
+class Effort(NamedTuple):
+    draws: int
+    warmup: int
+    chains: int
+    seed: int
+
+
+def posterior(model: Model, table: Table, method: str, tol: float | None, effort: Effort, level: float) -> Posterior:
+    priors, ranges, notes = _priors(model)
+    surface = Surface(model, table, method, tol, ranges)
+    atlas = _first_atlas(Density(surface, priors))
+    for _ in range(RUNS):
+        planned = len(atlas.plans)
+        z, stats, escapes = _sample(atlas, effort)
+        flat, floor = z.reshape(-1, len(priors)), stats["lp"].min() - MARGIN
+        announce("checking proposals that left the plan")
+        served = [atlas.cover(flat[np.linalg.norm(flat - end, axis=1).argmin()], end, floor) for end in escapes]
+        if len(atlas.plans) == planned:
+            break
+
+    u = atlas.centre + z @ atlas.root.T
+    furthest = np.argsort(-np.linalg.norm(flat, axis=1))[:RECHECKS]
+    error = max(_recheck(atlas, u.reshape(flat.shape)[i], stats["lp"].ravel()[i]) for i in furthest)
+    x = surface.coordinates.numbers(u)
+    loglik = surface.answer(mean := surface.coordinates.start(x.mean((0, 1))))
+    found = Posterior.of(surface.at(mean), surface, loglik, x, stats, level, notes, len(atlas.plans), error)
+    if len(atlas.plans) > planned:
+        raise AccuracyError(
+            f"After {RUNS} runs the posterior still reaches past every plan. Try tighter priors.", found
+        )
+    if not all(served):
+        raise AccuracyError(
+            f"The posterior reaches values where the likelihood is out of reach. {surface.obstacle}", found
+        )
+    if not error <= max(tol for _, tol in atlas.plans):
+        raise AccuracyError(f"At one of the draws the log-likelihood was off by {error:.2g}. Try a tighter tol.", found)
+    return found
+
+
+def _priors(model: Model) -> tuple[list[Law], dict[str, tuple[float, float]], list[str]]:
+    """Each fitted parameter's prior, the range that it leaves, and notes on those that were not given."""
+    priors, ranges, notes = [], {}, []
+    for name in fitted_names(model):
+        parameter, where = model.parameters[name], f"{model.source}, parameters.{name}"
+        prior = parameter.prior
+        if prior is None and np.isfinite(parameter.max - parameter.min):
+            prior = Uniform(parameter.min, parameter.max)
+            notes.append(f"{name} has no prior, and was given a uniform one between its min and max.")
+        if prior is None:
+            raise ModelError(
+                f'{where}: a Bayesian fit needs a prior, such as prior = "Normal(0, 10)", or fixed = true.'
+            )
+        if fault := next(
+            (text for text, found in prior.faults() if np.any(found)), prior.discrete and "it is discrete"
+        ):
+            raise ModelError(f"{where}: its prior cannot be used, as {fault}.")
+        least, greatest = (np.asarray(end).item() for end in extent(prior))
+        low, high = max(parameter.min, least), min(parameter.max, greatest)
+        if not (low <= parameter.value <= high and low < high):
+            raise ModelError(f"{where}: its value {parameter.value:g} is outside its prior, [{least:g}, {greatest:g}].")
+        priors.append(prior)
+        ranges[name] = low, high
+    return priors, ranges, notes
+
+
+def _first_atlas(density: Density) -> Atlas:
+    """Plans for the mode, and for as far along each of its axes as a long run would go."""
+    surface = density.surface
+    mode = require_summit(surface, climb(density, surface.start, "log posterior"), "posterior").point
+    # The second term bounds the width of a mode that is flat.
+    values, vectors = np.linalg.eigh((convex(mode) * (s := scales(density, mode)) * s[:, None]) + 1e-4 * np.eye(len(s)))
+    atlas, floor = Atlas(density, mode.u, s[:, None] * vectors / np.sqrt(values)), mode.height.value - 12 - len(s)
+    announce("planning across the posterior")
+    for end in (0 * s, *(30 * np.eye(len(s))), *(-30 * np.eye(len(s)))):
+        atlas.cover(0 * s, end, floor)
+    surface.failures = 0
+    return atlas
+
+
+def _sample(atlas: Atlas, effort: Effort) -> tuple[np.ndarray, dict[str, np.ndarray], list[np.ndarray]]:
+    """Chains × draws × coordinates, ArviZ's statistics of each draw, and the later proposals that no plan served."""
+    escapes: list[np.ndarray] = []
+    kernel = NUTS(
+        potential_fn=atlas.potential(lambda z: escapes.append(np.array(z))), dense_mass=True, target_accept_prob=0.85
+    )
+
+    @jax.jit
+    def block(state: Any) -> tuple[Any, Any]:
+        def draw(state: Any, _: None) -> tuple[Any, Any]:
+            state = kernel.sample(state, (), {})
+            stats = {"lp": -state.potential_energy, "energy": state.energy, "diverging": state.diverging}
+            return state, (state.z, stats | {"n_steps": state.num_steps, "acceptance_rate": state.accept_prob})
+
+        return lax.scan(draw, state, length=BLOCK)
+
+    warmup, rng, chains = -(-effort.warmup // BLOCK) * BLOCK, np.random.default_rng(effort.seed), []
+    begin = jax.jit(lambda key, z: kernel.init(key, warmup, z, (), {}))
+    for chain, key in enumerate(jax.random.split(jax.random.key(effort.seed), effort.chains)):
+        # Chains start apart, so that R-hat means something, but where there is a density.
+        z, kept, known = 1.5 * rng.normal(size=len(atlas.centre)), [], len(escapes)
+        states = (begin(key, shrink * z) for shrink in (1, 0.5, 0.2, 0))
+        state = next((state for state in states if np.isfinite(state.potential_energy)), None)
+        if state is None:
+            raise AccuracyError("The sampler could not start: the likelihood has no gradient at the posterior's mode.")
+        for done in range(-warmup, effort.draws, BLOCK):
+            announce(f"chain {chain + 1} of {effort.chains}: {'warming up' if done < 0 else f'{done} draws'}")
+            state, found = jax.block_until_ready(block(state))
+            jax.effects_barrier()
+            if done < 0:
+                del escapes[known:]
+            else:
+                kept.append(found)
+        chains.append(jax.tree.map(lambda *parts: np.concatenate(parts)[: effort.draws], *kept))
+    draws, stats = jax.tree.map(lambda *parts: np.stack(parts), *chains)
+    return draws, stats, [z for z in escapes if np.isfinite(z).all()]
+
+
+def _recheck(atlas: Atlas, u: np.ndarray, lp: float) -> float:
+    """By how much the sampler's log-likelihood at a draw differs from a fresh one, beyond the fresh one's error."""
+    fresh = atlas.density.surface.answer(u)
+    return max(abs(lp - float(atlas.density.log_prior(u)) - fresh.value) - fresh.error, 0)
