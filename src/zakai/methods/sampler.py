@@ -90,7 +90,7 @@ class Sampler:
         if self.system.after_row is None:
             return x
         jumped = self.system.after_row(x, row.t, self.system.values(params, row.inputs))
-        return jnp.where(row.real, jnp.clip(jumped, np.array(self.region.low), np.array(self.region.high)), x)
+        return jnp.where(row.jumps, jnp.clip(jumped, np.array(self.region.low), np.array(self.region.high)), x)
 
     def _chain(self, params: Values, row: Rows, x: Array, key: Array) -> Array:
         assert self.system.next is not None
