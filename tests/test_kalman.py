@@ -236,7 +236,7 @@ def test_many_states_agree_with_independent_filters():
 
 def test_laws_and_quantiles():
     known = system(prior=lambda x, t, p: (Point(2.0),), diffusion=noise(3))
-    method, _, notes = next(attempt(known, table([0, 4])).plan.runs[0].chunks({}, notes=True))
+    _, method, _, notes, _ = next(attempt(known, table([0, 4])).plan.runs[0].chunks({}, notes=True))
     start, end = (method.law(take(notes, row)) for row in (0, 1))
     assert isinstance(start, Point) and (start.value, end.loc, end.scale) == (2, 2, 6)
     np.testing.assert_allclose(method.quantiles(notes, np.array([0.05]))[:, 0, 0], [2, norm.ppf(0.05, 2, 6)])

@@ -26,10 +26,10 @@ class Survey(NamedTuple):
     def of(cls, mesh: Mesh, run: Run, params: Values) -> "Survey":
         widths, modes = np.diff(mesh.edges), lobatto(mesh.degree)[3][[0, -2, -1]].T
         middles = mesh.edges[:-1] + widths / 2
-        reports, start = [], 0
+        reports = {}
         mass, roughness, total = np.zeros(len(widths)), np.zeros(len(widths)), np.zeros(mesh.size)
-        for _, report, notes in run.chunks(params, notes=True):
-            rows = take(run.rows, slice(start, start := start + len(report.loglik)))
+        for steps, _, report, notes, _ in run.chunks(params, notes=True):
+            rows = take(run.rows, steps)
             spread = np.ones(len(rows.t), bool) if notes.atom is None else np.isnan(notes.atom)
             distance = abs(np.nan_to_num((middles - report.mean[spread]) / report.sd[spread], posinf=0, neginf=0))
             leverage = np.maximum(1, distance / 8 * (not mesh.circle)) ** 2
@@ -38,11 +38,11 @@ class Survey(NamedTuple):
                 mass = np.maximum(mass, (terms[..., 0] * weight).max(0, initial=0))
                 roughness = np.maximum(roughness, (terms[..., 1:].mean(-1) * weight).max(0, initial=0))
                 total += masses[:, : mesh.size].sum(0)
-            reports.append(report)
+            reports[steps.start] = report
         if not np.isfinite(mass + roughness).all():
             mass, roughness = np.ones((2, len(widths)))
         # A density may be infinite at a wall, and never smooth. It is enough that the element there is narrow.
-        report = join(reports)
+        report = join([reports[start] for start in sorted(reports)])
         narrow = widths[[0, -1]] < 0.03 * np.min(report.sd, where=report.sd > 0, initial=np.inf)
         roughness[[0, -1]] *= np.where(narrow & mesh.walls, 1e-4, 1)
         return cls(mesh, report, mass, roughness, total)

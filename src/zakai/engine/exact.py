@@ -42,7 +42,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     if rows.first[1:].any() and _fixed(partial(affine.prior, system, method.structure), params, rows):
         method = replace(method, same_prior=True)
     if not method.structure.timed or system.next is not None:
-        plan = Plan("kalman", (_run(_tabulated(method, params, rows), rows),))
+        plan = Plan("kalman", (_run(problem, _tabulated(method, params, rows), rows),))
         yield Attempt(plan, plan.estimate(params), ROUNDING)
         return
 
@@ -59,7 +59,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     for _ in range(4):
         fine = subdivide(coarse, 2)
         # Fewer stages too: a stiff system's pieces near the end of a step do not change when the step is halved.
-        runs = _run(method, fine), _run(replace(method, stages=CHECK_STAGES), coarse)
+        runs = _run(problem, method, fine), _run(problem, replace(method, stages=CHECK_STAGES), coarse)
         plan = Plan("kalman", runs, value=(1.0, 0.0), checks=((2.0, -2.0),))
         yield Attempt(plan, plan.estimate(params), f"the coefficients vary too fast in time, or {ROUNDING}")
         if len(fine.t) > most:
@@ -67,11 +67,12 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         coarse = fine
 
 
-def _run(method: Kalman, rows: Rows) -> Run:
+def _run(problem: Problem, method: Kalman, rows: Rows) -> Run:
     size = max(method.system.dim, len(method.system.columns))
     if method.structure.timed:
         size *= method.stages
-    return Run(method, rows, max((n for n in CHUNKS[:-1] if n * size**2 <= CHUNK_ENTRIES), default=CHUNKS[0]))
+    longest = max((n for n in CHUNKS[:-1] if n * size**2 <= CHUNK_ENTRIES), default=CHUNKS[0])
+    return Run(method, rows, longest, problem.smoothed)
 
 
 def _tabulated(method: Kalman, params: Values, rows: Rows) -> Kalman:

@@ -102,6 +102,7 @@ def _pieces(rows: Rows, parent: np.ndarray, t: np.ndarray, gap: np.ndarray) -> R
         y=np.where(closes[:, None], rows.y[parent], np.nan),
         inputs=np.where(closes[:, None], rows.inputs[parent], rows.held[parent]),
         held=rows.held[parent],
+        inserted=None if rows.inserted is None else rows.inserted[parent],
     )
 
 

@@ -1,21 +1,16 @@
-"""Plans for the moving lattice.
+"""Plans for the moving lattice: its runs, and the climb from one design to the next."""
 
-Space is refined along a ladder whose rungs have both more nodes and a greater depth, and checked against the rung
-below. Time needs refining only where drift and noise are split. The noise is then added at the Gauss points of each
-piece of a gap (Laskar and Robutel, 2001), which leaves an error in even powers of the piece's length: first three
-points are checked against two, and if that is not enough, runs with more and more pieces are extrapolated.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import count
 
 import numpy as np
 
-from zakai.engine.knots import resolve_time, subdivide
+from zakai.engine.knots import most_steps, resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
-from zakai.engine.signs import explodes, needed_depth, require_defined
+from zakai.engine.rungs import COUNTS, Design, Position, Setting
+from zakai.engine.signs import explodes, require_defined
 from zakai.engine.sweep import Run
 from zakai.engine.traits import corner_count, heavy, logarithmic, obstacle, spiky
 from zakai.errors import AccuracyError, ModelError
@@ -25,37 +20,14 @@ from zakai.model.table import Rows
 from zakai.numerics.lattice import Range
 from zakai.numerics.quadrature import gauss
 
-COUNTS = {
-    1: (40, 56, 80, 128, 192, 288, 448, 672, 1024, 1536, 2304, 3456, 5120, 7680),
-    2: (20, 24, 28, 32, 40, 48, 64, 80, 100, 128, 160, 200, 256),
-    3: (16, 20, 24, 28, 32, 40, 48, 56, 64),
-}
-"""Nodes along each axis, for each number of states. The last keeps memory under about 1.5 GB."""
-
 SHARED = {1: (128, 448, 1536), 2: (32, 48, 64, 100), 3: (24, 32)}
-"""Sizes that lower rungs are padded to, as long as that costs less than compiling."""
+"""Sizes that smaller lattices may be padded to."""
 
-PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-DEEPEST = 1e7
+COMPILING = 1e11
+"""Compiling for one more size takes about as long as so many floating-point operations."""
+
 WORK = {False: 1e12, True: 6e12}
 """The most floating-point operations of one attempt, without and with a tol of the user's; more for long tables."""
-
-
-class Setting(NamedTuple):
-    """One run's resolution."""
-
-    nodes: int  # along each axis
-    depth: float
-    pieces: int = 1
-    points: int = 2
-
-
-class Design(NamedTuple):
-    """Runs, their weights in the answer, and their weights in the checks of space and of time."""
-
-    settings: list[Setting]
-    value: Any
-    checks: Sequence[Any]
 
 
 @dataclass
@@ -64,8 +36,10 @@ class Ladder:
 
     problem: Problem
     template: MovingGrid
+    rows: Rows  # the data's rows, with their gaps cut into pieces
     done: dict[Setting, tuple[Run, Report]] = field(default_factory=dict)
-    sizes: set[int] = field(default_factory=set)  # already compiled for
+    wasted: dict[int, float] = field(default_factory=dict)  # on idle nodes, for each size that has been compiled
+    longest: float = np.inf  # of the pieces
 
     @classmethod
     def of(cls, problem: Problem) -> "Ladder":
@@ -79,7 +53,7 @@ class Ladder:
             corners=corner_count(problem, spikes),
             spikes=spikes,
         )
-        return cls(problem, template)
+        return cls(problem, template, problem.table.rows)
 
     @property
     def applies(self) -> bool:
@@ -99,82 +73,67 @@ class Ladder:
         """Whether the steps in time have an error."""
         return self.problem.system.next is None and (self.problem.structure.timed or not self.template.motion.exact)
 
-    @cached_property
-    def rows(self) -> Rows:
-        """The data's rows, with long gaps cut to pieces of about the usual length."""
+    def cut(self, longest: float) -> bool:
+        """Cut the gaps into pieces of at most this length, unless there would be too many."""
         problem, rows = self.problem, self.problem.table.rows
-        if not (self.splits and rows.gap.any()):
-            return rows
-        longest = 1.5 * rows.gap[rows.gap > 0].mean()
-        if problem.structure.timed:
+        if self.splits and problem.structure.timed:
             points = np.asarray(problem.region.clamp(np.random.default_rng(0).normal(size=(4, problem.system.dim))))
             rows = resolve_time(problem.system, problem.params, rows, points, max(0.01 * problem.tol, 1e-7))
-        return rows if self.template.motion.exact else subdivide(rows, np.ceil(rows.gap / longest))
+        counts = np.ceil(rows.gap / longest) if self.splits and not self.template.motion.exact else np.ones(len(rows.t))
+        if counts.sum() > most_steps(rows):
+            return False
+        self.rows, self.longest, self.done = subdivide(rows, counts), longest, {}
+        return True
 
     def attempts(self) -> Iterator[Attempt]:
         """Ever finer plans, until the next would pass the limit of work or of memory."""
-        problem, counts = self.problem, COUNTS[self.problem.system.dim]
+        problem, gaps = self.problem, self.problem.table.rows.gap
         if reason := obstacle(problem):
             raise ModelError(reason)
+        self.cut(1.5 * gaps.sum() / np.count_nonzero(gaps) if gaps.any() else np.inf)
         limit = WORK[problem.insist] * max(1, len(problem.table) / 2000)
-        base = np.log(max(len(problem.table), 20) / problem.tol) - 0.3
-        climbed, level, extra, overshot, impossible = 0, 0, 0.0, False, False
+        at = Position(base=np.log(max(len(problem.table), 20) / problem.tol) - 0.3, counts=COUNTS[problem.system.dim])
 
-        while level + 2 <= len(PIECES):
-            # The kernels are right to exp(-depth) with about two nodes for each nat. Far tails, which noise resolves,
-            # need about one node for each sd.
-            far = np.sqrt(2 * (base + extra))
-            lowest = int(np.searchsorted(counts, max(2 * base, min(4 * far, 50 + 2.2 * far) * (not impossible))))
-            rung = min(lowest, len(counts) - 2) + climbed
-            if rung + 1 >= len(counts):
+        for tried in count():
+            design = at.design(self.splits)
+            if not design or (tried and sum(self._work(s) for s in design.settings if s not in self.done) > limit):
                 return
-            coarse, fine = (
-                Setting(counts[rung + k], round(base + max(2, 0.15 * base) * (climbed + k) + extra * (1 + 0.03 * k), 1))
-                for k in (0, 1)
-            )
-            design = self._design(fine, coarse, level)
-            if self.done and sum(self._work(s) for s in design.settings if s not in self.done) > limit:
-                return
-
-            first = self._report(design.settings[0])
-            impossible = np.isneginf(first.loglik).any()
-            wanted = 10 * fine.depth if impossible else 1.1 * max(needed_depth(first, problem.system) - 5, 0)
-            if wanted > extra + 0.1 * base and extra < DEEPEST:
-                attempt = self._attempt(Design(design.settings[:1], [1.0], []))[0]
-                yield Attempt(attempt.plan, attempt.estimate._replace(loglik_error=np.inf), _FAR_OUT)
-                # A posterior that the lattice cut off is further out than it seems.
-                overshot = not np.nanmax(first.extra.surprise) < 0.8 * fine.depth
-                extra = min(wanted * (3 if overshot else 1.05), DEEPEST)
-                continue
-            if overshot and np.isfinite(first.doubt).all() and 1.5 * wanted + 10 < extra and wanted > extra / 5:
-                extra, overshot = 1.1 * wanted, False
+            fine = design.settings[0]
+            first = self._report(fine)
+            piece, deeper = self._piece(first), at.deepened(first, fine, problem.system)
+            if piece or deeper:
+                # This run shows that the plan is unfit, whatever its checks would say.
+                plan, estimate, _ = self._attempt(Design([fine], [1.0], []))[0]
+                unknown = np.where(np.isinf(estimate.loglik) & bool(piece), np.nan, estimate.loglik)
+                yield Attempt(
+                    plan, estimate._replace(loglik=unknown, loglik_error=np.inf), _TOO_FAST if piece else _FAR_OUT
+                )
+                if piece and not self.cut(piece):
+                    return
+                at = at if piece else deeper or at
                 continue
 
+            if at.level and (space := self._attempt(design.in_space())[1][0]) > 2 and at.climbed(space).design(True):
+                at = at.climbed(space)
+                continue
             attempt, misses = self._attempt(design)
             yield attempt
-            if impossible:
+            if np.isneginf(first.loglik).any():
                 return
-            if self.splits and level == 0:
-                # The first design cannot tell space from time; one more run can.
-                three = [design.settings[0], coarse._replace(points=3), coarse]
-                misses = self._attempt(Design(three, [1.0, 0, 0], [[-2.0, 2, 0], [0, -2.0, 2]]))[1]
+            if self.splits and at.level == 0:
+                misses = self._attempt(design.apart())[1]
             space, time = misses[0], max(misses[1:], default=0)
             # An error in space shows in the check of time too, but not the reverse.
-            if time <= 0.5 or (space > 0.5 and time <= 10 * space):
-                climbed += 1 + (space > 30 and problem.system.dim < 3 and rung + 3 < len(counts))
-            else:
-                level += 1 + (level > 0 and time > 300)
+            at = at.climbed(space) if time <= max(0.5, 2 * space * (space > 0.5)) else at.quickened(time)
 
-    def _design(self, fine: Setting, coarse: Setting, level: int) -> Design:
-        if not self.splits:
-            return Design([fine, coarse], [1.0, 0], [[-2.0, 2]])
-        if level == 0:
-            return Design([fine._replace(points=3), coarse], [1.0, 0], [[-2.0, 2]])
-        pieces = PIECES[: level + 2][:-5:-1]
-        settings = [*(fine._replace(pieces=n) for n in pieces), coarse._replace(pieces=pieces[0])]
-        space = np.pad([-2.0], (0, len(pieces)), constant_values=0) + np.pad([2.0], (len(pieces), 0))
-        time = np.pad(_extrapolation(pieces[:-1]), (0, 2)) - np.pad(_extrapolation(pieces[1:]), 1)
-        return Design(settings, np.pad(_extrapolation(pieces), (0, 1)), [space, 1.5 * time])
+    def _piece(self, report: Report) -> float | None:
+        """A shorter length for the pieces, if the drift is too fast for them."""
+        signs = report.extra
+        rates = signs.rate[np.isfinite(signs.rate)]
+        if np.nansum(signs.lost - signs.escaped) > 0.01:
+            return min(self.longest, self.rows.gap.max()) / 30
+        rate = np.median(rates) if rates.size else 0
+        return 1.5 / rate if rate * self.rows.gap.max() > 2.5 else None
 
     def _attempt(self, design: Design) -> tuple[Attempt, list[float]]:
         """The attempt, and by how much each check alone says that it misses."""
@@ -210,14 +169,7 @@ class Ladder:
         nodes, depth, pieces, points = setting
         dim, rows, method = self.problem.system.dim, self.rows, self.template
         rows = gauss_steps(subdivide(rows, pieces), points) if self.splits else rows._replace(pivot=0 * rows.t)
-        size = nodes
-        if not self.problem.repeated:
-            compiled = {n for n in SHARED[dim] if n in self.sizes and self._work(setting._replace(nodes=n)) < 1e11}
-            cheap = {n for n in SHARED[dim] if self._work(setting._replace(nodes=n)) < 3e10}
-            size = min(
-                (n for n in compiled if n >= nodes), default=max((n for n in cheap if n >= nodes), default=nodes)
-            )
-            self.sizes.add(size)
+        size = nodes if self.problem.repeated else self._size(setting)
         if method.motion.noiseless and not method.corners:
             # Nodes that are never spread again cost little, and must serve every row.
             nodes, size = (n * {1: 16, 2: 4, 3: 2}[dim] for n in (nodes, size))
@@ -228,7 +180,17 @@ class Ladder:
                 method, rule=(np.pad(rule[0], (0, size - nodes), "edge"), np.pad(rule[1], (0, size - nodes)))
             )
         method = replace(method, size=size, count=nodes, depth=depth, span=self._span(depth), stride=stride)
-        return Run(method, rows, longest=64 if size**dim < 2**14 and len(self.rows.t) > 16 else 8)
+        longest = 64 if size**dim < 2**14 and len(self.rows.t) > 16 else 8
+        return Run(method, rows, longest, self.problem.smoothed)
+
+    def _size(self, setting: Setting) -> int:
+        """A size to pad the lattice to. Idle nodes are put up with until they have cost as much as compiling."""
+        own, shared = self._work(setting), SHARED[self.problem.system.dim]
+        waste = {n: self._work(setting._replace(nodes=n)) - own for n in {*shared, *self.wasted} if n >= setting.nodes}
+        compiled = [n for n in sorted(waste) if n in self.wasted and self.wasted[n] + waste[n] < COMPILING]
+        size = compiled[0] if compiled else max((n for n in waste if waste[n] < COMPILING / 8), default=setting.nodes)
+        self.wasted[size] = self.wasted.get(size, 0) + waste.get(size, 0)
+        return size
 
     def _span(self, depth: float) -> Range:
         if self.problem.system.dim == 1 or depth > Range.DOUBLE.value:
@@ -248,21 +210,16 @@ class Ladder:
         return steps * (cloud * (pair * nodes**dim + 100 * dim * nodes + 5e3) + 2e6)
 
 
+_TOO_FAST = "The dynamics are too fast for the gaps between rows: check the units of time, or remove a fast state."
 _FAR_OUT = "The data lie very far out in the model's tails: check for outliers, or try a law with heavier tails."
 
 
 def _trouble(setting: Setting, misses: list[float]) -> str:
     if len(misses) > 1 and misses[1] > 10 * misses[0]:
-        return "The dynamics are too fast for the gaps between rows: check the units of time, or remove a fast state."
+        return _TOO_FAST
     if setting.depth > 100:
         return _FAR_OUT
     return f"The law has features too fine for {setting.nodes} nodes a state: other coordinates may suit it better."
-
-
-def _extrapolation(pieces: Sequence[int]) -> np.ndarray:
-    """Weights that cancel the terms in 1/n², 1/n⁴, … of results with n pieces."""
-    squares = np.square(pieces, dtype=float)
-    return (squares[:, None] / (squares[:, None] - squares + np.diag(squares))).prod(1)
 
 
 def gauss_steps(rows: Rows, points: int) -> Rows:

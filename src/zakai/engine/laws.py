@@ -5,47 +5,41 @@ from typing import Any
 
 import numpy as np
 
-from zakai.engine.sweep import Run, take
+from zakai.engine.sweep import Chunk, Run, take
 from zakai.laws import Law
-from zakai.methods.method import Method
 from zakai.model.system import Values
 from zakai.numerics.precision import float64
 
 
 class RunLaws:
-    """Holds one chunk of a run at a time, so rows are cheap in increasing order."""
+    """Holds a few chunks of a run at a time, so rows are cheap in increasing order.
 
-    def __init__(self, run: Run, params: Values) -> None:
-        self._run, self._params = run, params
-        self._rest: Iterator[tuple[range, Method, Any]] = iter(())
-        self._held: tuple[range, Method, Any] | None = None
+    `rows` picks some of the run's rows, in increasing order, and counts them from 0.
+    """
+
+    def __init__(self, run: Run, params: Values, rows: Any = slice(None)) -> None:
+        self.run, self.params, self._rows = run, params, rows
+        self._steps = run.real[rows]
+        self._rest: Iterator[Chunk] = iter(())
+        self._held: Chunk | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RunLaws, (self._run, self._params)
-
-    def _chunks(self) -> Iterator[tuple[range, Method, Any]]:
-        start = 0
-        for method, report, notes in self._run.chunks(self._params, notes=True):
-            yield range(start, start + len(report.loglik)), method, notes
-            start += len(report.loglik)
+        return RunLaws, (self.run, self.params, self._rows)
 
     @float64
     def __getitem__(self, row: int) -> Law:
-        step = int(self._run.real[row])
-        if self._held is None or step < self._held[0].start:
-            self._rest, self._held = self._chunks(), None
-        while self._held is None or step not in self._held[0]:
+        step = int(self._steps[row])
+        if self._held is None or step < self._held.steps.start:
+            self._rest, self._held = self.run.in_order(self.params, step), None
+        while self._held is None or step >= self._held.steps.stop:
             self._held = next(self._rest)
-        steps, method, notes = self._held
-        return method.law(take(notes, step - steps.start))
+        return self._held.method.law(take(self._held.notes, step - self._held.steps.start))
 
     @float64
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
-        real = self._run.rows.real
-        return np.concatenate(
-            [
-                method.quantiles(take(notes, real[steps.start : steps.stop]), levels)
-                for steps, method, notes in self._chunks()
-                if real[steps.start : steps.stop].any()
-            ]
-        )
+        found = np.empty((len(self._steps), self.run.method.system.dim, len(levels)))
+        for chunk in self.run.chunks(self.params, notes=True):
+            rows = slice(*np.searchsorted(self._steps, (chunk.steps.start, chunk.steps.stop)))
+            if rows.stop > rows.start:
+                found[rows] = chunk.method.quantiles(take(chunk.notes, self._steps[rows] - chunk.steps.start), levels)
+        return found

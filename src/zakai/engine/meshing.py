@@ -70,7 +70,8 @@ class Meshing:
             spacing=spacing,
             rounding=1e-13 + (digits.blur(self.rows.gap) if digits else 0),
         )
-        return Run(method, self.rows, longest=64 if problem.structure.varies else 4096 if size <= 336 else 512)
+        longest = 64 if problem.structure.varies else 4096 if size <= 336 else 512
+        return Run(method, self.rows, longest, problem.smoothed)
 
     def rate(self, operators: Operators) -> float:
         """The norm of the generator."""

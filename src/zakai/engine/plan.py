@@ -29,6 +29,7 @@ class Problem:
     repeated: bool = False  # the plan will give many log-likelihoods, so a faster one is worth a longer search
     insist: bool = True  # the user set tol, so planners may go past their default amount of work
     roomy: bool = False  # a repeated plan should last as the parameters move, and its successors share its programs
+    smoothed: bool = False  # the laws, and so the moments that are checked, are those given all rows
 
     @cached_property
     def structure(self) -> Structure:

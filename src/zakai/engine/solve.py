@@ -52,15 +52,15 @@ def choose(model: Model, method: str) -> str:
     return "grid"
 
 
-def pose(model: Model, table: Table, method: str, tol: float | None, repeated: bool = False) -> tuple[Problem, Planner]:
-    """Check the input, and state it as a problem for a planner."""
+def pose(model: Model, table: Table, method: str, tol: float | None, **asks: bool) -> tuple[Problem, Planner]:
+    """Check the input, and state it as a problem for a planner. `asks` are further fields of `Problem`."""
     if tol is not None and not (isinstance(tol, int | float | np.number) and SMALLEST_TOL <= tol <= 1):
         raise InputError(f"tol is {tol!r}: it must be a number from {SMALLEST_TOL:g} to 1.")
     name = choose(model, method)
     check(model, table)
     aim = DEFAULT_TOL[1 if name == "kalman" else model.system.dim] if tol is None else float(tol)
     planner = import_module("zakai.engine.exact" if name == "kalman" else "zakai.engine.grids").attempts
-    return Problem(model.system, model.values, table, aim, repeated, insist=tol is not None), planner
+    return Problem(model.system, model.values, table, aim, insist=tol is not None, **asks), planner
 
 
 def solve(model: Model, problem: Problem, planner: Planner) -> Attempt:

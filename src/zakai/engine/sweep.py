@@ -1,16 +1,18 @@
 """The one loop over rows that every method shares."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from zakai.engine.reversal import MEMORY, backwards, size_of
 from zakai.methods.method import Method, Report
 from zakai.model.system import Values
 from zakai.model.table import Rows
@@ -22,22 +24,36 @@ CHUNKS = (8, 64, 512, 4096, 32768)
 """Steps are padded to one of a few lengths, so that one more row compiles nothing new."""
 
 
-def scan(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[Any, Report, Any]:
+def scan(
+    method: Method, state: Any, rows: Rows, restarts: bool, tilt: Any = None, tilts: Any = None
+) -> tuple[Any, Report, Any]:
     """Carry `state` through `rows`; returns it with each step's report and note.
 
-    With `restarts`, every `first` step begins from the prior. Without, `state` already is the prior.
+    With `restarts`, every `first` step begins from the prior. Without, `state` already is the prior. If given,
+    `tilt(state, tilts[k])` changes each predicted law.
     """
 
-    def step(state: Any, inputs: tuple[Rows, Any]) -> tuple[Any, Any]:
-        row, terms = inputs
+    def step(state: Any, inputs: tuple[Rows, Any, Any]) -> tuple[Any, Any]:
+        row, terms, factors = inputs
         if restarts:
             state = method.restart(state, row)
-        state, note = method.update(method.predict(state, terms), terms)
+        state = method.predict(state, terms)
+        state, note = method.update(tilt(state, factors) if tilt else state, terms)
         return (state if method.system.after_row is None else method.after_row(state, terms)), note
 
     terms = jax.vmap(method.terms)(rows)
-    state, notes = lax.scan(step, state, (rows, terms))
+    state, notes = lax.scan(step, state, (rows, terms, tilts))
     return state, jax.vmap(method.report)(notes, terms), notes
+
+
+class Chunk(NamedTuple):
+    """What some consecutive steps found, as NumPy arrays."""
+
+    steps: slice
+    method: Method  # prepared
+    report: Report
+    notes: Any
+    filtered: Any  # beside a smoother's notes, the filter's
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,7 @@ class Run:
     method: Method
     rows: Rows
     longest: int = 4096  # steps in a chunk, which bounds memory
+    smoothed: bool = False  # moments and notes are those of the law given all rows
 
     @cached_property
     def restarts(self) -> bool:
@@ -65,21 +82,36 @@ class Run:
         """The steps that lead to a row of the data."""
         return slice(self.real[row - 1] + 1 if row else 0, self.real[row] + 1)
 
-    def chunks(self, params: Values, notes: bool = False) -> Iterator[tuple[Method, Report, Any]]:
-        """Sweep from the host. Yields the prepared method, and each chunk's reports and notes as NumPy arrays."""
-        steps = len(self.rows.t)
-        size = min(max(size for size in CHUNKS if size <= max(64, 2 * steps)), self.longest)
+    def chunks(self, params: Values, notes: bool = False) -> Iterator[Chunk]:
+        """Sweep from the host: forwards for the filter, and from the last chunk to the first for the smoother."""
         method, state = _begin(self.method, params, take(self.rows, 0))
-        for start in range(0, steps, size):
-            rows = pad(take(self.rows, slice(start, start + size)), size)
-            state, *found = _advance(method, state, rows, self.restarts, notes)
-            yield method, *take(jax.device_get(found), slice(steps - start))
+        done, total = 0, len(self.rows.t)
+        for steps, found in (self._backwards if self.smoothed else self._forwards)(method, state, notes):
+            report, kept, filtered = take(jax.device_get(found), slice(steps.stop - steps.start))
+            yield Chunk(steps, method, report, kept, filtered)
             if tell := progress.get():
-                tell(min(start + size, steps), steps)
+                tell(done := done + len(report.loglik), total)
+
+    def in_order(self, params: Values, step: int = 0) -> Iterator[Chunk]:
+        """Chunks with notes, forwards from the one that holds `step`. A smoother sweeps again when memory is full."""
+        if not self.smoothed:
+            yield from (chunk for chunk in self.chunks(params, notes=True) if chunk.steps.stop > step)
+            return
+        while step < len(self.rows.t):
+            held: deque[Chunk] = deque()
+            for chunk in self.chunks(params, notes=True):
+                if held and len(held) * 2 * size_of(chunk.notes) > MEMORY:
+                    held.pop()
+                held.appendleft(chunk)
+                if chunk.steps.start <= step:
+                    break
+            step = held[-1].steps.stop
+            yield from held
 
     def reports(self, params: Values, notes: bool = False) -> Report:
         """Every step's report. `notes` changes only which compiled program gives them."""
-        return join([report for _, report, _ in self.chunks(params, notes)])
+        reports = [chunk.report for chunk in self.chunks(params, notes)]
+        return join(reports[::-1] if self.smoothed else reports)
 
     def traced(self, params: Values) -> Report:
         """`reports` as one differentiable program. Its gradient recomputes each chunk rather than store them all."""
@@ -94,6 +126,39 @@ class Run:
         _, reports = lax.scan(advance, state, jax.tree.map(lambda a: np.stack(np.split(a, count)), rows))
         return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:steps], reports)
 
+    @property
+    def _size(self) -> int:
+        return min(max(size for size in CHUNKS if size <= max(64, 2 * len(self.rows.t))), self.longest)
+
+    def _piece(self, start: int, size: int) -> tuple[slice, Rows]:
+        steps = slice(start, min(start + size, len(self.rows.t)))
+        return steps, pad(take(self.rows, steps), size)
+
+    def _forwards(self, method: Method, state: Any, notes: bool) -> Iterator[tuple[slice, Any]]:
+        for start in range(0, len(self.rows.t), self._size):
+            steps, rows = self._piece(start, self._size)
+            state, *found = _advance(method, state, rows, self.restarts, notes)
+            yield steps, (*found, None)
+
+    def _backwards(self, method: Method, state: Any, notes: bool) -> Iterator[tuple[slice, Any]]:
+        for size in (size for size in CHUNKS[::-1] if size <= self._size):
+            bulk = size_of(_remember.eval_shape(method, state, self._piece(0, size)[1], self.restarts)[1])
+            if bulk <= MEMORY:
+                break
+
+        def advance(state: Any, start: int) -> tuple[Any, Any]:
+            steps, rows = self._piece(start, size)
+            state, memory = _remember(method, state, rows, self.restarts)
+            return state, (steps, rows, memory)
+
+        later = method.silence(state)
+        for steps, rows, memory in backwards(advance, state, range(0, len(self.rows.t), size), max(1, MEMORY // bulk)):
+            report, smoothed, _ = memory
+            # No law is given a row that is impossible or undefined. The filter's laws stand, to show the planner why.
+            if np.isfinite(report.loglik).all():
+                later, report, smoothed = _recall(method, later, rows, *memory)
+            yield steps, (report, smoothed, memory[1]) if notes else (report, None, None)
+
 
 @jax.jit
 def _begin(method: Method, params: Values, row: Rows) -> tuple[Method, Any]:
@@ -105,6 +170,19 @@ def _begin(method: Method, params: Values, row: Rows) -> tuple[Method, Any]:
 def _advance(method: Method, state: Any, rows: Rows, restarts: bool, notes: bool) -> tuple[Any, Report, Any]:
     state, reports, kept = scan(method, state, rows, restarts)
     return state, reports, kept if notes else None
+
+
+@partial(jax.jit, static_argnames="restarts")
+def _remember(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[Any, list[Any]]:
+    state, *memory = method.remember(lambda state, *tilts: scan(method, state, rows, restarts, *tilts), state, rows)
+    return state, memory
+
+
+@jax.jit
+def _recall(method: Method, later: Any, rows: Rows, report: Report, notes: Any, memo: Any) -> tuple[Any, Report, Any]:
+    earlier, smoothed = method.recall(later, notes, memo, rows)
+    found = jax.vmap(lambda note, row: method.report(note, method.terms(row)))(smoothed, rows)
+    return earlier, report._replace(mean=found.mean, sd=found.sd), smoothed
 
 
 def take(tree: Any, index: Any) -> Any:

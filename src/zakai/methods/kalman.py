@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.laws import Law, MultiNormal, Normal, Point
-from zakai.methods import affine
+from zakai.methods import affine, hindsight
 from zakai.methods.method import Method, Report, static
 from zakai.model.structure import Structure
 from zakai.model.table import Rows
@@ -97,6 +97,7 @@ class Note(NamedTuple):
     innovation_blur: Array
     S: Array
     S_blur: Array
+    later: Factor | None = None  # the smoother's: what the later rows say of this state, as in `hindsight`
 
 
 @jax.tree_util.register_dataclass
@@ -138,7 +139,7 @@ class Kalman(Method):
         after = None
         if (jump := system.after_row) is not None:
             B, b = affine.linear_map(lambda x: jump(x, row.t, values), system.dim)
-            after = jnp.where(row.real, B, jnp.eye(system.dim)), jnp.where(row.real, b, 0)
+            after = jnp.where(row.jumps, B, jnp.eye(system.dim)), jnp.where(row.jumps, b, 0)
         return Terms(move, readings, jnp.where(readings.seen.all(), kind, -1), after)
 
     def init(self, row: Rows) -> State:
@@ -180,6 +181,35 @@ class Kalman(Method):
         doubt = jnp.sqrt(z2 * slip2) + slip2 + EPS * (1 + z2) * (1 + note.S_blur / note.S)
         sd = jnp.where(var == 0, 0, jnp.sqrt(jnp.where(var == 0, 1, var)))
         return Report(loglik, note.mean, sd, lax.stop_gradient(CAUTION * jnp.where(seen, doubt, 0).sum()))
+
+    def silence(self, state: State) -> Factor:
+        return hindsight.silence(self.system.dim)
+
+    def recall(self, later: Factor, notes: Note, memo: None, rows: Rows) -> tuple[Factor, Note]:
+        def step(later: Factor, inputs: tuple[Array, Terms]) -> tuple[Factor, Factor]:
+            first, terms = inputs
+            if terms.after is not None:
+                later = hindsight.through(later, *terms.after)
+            both = hindsight.joined(later, terms.readings.H, terms.readings.y, terms.readings.r)
+            earlier = hindsight.through(hindsight.blurred(both, terms.move.Q), terms.move.A, terms.move.shift)
+            return earlier._replace(D=jnp.where(first, 0, earlier.D)), later
+
+        earlier, laters = lax.scan(step, later, (rows.first, jax.vmap(self.terms)(rows)), reverse=True)
+        mean, P = jax.vmap(hindsight.given)(laters, notes.mean, notes.P)
+        return earlier, notes._replace(mean=mean, P=P, later=laters)
+
+    def bridge(self, note: Note, row: Rows, x: Array, noise: Array) -> tuple[Array, Array]:
+        """Draw a step of a path given all rows, from a smoothed note, the state before and standard normal noise.
+
+        Returns the state, and the state once `after_row` has applied.
+        """
+        assert note.later is not None
+        (A, shift, Q, _), readings, _, after = self.terms(row)
+        both = hindsight.joined(note.later, readings.H, readings.y, readings.r)
+        onward = hindsight.given(both, product(A, x) + shift, Q)
+        mean, P = jax.tree.map(partial(jnp.where, row.first), (note.mean, note.P), onward)
+        x = mean + (jnp.sqrt(P.D) * noise) @ P.T
+        return x, x if after is None else product(after[0], x) + after[1]
 
     def law(self, note: Note) -> Law:
         if not note.P.D.any():

@@ -1,6 +1,6 @@
 """What the sweep asks of a representation of the law: move it, then weight it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, NamedTuple, Self
@@ -27,6 +27,10 @@ class Report(NamedTuple):
     sd: Any  # (states,)
     doubt: Any  # error of this row's loglik that comparing resolutions cannot reveal, such as rounding or lost mass
     extra: Any = ()  # whatever else the method's planner reads
+
+
+Sweep = Callable[..., tuple[Any, Report, Any]]
+"""`engine.sweep.scan` through one chunk, as a function of the state and of any tilts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +69,23 @@ class Method:
         raise NotImplementedError
 
     def after_row(self, state: Any, terms: Any) -> Any:
-        """Apply the model's `after_row` on a real row. Called only if the model has one."""
+        """Apply the model's `after_row` where `Rows.jumps`. Called only if the model has one."""
         raise NotImplementedError
 
     def report(self, note: Any, terms: Any) -> Report:
         """Summarise one step. It is vectorised over steps, outside the loop."""
+        raise NotImplementedError
+
+    def remember(self, sweep: Sweep, state: Any, rows: Rows) -> tuple[Any, Report, Any, Any]:
+        """The sweep's results, and a memo of whatever else `recall` needs."""
+        return *sweep(state), None
+
+    def silence(self, state: Any) -> Any:
+        """The message that later rows send back about this state, if there are none."""
+        raise NotImplementedError
+
+    def recall(self, later: Any, notes: Any, memo: Any, rows: Rows) -> tuple[Any, Any]:
+        """Carry the later rows' message back through a chunk. Returns it with the notes of the smoothed laws."""
         raise NotImplementedError
 
     def law(self, note: Any) -> Law:

@@ -22,6 +22,12 @@ class Rows(NamedTuple):
     inputs: Any  # (inputs,) as they hold at t, for the observations and `after_row`
     held: Any  # (inputs,) as they hold during the gap: the previous row's, or a first row's own
     pivot: Any = None  # for a splitting scheme: the fraction of the gap at which its noise is added
+    inserted: Any = None  # a time that is reported like a row, but is not one of the table's
+
+    @property
+    def jumps(self) -> Any:
+        """Whether the model's `after_row` applies."""
+        return self.real if self.inserted is None else self.real & ~self.inserted
 
 
 @dataclass(frozen=True)
@@ -43,4 +49,5 @@ class Table:
     def where(self, index: int) -> str:
         """Name a row for a message."""
         line = "" if self.lines is None else f" (line {self.lines[index]})"
-        return f"{self.source}, row {self.numbers[index]}{line}"
+        beside = "beside " * bool(self.rows.inserted is not None and self.rows.inserted[index])
+        return f"{self.source}, {beside}row {self.numbers[index]}{line}"

@@ -6,7 +6,7 @@ again (the distributed approximating functional of Hoffman, Kouri and others). T
 """
 
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from math import factorial
 from typing import Any, NamedTuple
 
@@ -97,6 +97,11 @@ class Range(Enum):
     UNLIMITED = np.inf
 
 
+_recomputed = partial(jax.checkpoint, static_argnums=(3, 4), prevent_cse=False)
+"""Reverse mode makes the kernels' factors again, for they take far more memory than the lattice."""
+
+
+@_recomputed
 def spread(points: Array, masses: Scaled, kernels: list[Kernel], size: int, span: Range) -> Scaled:
     """Carry masses at points (n, dim) to the lattice."""
     if span is Range.UNLIMITED:
@@ -106,6 +111,7 @@ def spread(points: Array, masses: Scaled, kernels: list[Kernel], size: int, span
     return Scaled(found, jnp.full(found.shape, top))
 
 
+@_recomputed
 def gather(masses: Scaled, points: Array, kernels: list[Kernel], size: int, span: Range) -> Scaled:
     """The density at points (n, dim) of the smoothed masses on the lattice: the transpose of `spread`."""
     if span is Range.UNLIMITED:

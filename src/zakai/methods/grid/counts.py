@@ -13,7 +13,8 @@ from zakai.laws import Law, Point, Stationary
 from zakai.methods.affine import chain_moves
 from zakai.methods.grid.common import Region, Signs, likelihood_at, moments
 from zakai.methods.grid.law import Atoms
-from zakai.methods.method import Method, Report, static
+from zakai.methods.grid.nodes import OnNodes
+from zakai.methods.method import Report, static
 from zakai.model.structure import Structure
 from zakai.model.table import Rows
 from zakai.numerics.guarded import where_defined
@@ -33,7 +34,7 @@ class Note(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class Counts(Method):
+class Counts(OnNodes):
     structure: Structure = static()
     region: Region = static()
     x: Array  # (n, states); repeats of the first are idle
@@ -57,10 +58,10 @@ class Counts(Method):
         return Tally(jnp.maximum(jnp.linalg.solve(matrix.T, even), 0), 0.0 * self.active)
 
     def predict(self, state: Tally, row: Rows) -> Tally:
-        def move() -> Tally:
+        def move(state: Tally) -> Tally:
             return _carry(state, self._step(row.t - row.gap, row.held) if self.step is None else self.step)
 
-        return lax.cond(chain_moves(row), move, lambda: state)
+        return _when(chain_moves(row), move, state)
 
     def update(self, state: Tally, row: Rows) -> tuple[Tally, Note]:
         log_likelihood = where_defined(likelihood_at(self.system, self.params, row), self.x)
@@ -74,15 +75,16 @@ class Counts(Method):
     def after_row(self, state: Tally, row: Rows) -> Tally:
         jump: Any = self.system.after_row
         values = self.system.values(self.params, row.inputs)
-        return lax.cond(
-            row.real, lambda: _carry(state, self._matrix(lambda x: (Point(jump(x, row.t, values)),))), lambda: state
-        )
+        return _when(row.jumps, lambda s: _carry(s, self._matrix(lambda x: (Point(jump(x, row.t, values)),))), state)
 
     def report(self, note: Note, row: Rows) -> Report:
         undefined = note.predicted.undefined + jnp.where(jnp.isnan(note.log_likelihood), note.predicted.masses, 0)
         lost = abs(1 - note.predicted.masses.sum() - note.predicted.undefined.sum())
         signs = Signs(lost, 0.0, undefined.sum(), self.x[jnp.argmax(undefined)], 0.0)
         return Report(note.loglik, *moments(self.x, note.posterior, self.region), 1e-13 + lost + signs.undefined, signs)
+
+    def nodes(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(self.x), note.posterior
 
     def law(self, note: Note) -> Law:
         x = np.asarray(self.x)
@@ -110,6 +112,11 @@ class Counts(Method):
             if not isinstance(law, Point) and (low > 0 or high < np.inf):
                 total -= jnp.log(law.cdf(high) - law.cdf(np.ceil(low) - 1))
         return total
+
+
+def _when(condition: Array, move: Callable[[Tally], Tally], state: Tally) -> Tally:
+    """Reverse mode makes each step's matrix again, rather than store them all."""
+    return jax.checkpoint(lambda state: lax.cond(condition, move, lambda same: same, state), prevent_cse=False)(state)
 
 
 def _carry(state: Tally, matrix: Array) -> Tally:

@@ -26,7 +26,8 @@ from zakai.methods.grid.common import (
 from zakai.methods.grid.equilibrium import Equilibrium
 from zakai.methods.grid.law import Marginal, invert
 from zakai.methods.grid.measure import law_nodes
-from zakai.methods.method import Method, Report, static
+from zakai.methods.grid.nodes import OnNodes
+from zakai.methods.method import Report, static
 from zakai.model.structure import Structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -83,7 +84,7 @@ def coefficients(system: System, x: Array, t: Array, values: Values) -> tuple[Ar
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class FixedGrid(Method):
+class FixedGrid(OnNodes):
     structure: Structure = static()
     region: Region = static()
     lean: bool = static(default=False)  # densities are read at the nodes, and any trouble just gives NaN
@@ -168,7 +169,7 @@ class FixedGrid(Method):
             moved = self.mesh.deposit(self._onto_mesh(jnp.where(jnp.isnan(targets), self.mesh.x, targets)), masses)
             return Masses(moved, None if state.atom is None else jump(state.atom))
 
-        return lax.cond(row.real, apply, lambda: state._replace(ledger=None))._replace(ledger=state.ledger)
+        return lax.cond(row.jumps, apply, lambda: state._replace(ledger=None))._replace(ledger=state.ledger)
 
     def report(self, note: Note, terms: Terms) -> Report:
         mesh, row, (predicted, posterior, evidence, atom) = self.mesh, terms.row, note
@@ -191,6 +192,9 @@ class FixedGrid(Method):
         signs = Signs(lost, 0.0, abs(undefined.sum()), mesh.x[jnp.argmax(undefined), None], surprise)
         doubt = self.rounding + signs.lost + signs.undefined + jnp.where(evidence < 0, jnp.inf, 0)
         return Report(jnp.log(abs(evidence)) + terms.top, *self._existing(mean, sd, posterior, row), doubt, signs)
+
+    def nodes(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(self.mesh.x)[:, None], note.posterior
 
     def law(self, note: Note) -> Law:
         if note.atom is not None and np.isfinite(note.atom):

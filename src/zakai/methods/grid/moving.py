@@ -22,8 +22,9 @@ from zakai.methods.grid.cloud import Cloud
 from zakai.methods.grid.common import Region, Signs, corners_at, expected_drop, likelihood_at, moments, observed
 from zakai.methods.grid.law import Joint, line_marginal
 from zakai.methods.grid.motion import Motion
+from zakai.methods.grid.nodes import OnNodes
 from zakai.methods.grid.placement import Placement, blurred
-from zakai.methods.method import Method, Report, static
+from zakai.methods.method import Report, static
 from zakai.model.structure import Structure
 from zakai.model.table import Rows
 from zakai.numerics.boxes import Box, covariance, reach, whiten
@@ -49,7 +50,7 @@ class Note(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class MovingGrid(Method):
+class MovingGrid(OnNodes):
     structure: Structure = static()
     region: Region = static()
     logs: tuple[bool, ...] = static()  # states whose noise is constant in the log of their distance from `min`
@@ -112,7 +113,8 @@ class MovingGrid(Method):
         best = jnp.nanmax(jnp.where(around < jnp.inf, jnp.maximum(around, log_likelihood), log_likelihood))
         surprise = expected_drop(log_likelihood, weights, best)
         surprise += expected_drop(masses.log, weights, jnp.maximum(peak, masses.log.max()))
-        signs = Signs(abs(losses.lost), abs(losses.escaped), abs(losses.undefined), losses.undefined_at, surprise)
+        rate = self.motion.rate(x, weights, terms[0])
+        signs = Signs(abs(losses.lost), abs(losses.escaped), abs(losses.undefined), losses.undefined_at, surprise, rate)
         rounding = 1e-7 if self.span is Range.SINGLE else 1e-13
         doubt = rounding + signs.lost + signs.undefined + jnp.where(total < 0, jnp.inf, 0)
         report = Report(jnp.log(abs(total)) + top, *moments(x, weights, self.region), doubt, signs)
@@ -122,13 +124,26 @@ class MovingGrid(Method):
         row, jump = terms[0], self.system.after_row
         assert jump is not None
         x = where_defined(lambda x: jump(x, row.t, self.system.values(self.params, row.inputs)), state.x)
-        undefined = row.real & jnp.isnan(x).any(1)
+        undefined = row.jumps & jnp.isnan(x).any(1)
         return state.carried(
-            Flowed.to(jnp.where(row.real & ~undefined[:, None], self.region.clamp(x), state.x), undefined)
+            Flowed.to(jnp.where(row.jumps & ~undefined[:, None], self.region.clamp(x), state.x), undefined)
         )
 
     def report(self, note: Note, terms: Any) -> Report:
         return note.report
+
+    def masses(self, state: Cloud) -> Array:
+        return state.masses.factor
+
+    def with_masses(self, state: Cloud, masses: Array) -> Cloud:
+        return state._replace(masses=Scaled(masses, state.masses.log))
+
+    def reweighted(self, note: Note, weights: Array) -> Note:
+        mean, sd = moments(note.x, weights, self.region)
+        return Note(note.report._replace(mean=mean, sd=sd), note.x, weights)
+
+    def nodes(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
+        return note.x, note.weights
 
     def law(self, note: Note) -> Law:
         mode = note.x[np.argmax(note.weights)]
