@@ -1,6 +1,6 @@
 """How often the intervals of zk.fit cover the truth, over seeded replicates of a double well.
 
-    python benchmarks/intervals.py [--replicates 200] [--rows 400]
+    python benchmarks/intervals.py [--replicates 200] [--rows 200]
 
 dx = a x (1 - x²) dt + s dW is read every 0.25 with sd r, and all three parameters are fitted.
 """
@@ -22,9 +22,9 @@ WELL = zk.Model(
 )
 
 
-def replicate(replicates, rows, level):
+def replicate(replicates, rows, level, seed=0):
     """Replicates × parameters: the error in standard errors, and whether the profile interval covers."""
-    drawn = zk.simulate(WELL, until=0.25 * (rows - 1), every=0.25, paths=replicates)
+    drawn = zk.simulate(WELL, until=0.25 * (rows - 1), every=0.25, paths=replicates, seed=seed)
     errors, covered = np.zeros((2, replicates, len(WELL.values)))
     for k, y in enumerate(drawn.y[..., 0]):
         fit = zk.fit(WELL, {"t": drawn.times, "y": y}, profile=True, level=level)
@@ -38,10 +38,11 @@ def replicate(replicates, rows, level):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--replicates", type=int, default=200)
-    parser.add_argument("--rows", type=int, default=400)
+    parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--level", type=float, default=0.95)
+    parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    errors, covered = replicate(given.replicates, given.rows, given.level)
+    errors, covered = replicate(given.replicates, given.rows, given.level, given.seed)
     within = abs(errors) < NormalDist().inv_cdf((1 + given.level) / 2)
     print(f"nominal {given.level:.3f} ± {(given.level * (1 - given.level) / given.replicates) ** 0.5:.3f}")
     for name, wald, profile in zip(WELL.values, within.mean(0), covered.mean(0), strict=True):

@@ -101,6 +101,11 @@ def test_a_parameter_on_its_bound_has_no_standard_error(s):
     assert optimize.minimize_scalar(deviance, bounds=(0.1, 5)).fun + 2 * fit.loglik == pytest.approx(3.8415, abs=2e-3)
 
 
+def test_an_estimate_far_smaller_than_its_standard_error_still_has_one():
+    m = zk.fit(NORMAL, SAMPLE | {"y": 1e6 * (SAMPLE["y"] - MEAN)}).parameters["m"]
+    assert m.se == pytest.approx(1e6 * SD / 40**0.5, rel=1e-3)
+
+
 def test_upper_bounds_and_fixed_parameters():
     model = independent(
         lambda p: Normal(p.m + p.shift, p.s),

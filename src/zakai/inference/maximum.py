@@ -78,7 +78,9 @@ def require_summit(surface: Surface, summit: Summit | None, what: str) -> Summit
     rising = f"its log has reached {point.height.value:.6g} and still rises as {moving}."
     if travel[point.free].max(initial=0) > 20:
         raise AccuracyError(f"The {what} has no maximum: {rising} Bound or fix what runs away, or add data.")
-    cause = f"Further on: {surface.obstacle}" if surface.obstacle else "It may have a corner or a jump there."
+    cause = (
+        f"Further on: {surface.obstacle.rstrip('.')}." if surface.obstacle else "It may have a corner or a jump there."
+    )
     raise AccuracyError(
         f"No maximum of the {what} was found: {rising} {cause} Give the parameters a min or max, or other starts."
     )

@@ -59,8 +59,8 @@ class Point:
 
 
 def scales(terrain: Terrain, point: Point) -> np.ndarray:
-    """How far each coordinate may move in a first step."""
-    return np.where(terrain.logarithmic, 1, np.minimum(5 * point.widths, 10 * np.maximum(abs(point.u), point.u == 0)))
+    """How far each coordinate may move in a first step. The number's own size counts only where the peak is flat."""
+    return np.where(terrain.logarithmic, 1, np.minimum(5 * point.widths, 10 * np.maximum(abs(point.u), 1)))
 
 
 def curvature(terrain: Terrain, point: Point, steps: np.ndarray, central: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -98,10 +98,10 @@ def _off_plateau(
     """Look along the first level coordinate for where it matters. Go there if that is higher; else record its end."""
     scale, visible = scales(terrain, point), max(LEVEL, 10 * point.noise)
     change = abs(point.slope) * scale + abs(np.diag(point.curvature)) * scale**2
-    (level,) = np.nonzero(point.free & (change < visible))
-    if not level.size:
+    level = np.flatnonzero(point.free & (change < visible)).tolist()
+    if (i := next((i for i in level if not _peaks(terrain, point, i)), None)) is None:
         return None
-    i, u, base = level[0], point.u.copy(), point.height.value
+    u, base = point.u.copy(), point.height.value
     ends[i], back = 0, 1 if start[i] >= u[i] else -1
     for side in (back, -back):
         for k in range(1, int(ENDLESS / LEAP) if terrain.logarithmic[i] else 3):
@@ -119,6 +119,14 @@ def _off_plateau(
     if (height := terrain.height(u, base - point.noise)).value < base - point.noise:
         u, height = point.u, terrain.height(point.u)
     return Point(u, height, terrain.slope(u), point.curvature, _with(point.free, i, False))
+
+
+def _peaks(terrain: Terrain, point: Point, i: int) -> bool:
+    """Whether a plain number has a true peak, however wide: it has no scale by which to be called level."""
+    if terrain.logarithmic[i] or point.curvature[i, i] <= 0:
+        return False
+    sides = (terrain.height(_with(point.u, i, point.u[i] + side * point.widths[i])) for side in (-1, 1))
+    return all(0.05 < point.height.value - height.value < 5 for height in sides)
 
 
 def _off_end(terrain: Terrain, point: Point, ends: dict[int, int], inner: np.ndarray) -> Point | None:
