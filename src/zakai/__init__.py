@@ -10,13 +10,19 @@ from zakai.errors import AccuracyError, DataError, InputError, ModelError, Zakai
 
 if TYPE_CHECKING:
     from zakai import laws as laws
+    from zakai.inference.diagnose import Diagnosis as Diagnosis
+    from zakai.inference.diagnose import diagnose as diagnose
     from zakai.inference.filter import filter as filter
     from zakai.inference.fit import fit as fit
     from zakai.inference.fitted import Fit as Fit
+    from zakai.inference.forecast import forecast as forecast
     from zakai.inference.likelihood import likelihood as likelihood
+    from zakai.inference.prediction import Forecast as Forecast
     from zakai.inference.result import Result as Result
     from zakai.inference.simulate import simulate as simulate
     from zakai.inference.simulation import Simulation as Simulation
+    from zakai.inference.smooth import Smoothed as Smoothed
+    from zakai.inference.smooth import smooth as smooth
     from zakai.io.model_file import load_model as load_model
     from zakai.model.model import Layout as Layout
     from zakai.model.model import Model as Model
@@ -24,18 +30,24 @@ if TYPE_CHECKING:
     from zakai.model.model import State as State
 
 _HOMES = {
+    "Diagnosis": "inference.diagnose",
     "Fit": "inference.fitted",
+    "Forecast": "inference.prediction",
     "Layout": "model.model",
     "Model": "model.model",
     "Parameter": "model.model",
     "Result": "inference.result",
     "Simulation": "inference.simulation",
+    "Smoothed": "inference.smooth",
     "State": "model.model",
+    "diagnose": "inference.diagnose",
     "filter": "inference.filter",
     "fit": "inference.fit",
+    "forecast": "inference.forecast",
     "likelihood": "inference.likelihood",
     "load_model": "io.model_file",
     "simulate": "inference.simulate",
+    "smooth": "inference.smooth",
 }
 
 __all__ = ["AccuracyError", "DataError", "InputError", "ModelError", "ZakaiError", "laws", *_HOMES]

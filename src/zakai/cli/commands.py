@@ -66,6 +66,80 @@ def filter(
     _print(result, as_json)
 
 
+@app.command(short_help="The law of the state given all rows.")
+def smooth(
+    model: ModelPath,
+    data: DataPath,
+    at: Annotated[list[str] | None, Option("--at", metavar="T", help="Add a time between rows. Repeatable.")] = None,
+    every: Annotated[float | None, Option("--every", metavar="DT", help="Add times at this step.")] = None,
+    paths: Annotated[int | None, count("--paths", "Have --out and --plot hold so many sampled paths instead.")] = None,
+    seed: Seed = 0,
+    method: Method = "auto",
+    tol: Tol = None,
+    settings: Settings = None,
+    out: Out = None,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """The law of the state given all rows, at the rows and between them, or whole paths drawn from it."""
+    _check_outputs([model, data], out, plot)
+    if paths is not None and not (out or plot):
+        raise zakai.InputError("--paths needs --out or --plot, to say where the paths go.")
+    loaded = _load(model, settings)
+    with showing_progress():
+        result = zakai.smooth(loaded, data, method=method, tol=tol, at=at, every=every)
+        _write(result if paths is None else result.paths(paths, seed=seed), out, plot)
+    _print(result, as_json)
+
+
+@app.command(short_help="Predict the state and the observations.")
+def forecast(
+    model: ModelPath,
+    data: DataPath,
+    until: Annotated[str, Option("--until", metavar="T", help="The last time or, among dates, a duration.")],
+    every: Annotated[float | None, Option("--every", metavar="DT", help="By default the data's usual gap.")] = None,
+    events: Annotated[
+        list[str] | None, Option("--probability", metavar="EVENT", help='Such as "x > 3". Repeatable.')
+    ] = None,
+    method: Method = "auto",
+    tol: Tol = None,
+    settings: Settings = None,
+    out: Out = None,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Predict the state and the observations. Rows of DATA after the last observation give future inputs."""
+    _check_outputs([model, data], out, plot)
+    loaded = _load(model, settings)
+    with showing_progress():
+        result = zakai.forecast(
+            loaded, data, until=until, every=every, probabilities=events or (), method=method, tol=tol
+        )
+        _write(result, out, plot)
+    _print(result, as_json)
+
+
+@app.command(short_help="Check the model against the data.")
+def diagnose(
+    model: ModelPath,
+    data: DataPath,
+    seed: Seed = 0,
+    method: Method = "auto",
+    tol: Tol = None,
+    settings: Settings = None,
+    out: Out = None,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Compare each row with its prediction: log predictive densities, PIT values and the most surprising rows."""
+    _check_outputs([model, data], out, plot)
+    loaded = _load(model, settings)
+    with showing_progress():
+        result = zakai.diagnose(loaded, data, method=method, tol=tol, seed=seed)
+        _write(result, out, plot)
+    _print(result, as_json)
+
+
 @app.command(short_help="Estimate the parameters.")
 def fit(
     model: ModelPath,

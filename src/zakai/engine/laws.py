@@ -19,7 +19,7 @@ class RunLaws:
 
     def __init__(self, run: Run, params: Values, rows: Any = slice(None)) -> None:
         self.run, self.params, self._rows = run, params, rows
-        self._steps = run.real[rows]
+        self.steps = run.real[rows]
         self._rest: Iterator[Chunk] = iter(())
         self._held: Chunk | None = None
 
@@ -28,7 +28,7 @@ class RunLaws:
 
     @float64
     def __getitem__(self, row: int) -> Law:
-        step = int(self._steps[row])
+        step = int(self.steps[row])
         if self._held is None or step < self._held.steps.start:
             self._rest, self._held = self.run.in_order(self.params, step), None
         while self._held is None or step >= self._held.steps.stop:
@@ -37,9 +37,9 @@ class RunLaws:
 
     @float64
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
-        found = np.empty((len(self._steps), self.run.method.system.dim, len(levels)))
+        found = np.empty((len(self.steps), self.run.method.system.dim, len(levels)))
         for chunk in self.run.chunks(self.params, notes=True):
-            rows = slice(*np.searchsorted(self._steps, (chunk.steps.start, chunk.steps.stop)))
+            rows = slice(*np.searchsorted(self.steps, (chunk.steps.start, chunk.steps.stop)))
             if rows.stop > rows.start:
-                found[rows] = chunk.method.quantiles(take(chunk.notes, self._steps[rows] - chunk.steps.start), levels)
+                found[rows] = chunk.method.quantiles(take(chunk.notes, self.steps[rows] - chunk.steps.start), levels)
         return found

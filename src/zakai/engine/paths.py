@@ -32,12 +32,18 @@ class Broke(Exception):
         self.row, self.x = row, x
 
 
+def resolved(sampler: Sampler, params: Values, rows: Rows) -> Rows:
+    """The rows, with such steps between them that the sampler meets only coefficients that are smooth in time."""
+    system = sampler.system
+    if not (sampler.structure.timed and system.next is None and (sampler.exact or not sampler.substeps)):
+        return rows
+    points = sampler.region.clamp(jnp.asarray(np.random.default_rng(0).normal(size=(system.dim + 1, system.dim))))
+    return resolve_time(system, params, rows, np.asarray(points), 1e-7)
+
+
 def draw_paths(sampler: Sampler, params: Values, rows: Rows, count: int, seed: int, settled: Any = None) -> Paths:
     """`settled` is paths × series × states, for `Sampler.prior`. A path's draws depend only on its index and `seed`."""
-    system = sampler.system
-    if sampler.structure.timed and system.next is None and (sampler.exact or not sampler.substeps):
-        points = sampler.region.clamp(jnp.asarray(np.random.default_rng(0).normal(size=(system.dim + 1, system.dim))))
-        rows = resolve_time(system, params, rows, np.asarray(points), 1e-7)
+    system, rows = sampler.system, resolved(sampler, params, rows)
     steps, series = len(rows.t), np.cumsum(rows.first) - 1
     block = next((size for size in (1, *CHUNKS[:3]) if size >= count), CHUNKS[3])
     most = min(2 * steps, ENTRIES // (block * (system.dim + len(system.columns))), CHUNKS[2])

@@ -1,6 +1,7 @@
 """The law of the state given the rows so far."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
 
+T = TypeVar("T")
+
 
 @float64
 def filter(model: Model, data: Any, *, method: str = "auto", tol: float | None = None) -> Result:
@@ -23,20 +26,25 @@ def filter(model: Model, data: Any, *, method: str = "auto", tol: float | None =
     be met, an `AccuracyError` says why and carries the best result. Without it the filter aims at 1e-6, 1e-3 or 0.05
     for one, two or three states, and reports what it reached.
     """
-    table = read_table(data, model.layout, model.system.columns)
+    return infer(Result, "filtered", model, read_table(data, model.layout, model.system.columns), method, tol)
+
+
+def infer(finish: Callable[..., T], kind: str, model: Model, table: Table, method: str, tol: float | None) -> T:
+    """Find the "filtered" or the "smoothed" laws, and call `finish` with the fields of a `Result`."""
     try:
-        return _result(model, table, solve(model, *pose(model, table, method, tol)))
+        attempt = solve(model, *pose(model, table, method, tol, smoothed=kind == "smoothed"))
     except Shortfall as short:
-        raise AccuracyError(str(short), short.best and _result(model, table, short.best)) from None
+        raise AccuracyError(str(short), short.best and finish(**_fields(kind, model, table, short.best))) from None
+    return finish(**_fields(kind, model, table, attempt))
 
 
-def _result(model: Model, table: Table, attempt: Attempt) -> Result:
+def _fields(kind: str, model: Model, table: Table, attempt: Attempt) -> dict[str, Any]:
     plan, estimate, _ = attempt
-    return Result(
+    return dict(
         model=model,
         table=table,
         method=plan.name,
-        kind="filtered",
+        kind=kind,
         loglik=float(estimate.loglik.sum()),
         loglik_error=float(estimate.loglik_error),
         moment_error=float(estimate.moment_error.max()),

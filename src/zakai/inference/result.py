@@ -48,7 +48,7 @@ class Result:
     model: Model
     table: Table
     method: str
-    kind: str  # which rows each law is conditioned on: "filtered" is those up to its own
+    kind: str  # which rows each law is conditioned on: "filtered", "smoothed" or "predicted"
     loglik: float
     loglik_error: float | None
     moment_error: float  # of the worst mean or sd, in its row's sd
@@ -76,9 +76,7 @@ class Result:
 
     def quantiles(self, levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
         """Each state's quantiles at every row: rows × states × levels, or rows × states for one number."""
-        asked = np.asarray(levels, float)
-        if not asked.size or not ((asked > 0) & (asked < 1)).all():
-            raise InputError(f"levels must lie strictly between 0 and 1, not {levels}.")
+        asked = read_levels(levels)
         return np.asarray(self.laws.quantiles(asked.ravel())).reshape(self.mean.shape + asked.shape)
 
     def to_dict(self) -> dict[str, Any]:
@@ -116,20 +114,23 @@ class Result:
 
         `rows` picks a part, such as `slice(-500, None)` for the last 500.
         """
-        from zakai.report.plot import draw
-
         if path is not None:
             check_output(Path(path), PLOT_SUFFIXES, self._inputs)
         part = np.sort(np.arange(len(self.table))[rows])
         if not part.size:
             raise InputError(f"{rows} picks none of the {len(self.table)} rows.")
-        figure = draw(self, part)
+        figure = self._draw(part)
         if path is not None:
             save_figure(figure, Path(path))
         return figure
 
     def __repr__(self) -> str:
         return summarise(self)
+
+    def _draw(self, rows: np.ndarray) -> "Figure":
+        from zakai.report.plot import draw
+
+        return draw(self, rows)
 
     @property
     def _inputs(self) -> list[Path]:
@@ -138,19 +139,36 @@ class Result:
     @cached_property
     def _export(self) -> Export:
         table, quantiles = self.table, self.quantiles(list(LEVELS.values()))
-        keys = {table.time_name: table.times}
-        if table.series_name is not None and table.series is not None:
-            keys[table.series_name] = table.series
-        values: dict[str, np.ndarray] = {}
-        for j, state in enumerate(self.states):
-            found = {"mean": self.mean[:, j], "sd": self.sd[:, j], **dict(zip(LEVELS, quantiles[:, j].T, strict=True))}
-            values |= {f"{state}_{name}": np.where(np.isfinite(a), a, np.nan) for name, a in found.items()}
+        values = statistics(self.states, self.mean, self.sd, quantiles)
         facts = self.to_dict() | {
             "model": self.model.source,
             "data": table.source,
             "zakai_version": version("zakai"),
         }
-        return Export(keys, values | {"loglik": self.row_loglik}, facts)
+        return Export(labels(table), values | {"loglik": self.row_loglik}, facts)
+
+
+def labels(table: Table) -> dict[str, np.ndarray]:
+    """The columns that name a row: its time and any series."""
+    if table.series_name is None or table.series is None:
+        return {table.time_name: table.times}
+    return {table.time_name: table.times, table.series_name: table.series}
+
+
+def statistics(names: Sequence[str], mean: np.ndarray, sd: np.ndarray, quantiles: np.ndarray) -> dict[str, np.ndarray]:
+    """Columns NAME_mean, NAME_sd and NAME_q05 onwards, from arrays whose second axis runs along the names."""
+    values = {}
+    for j, name in enumerate(names):
+        found = {"mean": mean[:, j], "sd": sd[:, j], **dict(zip(LEVELS, quantiles[:, j].T, strict=True))}
+        values |= {f"{name}_{what}": np.where(np.isfinite(a), a, np.nan) for what, a in found.items()}
+    return values
+
+
+def read_levels(levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
+    asked = np.asarray(levels, float)
+    if not asked.size or not ((asked > 0) & (asked < 1)).all():
+        raise InputError(f"levels must lie strictly between 0 and 1, not {levels}.")
+    return asked
 
 
 def defined(value: Any) -> float | None:

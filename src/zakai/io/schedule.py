@@ -22,28 +22,27 @@ def schedule(layout: Layout, until: Any, every: Any, time: str) -> Table:
     """Rows from `[data] start`, or 0, up to `until`. After a start that is a date, `until` is a date or a duration."""
     if layout.inputs:
         raise InputError(f"The model reads the inputs {', '.join(layout.inputs)}: give a table that has them.")
-    step = _number("every", every)
+    step = read_number("every", every)
     if step <= 0:
         raise InputError(f"every is {every!r}: it must be positive.")
     dated = layout.start is not None and (layout.dates or not looks_numeric(as_text(layout.start)))
     if dated:
         if layout.unit is None:
             raise InputError("[data] start is a date, so the model must set [data] unit.")
-        first, unit = _date("[data] start", layout.start, layout), SECONDS[layout.unit] * 10**6
+        first, unit = read_date("[data] start", layout.start, layout), SECONDS[layout.unit] * 10**6
         duration = looks_numeric(as_text(until))
-        span = _number("until", until) if duration else (_date("until", until, layout) - first).astype(float) / unit
+        span = (
+            read_number("until", until)
+            if duration
+            else (read_date("until", until, layout) - first).astype(float) / unit
+        )
     else:
-        first = _number("[data] start", layout.start or 0)
-        span = _number("until", until) - first
+        first = read_number("[data] start", layout.start or 0)
+        span = read_number("until", until) - first
     if not 0 <= span / step < MOST_ROWS:
         fault = "is before the start" if span < 0 else f"would need more than {MOST_ROWS:,} rows"
         raise InputError(f"until is {until}, which {fault}.")
-    offsets = step * np.arange(math.floor(span / step * (1 + 1e-12)) + 1)
-    if dated:
-        times = first + np.rint(offsets * unit).astype("timedelta64[us]")
-    else:
-        # So that three steps of 0.1 are written as 0.3.
-        times = np.round(first + offsets, 14 - math.floor(math.log10(max(abs(first), abs(first + span), step))))
+    times = steps_from(first, span, step, unit if dated else None)
     columns = {time: times} | ({layout.series: np.ones(len(times), int)} if layout.series else {})
     table = read_table(
         columns, replace(layout, time=time, start=None, dates=None, unit=layout.unit if dated else None), ()
@@ -51,7 +50,16 @@ def schedule(layout: Layout, until: Any, every: Any, time: str) -> Table:
     return replace(table, source="the simulation")
 
 
-def _number(name: str, given: Any) -> float:
+def steps_from(first: Any, span: float, step: float, unit: int | None) -> np.ndarray:
+    """Even times from `first`, over `span`. For dates, `unit` is the microseconds in a unit of time."""
+    offsets = step * np.arange(math.floor(span / step * (1 + 1e-12)) + 1)
+    if unit:
+        return first + np.rint(offsets * unit).astype("timedelta64[us]")
+    # So that three steps of 0.1 are written as 0.3.
+    return np.round(first + offsets, 14 - math.floor(math.log10(max(abs(first), abs(first + span), step))))
+
+
+def read_number(name: str, given: Any) -> float:
     try:
         value = float(given)
     except (TypeError, ValueError):
@@ -61,7 +69,7 @@ def _number(name: str, given: Any) -> float:
     return value
 
 
-def _date(name: str, given: Any, layout: Layout) -> Any:
+def read_date(name: str, given: Any, layout: Layout) -> Any:
     try:
         dates, _ = read_dates(np.array([as_text(given)], TEXT), layout.dates if isinstance(given, str) else None)
     except BadCell:

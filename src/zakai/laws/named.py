@@ -115,6 +115,11 @@ class Named(Law):
         return reduce(or_, [*unknown, *(fault.found for fault in self.faults())])
 
 
+def holds(law: Law, kind: type) -> bool:
+    """Whether the law, or any part of it, is of this kind."""
+    return any(isinstance(part, kind) for part in jax.tree.leaves(law, lambda part: isinstance(part, kind)))
+
+
 def _draw(law: Named, seed: Any, shape: tuple[int, ...]) -> Array:
     key = jax.random.key(seed) if jnp.shape(seed) == () and jnp.issubdtype(jnp.result_type(seed), jnp.integer) else seed
     return jnp.where(law._invalid(), jnp.nan, law._sample(key, shape))

@@ -57,7 +57,7 @@ def draw(result: "Result", rows: np.ndarray) -> Figure:
     blocks = [grid[i * len(heights) : (i + 1) * len(heights), k] for i in range(down) for k in range(across)]
     for n, (axes, span) in enumerate(zip(blocks, shown, strict=False)):
         times = table.times[span]
-        x = dates.date2num(times) if times.dtype.kind == "M" else times.astype(float)
+        x = positions(times)
         picked = _spread(x, MOST_LAWS // len(shown))
         for j, quantiles in enumerate(sample_laws(result, span[picked], states)):
             data = {c: table.rows.y[span, c] for c, home in homes.items() if home == j}
@@ -66,7 +66,7 @@ def draw(result: "Result", rows: np.ndarray) -> Figure:
             _draw_data(ax, x, table.rows.y[span, c], c)
         names = [*result.states[:states], *(system.columns[c] for c in apart)]
         for ax, name in zip(axes, names, strict=True):
-            _style(ax, x, times.dtype.kind == "M", name if n % across == 0 else "", last=ax is axes[-1])
+            style(ax, x, times.dtype.kind == "M", name if n % across == 0 else "", last=ax is axes[-1])
         if n >= len(shown) - across:
             axes[-1].set_xlabel(table.time_name, color=GREY, parse_math=False)
         if table.series is not None:
@@ -82,6 +82,11 @@ def draw(result: "Result", rows: np.ndarray) -> Figure:
     figure.suptitle(title, x=0.008, ha="left", fontsize=13, color=INK, parse_math=False)
     _legend(figure, {c: system.columns[c] for c in [*(c for c, j in homes.items() if j < states), *apart][:4]})
     return figure
+
+
+def positions(times: np.ndarray) -> np.ndarray:
+    """Times as numbers along an axis."""
+    return dates.date2num(times) if times.dtype.kind == "M" else times.astype(float)
 
 
 def _spread(x: np.ndarray, count: int) -> np.ndarray:
@@ -151,7 +156,7 @@ def _colour(column: int) -> str:
     return DATA_COLOURS[column % len(DATA_COLOURS)]
 
 
-def _style(ax: Axes, x: np.ndarray, dated: bool, name: str, last: bool) -> None:
+def style(ax: Axes, x: np.ndarray, dated: bool, name: str, last: bool) -> None:
     margin = 0.015 * (x[-1] - x[0]) or max(0.5, 1e-9 * abs(x[0]))
     ax.set_xlim(x[0] - margin, x[-1] + margin)
     if dated:

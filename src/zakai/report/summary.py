@@ -10,7 +10,9 @@ from zakai.io.export import dates_as_text
 from zakai.model.table import Table
 
 if TYPE_CHECKING:
+    from zakai.inference.diagnose import Diagnosis
     from zakai.inference.fitted import Estimates
+    from zakai.inference.prediction import Forecast
     from zakai.inference.result import Result
 
 MOST_STATES = 12
@@ -18,20 +20,61 @@ MOST_STATES = 12
 
 def summarise(result: "Result") -> str:
     """What was run, the log-likelihood with its error, and the state at the last row."""
-    table = result.table
-    states = [("state", "mean", "sd")] + [
-        (name, _to_error(mean, sd / 1000), _to_error(sd, sd / 1000))
-        for name, mean, sd in zip(result.states, result.mean[-1], result.sd[-1], strict=True)
-    ][:MOST_STATES]
-    series = "" if table.series is None else f"{table.series_name} {table.series[-1]}, "
+    return _printable([*_heading(result, {}), *_last(result)])
+
+
+def summarise_forecast(forecast: "Forecast") -> str:
+    """The same for the data, and then the states, the columns and any events at the last time."""
+    columns = _moments("column", forecast.columns, forecast.observation_mean[-1], forecast.observation_sd[-1])
     lines = [
-        *_heading(result, {}),
-        f"{result.kind.capitalize()} law at the last row ({series}{table.time_name} {_times(table)[2]}):",
-        *_aligned(states),
+        *_heading(forecast.history or forecast, {"forecast": describe(forecast.table)}),
+        *_last(forecast),
+        *columns,
     ]
-    if len(result.states) > MOST_STATES:
-        lines.append(f"  and {len(result.states) - MOST_STATES} more")
+    if chances := forecast.to_dict()["probabilities"]:
+        known = {event: "undefined" if chance is None else f"{chance:.4f}" for event, chance in chances.items()}
+        lines += _aligned([("event", "probability"), *known.items()])
     return _printable(lines)
+
+
+def summarise_diagnosis(diagnosis: "Diagnosis") -> str:
+    """Whether each column's PIT values look uniform, and the most surprising rows."""
+    tests = [(name, _chance(p)) for name, p in diagnosis.uniformity.items()][:MOST_STATES]
+    rows = [
+        (row.where, row.time, row.column, f"{row.value:.10g}", _chance(row.tail), f"{row.loglik:.2f}")
+        for row in diagnosis.surprising()
+    ]
+    lines = [
+        *_heading(diagnosis, {}),
+        "Are the PIT values uniform? A small p-value speaks against the model.",
+        *_aligned([("column", "p-value"), *tests]),
+        "",
+        "The most surprising rows, given those before them:",
+        *_aligned([("", diagnosis.table.time_name, "column", "value", "tail probability", "log density"), *rows]),
+    ]
+    return _printable(lines)
+
+
+def _last(result: "Result") -> list[str]:
+    table = result.table
+    series = "" if table.series is None else f"{table.series_name} {table.series[-1]}, "
+    return [
+        f"{result.kind.capitalize()} law at the last row ({series}{table.time_name} {_times(table)[2]}):",
+        *_moments("state", result.states, result.mean[-1], result.sd[-1]),
+    ]
+
+
+def _moments(heading: str, names: Sequence[str], means: np.ndarray, sds: np.ndarray) -> list[str]:
+    rows = [
+        (name, _to_error(mean, sd / 1000), _to_error(sd, sd / 1000))
+        for name, mean, sd in zip(names, means, sds, strict=True)
+    ]
+    more = [f"  and {len(names) - MOST_STATES} more"] * (len(names) > MOST_STATES)
+    return _aligned([(heading, "mean", "sd"), *rows[:MOST_STATES]]) + more
+
+
+def _chance(p: float) -> str:
+    return "unknown" if math.isnan(p) else f"{p:.2g}"
 
 
 def summarise_fit(fit: "Estimates") -> str:
@@ -61,11 +104,15 @@ def describe(table: Table) -> str:
 
 def _times(table: Table) -> list[str]:
     """The earliest, the latest, and the last row's."""
-    ends = np.array([table.times.min(), table.times.max(), table.times[-1]])
-    return list(dates_as_text(ends)) if ends.dtype.kind == "M" else [str(t).removesuffix(".0") for t in ends]
+    return written(np.array([table.times.min(), table.times.max(), table.times[-1]]))
 
 
-def _heading(result: "Result | Estimates", more: dict[str, str]) -> list[str]:
+def written(times: np.ndarray) -> list[str]:
+    """Numbers or dates, as text."""
+    return list(dates_as_text(times)) if times.dtype.kind == "M" else [str(t).removesuffix(".0") for t in times]
+
+
+def _heading(result: "Result | Estimates | Diagnosis", more: dict[str, str]) -> list[str]:
     error = "unknown" if result.loglik_error is None else f"{result.loglik_error:.1e}"
     facts = {
         "data": f"{result.table.source}: {describe(result.table)}",

@@ -1,0 +1,113 @@
+"""The law of each observed column, given a run's law of the state: the column's own law, averaged over the state."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from zakai.engine.laws import RunLaws
+from zakai.engine.sweep import take
+from zakai.laws import Custom, Law, Normal
+from zakai.laws.blend import Blend
+from zakai.laws.named import holds
+from zakai.methods import affine
+from zakai.methods.grid.points import fine_points
+from zakai.methods.kalman import Kalman
+from zakai.model.system import System, Values
+from zakai.model.table import Rows
+from zakai.numerics.matrices import Factor
+from zakai.numerics.precision import float64
+
+Question = Callable[[Law, Array], Array]
+"""From the law of a column and some numbers, to numbers. It is traced, so it should be one object on every call."""
+
+
+class Gaussian(NamedTuple):
+    mean: Array
+    P: Factor
+
+    def columns(self, system: System, t: Array, values: Values) -> list[Law | None]:
+        H, c, R = affine.sensor(system, t, values)
+        means, sds = H @ self.mean + c, jnp.sqrt(self.P.map(H).var + jnp.diag(R))
+        return [Normal(mean, sd) for mean, sd in zip(means, sds, strict=True)]
+
+
+class Points(NamedTuple):
+    x: Array
+    weights: Array
+
+    def columns(self, system: System, t: Array, values: Values) -> list[Law | None]:
+        """None for a law that is known only by its density."""
+
+        def laws(x: Array) -> list[Law | None]:
+            joint = [law(x, t, values) for _, law in system.observations]
+            return [None if holds(law, Custom) else law.marginal(i) for law in joint for i in range(law.size)]
+
+        return [None if parts is None else Blend(self.weights, parts) for parts in jax.vmap(laws)(self.x)]
+
+
+@float64
+def ask(laws: RunLaws, question: Question, numbers: Any) -> np.ndarray:
+    """Put the question to each column at each row. `numbers` broadcasts to rows × columns × any length.
+
+    The answers are rows × columns × their length, and NaN for a column whose law has no distribution function.
+    """
+    system, answers = laws.run.method.system, []
+    numbers = np.broadcast_to(numbers, (len(laws.steps), len(system.columns), np.shape(numbers)[-1]))
+    for rows, count, states in _batches(laws):
+        found = _answer(system, question, laws.params, states, take(laws.run.rows, laws.steps[rows]), numbers[rows])
+        answers.append(np.asarray(found)[:count])
+    return np.concatenate(answers)
+
+
+def _batches(laws: RunLaws) -> Iterator[tuple[np.ndarray, int, Gaussian | Points]]:
+    """Rows padded to a fixed number, how many of them count, and the state's law at each."""
+    gaussian = isinstance(laws.run.method, Kalman)
+    size = 512 if gaussian else 4
+    for steps, method, _, notes, _ in laws.run.in_order(laws.params, laws.steps[0]):
+        first, end = np.searchsorted(laws.steps, (steps.start, steps.stop))
+        for start in range(first, end, size):
+            rows = np.minimum(start + np.arange(size), end - 1)
+            held, count = laws.steps[rows] - steps.start, min(size, end - start)
+            if gaussian:
+                yield rows, count, Gaussian(notes.mean[held], take(notes.P, held))
+            else:
+                found = (fine_points(method.law(take(notes, step)), method.system.dim) for step in held)
+                yield rows, count, Points(*map(np.stack, zip(*found, strict=True)))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _answer(system: System, question: Question, params: Values, states: Any, rows: Rows, numbers: Array) -> Array:
+    def at(state: Gaussian | Points, row: Rows, numbers: Array) -> Array:
+        laws = state.columns(system, row.t, system.values(params, row.inputs))
+        unknown = Normal(np.nan, 1.0)
+        return jnp.stack([question(law or unknown, numbers[i]) for i, law in enumerate(laws)])
+
+    return jax.vmap(at)(states, rows, numbers)
+
+
+def chances(law: Any, y: Array) -> Array:
+    """The logs of P(Y < y), P(Y ≤ y), P(Y > y) and P(Y ≥ y), for y of shape (1,)."""
+    (below, above), (at_most, beyond) = law.tails(just_below(y[0])), law.tails(y[0])
+    return jnp.stack([below, at_most, beyond, above])
+
+
+def met(law: Law, y: Array) -> Array:
+    """`chances` of an observed value. One past the end of a censored law stands for that end."""
+    return chances(law, jnp.clip(y, *law.support))
+
+
+def just_below(y: Any) -> Any:
+    return y - 1e-15 * abs(y) - 1e-300
+
+
+def quantiles(law: Law, levels: Array) -> Array:
+    return jax.vmap(law.quantile)(levels)
+
+
+def moments(law: Law, _: Array) -> Array:
+    return jnp.stack([law.mean, law.sd])

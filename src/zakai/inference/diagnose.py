@@ -1,0 +1,157 @@
+"""Checks of the model: how each row compares with what the rows before it predicted."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from zakai.engine import predictive
+from zakai.engine.laws import RunLaws
+from zakai.inference.filter import infer
+from zakai.inference.options import whole
+from zakai.inference.result import defined, labels
+from zakai.io.export import Export
+from zakai.io.inserting import foreseen
+from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
+from zakai.io.tables import read_table
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.numerics.precision import float64
+from zakai.report.summary import summarise_diagnosis, written
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+    from matplotlib.figure import Figure
+
+
+class Surprise(NamedTuple):
+    """A cell of the data, and how unlikely it was."""
+
+    row: int  # in the result, from 0
+    where: str  # in the source
+    time: str
+    column: str
+    value: float
+    tail: float
+    loglik: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Diagnosis:
+    """Arrays of rows × columns are NaN at an empty cell, and for a law with no distribution function."""
+
+    model: Model
+    table: Table
+    method: str
+    loglik: float
+    loglik_error: float | None
+    row_loglik: np.ndarray  # (rows,) the log of each row's predictive density
+    pit: np.ndarray  # (rows, columns) the predictive distribution function at the value, uniform if the model is right
+    log_tail: np.ndarray  # (rows, columns) of twice the chance of a value as far out on its side, at most 1
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.model.system.columns
+
+    @property
+    def times(self) -> np.ndarray:
+        return self.table.times
+
+    @cached_property
+    def uniformity(self) -> dict[str, float]:
+        """For each column, the p-value of Kolmogorov and Smirnov's test that its PIT values are uniform."""
+        from scipy.stats import kstest
+
+        known = {name: pit[~np.isnan(pit)] for name, pit in zip(self.columns, self.pit.T, strict=True)}
+        return {name: float(kstest(pit, "uniform").pvalue) if pit.size else np.nan for name, pit in known.items()}
+
+    def surprising(self, count: int = 5) -> list[Surprise]:
+        """The rows furthest out in a tail of their prediction. Those whose tails are unknown follow, by density."""
+        y, table = self.table.rows.y, self.table
+        logs = np.where(np.isnan(y), np.inf, np.nan_to_num(self.log_tail, nan=1, neginf=-np.inf))
+        worst, column = logs.min(1), logs.argmin(1)
+        rows = np.lexsort((self.row_loglik, worst))[: min(whole("count", count), (worst < np.inf).sum())].tolist()
+        return [
+            Surprise(
+                row,
+                table.where(row),
+                written(table.times[[row]])[0],
+                self.columns[column[row]],
+                *map(float, (y[row, column[row]], np.exp(self.log_tail[row, column[row]]), self.row_loglik[row])),
+            )
+            for row in rows
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints. What is undefined is None."""
+        return {
+            "method": self.method,
+            "rows": len(self.table),
+            "loglik": defined(self.loglik),
+            "loglik_error": defined(self.loglik_error),
+            "uniformity": {name: defined(p) for name, p in self.uniformity.items()},
+            "surprising": [found._replace(tail=defined(found.tail))._asdict() for found in self.surprising()],
+        }
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each row of the data: time, series, each column's PIT value and tail, and loglik."""
+        return self._export.frame()
+
+    def to_xarray(self) -> "xr.Dataset":
+        """The columns of `to_frame`."""
+        return self._export.dataset().copy(deep=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
+        check_output(Path(path), TABLE_SUFFIXES, [Path(self.table.source)])
+        self._export.save(Path(path))
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the log predictive densities, and each column's PIT values over time and as a histogram."""
+        from zakai.report.residuals import draw_diagnosis
+
+        if path is not None:
+            check_output(Path(path), PLOT_SUFFIXES, [Path(self.table.source)])
+        figure = draw_diagnosis(self)
+        if path is not None:
+            save_figure(figure, Path(path))
+        return figure
+
+    def __repr__(self) -> str:
+        return summarise_diagnosis(self)
+
+    @property
+    def _export(self) -> Export:
+        values = {}
+        for name, pit, log_tail in zip(self.columns, self.pit.T, self.log_tail.T, strict=True):
+            values |= {f"{name}_pit": pit, f"{name}_tail": np.exp(log_tail)}
+        facts = {name: fact for name, fact in self.to_dict().items() if name != "surprising"}
+        return Export(labels(self.table), values | {"loglik": self.row_loglik}, facts)
+
+
+@float64
+def diagnose(model: Model, data: Any, *, method: str = "auto", tol: float | None = None, seed: int = 0) -> Diagnosis:
+    """Compare each row with its prediction, with `method` and `tol` as in `filter`.
+
+    Where a value has a probability of its own, as a count or a censored one does, its PIT value is drawn uniformly from
+    the jump of the distribution function, by `seed`.
+    """
+    table = read_table(data, model.layout, model.system.columns)
+    y, rng = table.rows.y, np.random.default_rng(whole("seed", seed, 0))
+
+    def finish(laws: RunLaws, row_loglik: np.ndarray, **fields: Any) -> Diagnosis:
+        logs = predictive.ask(RunLaws(laws.run, laws.params, slice(0, None, 2)), predictive.met, y[..., None])
+        below, at_most, _, at_least = np.where(np.isnan(y), np.nan, np.moveaxis(logs, -1, 0))
+        return Diagnosis(
+            **{name: fields[name] for name in ("model", "method", "loglik", "loglik_error")},
+            table=table,
+            row_loglik=row_loglik[::2] + row_loglik[1::2],
+            pit=np.minimum(np.exp(below) + rng.random(y.shape) * (np.exp(at_most) - np.exp(below)), 1),
+            log_tail=np.minimum(np.log(2) + np.minimum(at_most, at_least), 0),
+        )
+
+    return infer(finish, "filtered", model, foreseen(table), method, tol)

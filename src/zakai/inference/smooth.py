@@ -1,0 +1,106 @@
+"""The law of the state given all rows."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from zakai.engine.laws import RunLaws
+from zakai.errors import AccuracyError, InputError
+from zakai.inference.filter import infer
+from zakai.inference.options import whole
+from zakai.inference.result import Result
+from zakai.inference.simulation import Simulation
+from zakai.io.export import Export
+from zakai.io.inserting import Calendar, insert, series_spans, split
+from zakai.io.tables import read_table
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.numerics.precision import float64
+
+CANDIDATES, PIECES = (2**11, 2**13, 2**15, 2**17), 4
+"""The most candidates for one step of a grid's path, in each attempt; and how a gap that they do not bridge is cut."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Smoothed(Result):
+    """The law given all rows, at each of them and at any times put among them."""
+
+    laws: RunLaws
+
+    @property
+    def inserted(self) -> np.ndarray:
+        """Which rows come from `at` or `every`, and not from the data."""
+        return ~self.table.rows.jumps
+
+    @float64
+    def paths(self, count: int = 1, *, seed: int = 0) -> Simulation:
+        """Independent whole paths given all rows: their `x` is paths × rows × states, and their `y` the data.
+
+        The Kalman smoother's are exact. A grid's are resampled from the model's own steps, outside `tol`.
+        """
+        count, seed = whole("paths", count), whole("seed", seed, 0)
+        x, y = (
+            self._bridges(count, seed, CANDIDATES if self.model.system.next is None else CANDIDATES[-1:]),
+            self.table.rows.y,
+        )
+        method = f"smoothed, {'exact' if self.method == 'kalman' else 'resampled'}"
+        y = np.broadcast_to(y, (count, *y.shape))
+        return Simulation(model=self.model, table=self.table, method=method, seed=seed, x=x, y=y)
+
+    def _bridges(self, count: int, seed: int, budgets: tuple[int, ...]) -> np.ndarray:
+        from zakai.engine.bridges import draw_bridges
+
+        x, broken = draw_bridges(self.laws, self.table, count, seed, budgets[0])
+        if not broken.any():
+            return x
+        if len(budgets) == 1:
+            raise AccuracyError(
+                f"{self.table.where(int(broken.argmax()))}: paths cannot be drawn through this row, as too few of the "
+                "model's own steps fit it: it is very sharp or very unlikely. The smoothed laws are not affected."
+            )
+        # A move that is rare in one step is made of several that are not.
+        table, rows = split(self.table, np.where(broken, PIECES, 1))
+        finer = infer(Smoothed, "smoothed", self.model, table, self.method, None)
+        return finer._bridges(count, seed, budgets[1:])[:, rows]
+
+    @cached_property
+    def _export(self) -> Export:
+        export = super()._export
+        marks = {} if self.table.rows.inserted is None else {"inserted": self.inserted.astype(int)}
+        return replace(export, values=export.values | marks | {"kind": np.full(len(self.table), self.kind, object)})
+
+
+@float64
+def smooth(
+    model: Model, data: Any, *, method: str = "auto", tol: float | None = None, at: Any = None, every: Any = None
+) -> Smoothed:
+    """Smooth `data`, with `method` and `tol` as in `filter`. `tol` now bounds the error of the smoothed moments.
+
+    The result has further rows at the times `at`, and at steps of `every` from each series' first row to its last.
+    """
+    table = read_table(data, model.layout, model.system.columns)
+    if at is not None or every is not None:
+        table = _with_times(model, table, [] if at is None else list(np.ravel(at)), every)
+    return infer(Smoothed, "smoothed", model, table, method, tol)
+
+
+def _with_times(model: Model, table: Table, at: list[Any], every: Any) -> Table:
+    """Each series takes those of the times that lie between its prior and its last row."""
+    if model.system.next is not None:
+        raise InputError("A Markov chain has no state between rows. For a further step, add a row with empty cells.")
+    calendar = Calendar.of(table, model.layout)
+    asked = np.array([calendar.read("at", time) for time in at]) if at else table.times[:0]
+    times, taken = [], np.zeros(len(asked), bool)
+    for span in series_spans(table):
+        first, last = table.times[span][[0, -1]]
+        within = (calendar.between(first, asked) <= table.rows.gap[span.start] * (1 + 1e-12)) & (asked <= last)
+        times.append(asked[within] if every is None else np.append(asked[within], calendar.ticks(first, last, every)))
+        taken |= within
+    if not taken.all():
+        raise InputError(
+            f"{table.source}: the time {at[taken.argmin()]} is outside the data. For a later one use forecast, and for "
+            "an earlier one set [data] start."
+        )
+    return insert(table, calendar, times)

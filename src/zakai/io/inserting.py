@@ -1,0 +1,110 @@
+"""Times that the user picks, put among the rows of a table. Nothing is observed at them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from zakai.engine.knots import subdivide
+from zakai.engine.sweep import take
+from zakai.errors import InputError
+from zakai.io.numbers import looks_numeric
+from zakai.io.schedule import MOST_ROWS, read_date, read_number, steps_from
+from zakai.io.sheet import as_text
+from zakai.io.times import SECONDS
+from zakai.model.model import Layout
+from zakai.model.table import Table
+
+
+@dataclass(frozen=True)
+class Calendar:
+    """Times as a table shows them, numbers or dates, and durations in the model's unit."""
+
+    layout: Layout
+    unit: int | None  # in microseconds, if the times are dates
+
+    @classmethod
+    def of(cls, table: Table, layout: Layout) -> "Calendar":
+        return cls(layout, SECONDS[layout.unit] * 10**6 if layout.unit and table.times.dtype.kind == "M" else None)
+
+    def read(self, name: str, given: Any, origin: Any = None) -> Any:
+        """A time. Among dates, a number is a duration from `origin`, if there is one."""
+        if self.unit is None:
+            return read_number(name, given)
+        if origin is None or not looks_numeric(as_text(given)):
+            return read_date(name, given, self.layout)
+        duration = read_number(name, given) * self.unit
+        if abs(duration) > 1e18:
+            raise InputError(f"{name} is {given!r}, which is too long a time.")
+        return origin + np.timedelta64(round(duration), "us")
+
+    def between(self, later: Any, earlier: Any) -> Any:
+        return later - earlier if self.unit is None else (later - earlier) / np.timedelta64(self.unit, "us")
+
+    def ticks(self, start: Any, end: Any, every: Any) -> np.ndarray:
+        """Times at steps of `every` after `start`, up to `end`."""
+        step, span = read_number("every", every), max(self.between(end, start), 0)
+        if step <= 0 or span / step > MOST_ROWS:
+            raise InputError(f"every is {every!r}: it must be positive, and give at most {MOST_ROWS:,} rows.")
+        return steps_from(start, span, step, self.unit)[1:]
+
+
+def series_spans(table: Table) -> list[slice]:
+    starts = np.flatnonzero(table.rows.first).tolist()
+    return [slice(*ends) for ends in zip(starts, [*starts[1:], len(table)], strict=True)]
+
+
+def pick(table: Table, rows: np.ndarray) -> Table:
+    """Some of the rows, in order and perhaps repeated."""
+    first = np.diff(np.cumsum(table.rows.first)[rows], prepend=0) > 0
+    labels = take({name: getattr(table, name) for name in ("times", "numbers", "lines", "series")}, rows)
+    return replace(table, rows=take(table.rows, rows)._replace(first=first), **labels)
+
+
+def insert(table: Table, calendar: Calendar, times: Sequence[np.ndarray]) -> Table:
+    """Add each series' `times` but those that it has. None may be before the series' prior.
+
+    The inputs hold there as they do anywhere between rows, and `after_row` does not apply.
+    """
+    parents, shown, added = [], [], []
+    for span, asked in zip(series_spans(table), times, strict=True):
+        own = table.times[span]
+        new = np.setdiff1d(asked, own)
+        places = np.searchsorted(own, new)
+        parents.append(span.start + np.insert(np.arange(len(own)), places, np.maximum(places - 1, 0)))
+        shown.append(np.insert(own.astype(np.result_type(own, new)) if len(new) else own, places, new))
+        added.append(np.insert(np.zeros(len(own), bool), places, True))
+    parent, when, inserted = (np.concatenate(parts) for parts in (parents, shown, added))
+    table = pick(table, parent)
+    rows, offset = table.rows, calendar.between(when, table.times)
+    # The time since the table's row before, or since the prior. So the table's own gaps stay exact.
+    since = np.where(inserted & (offset > 0), offset, rows.gap + offset)
+    gap = np.maximum(since - np.where(np.roll(inserted, 1) & ~rows.first, np.roll(since, 1), 0), 0)
+    rows = rows._replace(
+        t=rows.t + offset,
+        gap=gap,
+        opening=rows.opening & (offset <= 0),
+        y=np.where(inserted[:, None], np.nan, rows.y),
+        held=np.where(inserted[:, None], rows.inputs, rows.held),
+        inserted=inserted,
+    )
+    return replace(table, rows=rows, times=when)
+
+
+def split(table: Table, pieces: np.ndarray) -> tuple[Table, np.ndarray]:
+    """Cut each row's gap into so many pieces, whose ends bear that row's labels. Returns the old rows' places too."""
+    rows = subdivide(table.rows, pieces)
+    finer = pick(table, np.cumsum(rows.real) - rows.real)
+    return replace(finer, rows=rows._replace(real=finer.rows.real, inserted=~rows.jumps)), np.flatnonzero(rows.real)
+
+
+def foreseen(table: Table) -> Table:
+    """Each row after a copy of it that observes nothing, and whose law is therefore the row's predicted one."""
+    table = pick(table, np.repeat(np.arange(len(table)), 2))
+    rows, copy = table.rows, np.arange(len(table)) % 2 == 0
+    # A chain does not move into a row that is `opening` and has no gap.
+    rows = rows._replace(
+        gap=rows.gap * copy, opening=rows.opening | ~copy, y=np.where(copy[:, None], np.nan, rows.y), inserted=copy
+    )
+    return replace(table, rows=rows)
