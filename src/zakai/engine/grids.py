@@ -77,18 +77,23 @@ _BLIND = "Later rows may favour a far mode that was negligible before, and it co
 
 def _vetted(problem: Problem, found: Round, attempt: Attempt) -> Attempt:
     """Void an attempt if rows fit badly on the mesh and their likelihood has another mode beyond its ends."""
+    assert found.attempt is not None
     report, mesh = found.survey.report, found.survey.mesh
     if not mesh.open.any() or needed_depth(report, problem.system) < 8:
         return attempt
-    rows = take(found.attempt.plan.runs[0].rows, np.resize(np.argsort(-np.nan_to_num(report.extra.surprise)), 16))
-    outwards = np.ptp(mesh.edges) * np.append(0, np.geomspace(1e-2, 1e6, 1023))
-    x = np.clip(mesh.edges[[0, -1], None] + np.outer((-1, 1), outwards), *problem.region.low, *problem.region.high)
-    values = np.nan_to_num(_likelihoods(problem.system, problem.params, rows, x), nan=-np.inf)
-    if not (values - np.minimum.accumulate(values, -1) > 1).any():
+    steps = np.resize(np.argsort(-np.nan_to_num(report.extra.surprise)), 16)
+    outwards = np.outer((-1, 1), np.ptp(mesh.edges) * np.geomspace(1e-4, 1e6, 2048))
+    x = np.clip(np.nan_to_num(report.mean[steps, :, None]) + outwards, *problem.region.low, *problem.region.high)
+    rows = take(found.attempt.plan.runs[0].rows, steps)
+    values = np.nan_to_num(_likelihoods(problem.system, problem.params, rows, x), nan=-1e300, neginf=-1e300)
+    # The deepest valley so far on the way out from the law, and then a rise from it.
+    valley = np.where(values < np.maximum.accumulate(values, -1) - 0.5, values, np.inf)
+    beyond = (x < mesh.edges[0]) | (x > mesh.edges[-1])
+    if not (beyond & (values > np.minimum.accumulate(valley, -1) + 1)).any():
         return attempt
     return Attempt(attempt.plan, attempt.estimate._replace(loglik_error=np.inf), _BLIND)
 
 
 @partial(jax.jit, static_argnums=0)
 def _likelihoods(system: System, params: Values, rows: Rows, x: Array) -> Array:
-    return jax.vmap(lambda row: jax.vmap(jax.vmap(likelihood_at(system, params, row)))(x[..., None]))(rows)
+    return jax.vmap(lambda row, x: jax.vmap(jax.vmap(likelihood_at(system, params, row)))(x[..., None]))(rows, x)

@@ -39,7 +39,6 @@ class Ladder:
     rows: Rows  # the data's rows, with their gaps cut into pieces
     done: dict[Setting, tuple[Run, Report]] = field(default_factory=dict)
     wasted: dict[int, float] = field(default_factory=dict)  # on idle nodes, for each size that has been compiled
-    longest: float = np.inf  # of the pieces
 
     @classmethod
     def of(cls, problem: Problem) -> "Ladder":
@@ -82,7 +81,7 @@ class Ladder:
         counts = np.ceil(rows.gap / longest) if self.splits and not self.template.motion.exact else np.ones(len(rows.t))
         if counts.sum() > most_steps(rows):
             return False
-        self.rows, self.longest, self.done = subdivide(rows, counts), longest, {}
+        self.rows, self.done = subdivide(rows, counts), {}
         return True
 
     def attempts(self) -> Iterator[Attempt]:
@@ -129,11 +128,11 @@ class Ladder:
     def _piece(self, report: Report) -> float | None:
         """A shorter length for the pieces, if the drift is too fast for them."""
         signs = report.extra
-        rates = signs.rate[np.isfinite(signs.rate)]
+        rates, longest = signs.rate[(signs.rate > 0) & np.isfinite(report.loglik)], self.rows.gap.max()
+        fitting = 1.5 / np.median(rates) if rates.size else np.inf
         if np.nansum(signs.lost - signs.escaped) > 0.01:
-            return min(self.longest, self.rows.gap.max()) / 30
-        rate = np.median(rates) if rates.size else 0
-        return 1.5 / rate if rate * self.rows.gap.max() > 2.5 else None
+            return min(longest / 30, fitting)
+        return fitting if longest > 1.7 * fitting else None
 
     def _attempt(self, design: Design) -> tuple[Attempt, list[float]]:
         """The attempt, and by how much each check alone says that it misses."""
@@ -180,6 +179,7 @@ class Ladder:
                 method, rule=(np.pad(rule[0], (0, size - nodes), "edge"), np.pad(rule[1], (0, size - nodes)))
             )
         method = replace(method, size=size, count=nodes, depth=depth, span=self._span(depth), stride=stride)
+        method = replace(method, tilted=float(depth > 20 - np.log(self.problem.tol)))
         longest = 64 if size**dim < 2**14 and len(self.rows.t) > 16 else 8
         return Run(method, rows, longest, self.problem.smoothed)
 
@@ -206,8 +206,9 @@ class Ladder:
         steps = len(self.rows.t) * (pieces * points if self.splits else 1)
         if method.motion.noiseless:
             return steps * cloud * 1e5
+        each = 1e4 if method.structure.constant_noise or any(method.logs) else 1e5
         pair = {Range.SINGLE: 1.2, Range.DOUBLE: 2, Range.UNLIMITED: 200}[self._span(depth)]
-        return steps * (cloud * (pair * nodes**dim + 100 * dim * nodes + 5e3) + 2e6)
+        return steps * (cloud * (pair * nodes**dim + 100 * dim * nodes + each) + 2e6)
 
 
 _TOO_FAST = "The dynamics are too fast for the gaps between rows: check the units of time, or remove a fast state."

@@ -1,7 +1,7 @@
 """Where to put a lattice: axes that suit a law and its noise, how far the law reaches, and where a product peaks."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -71,18 +71,20 @@ def reach(z: Array, masses: Scaled, variances: Array, depth: Array, count: Array
     tilt = jnp.stack([-rate, rate])[..., None, None]
     values, top = Scaled(masses.factor, masses.log + tilt * z.T + tilt**2 * variances.T / 2).plain()
     log_moment = top + jnp.log(jnp.maximum(abs(values.sum(-1)), 1e-4))
-    cell = jnp.zeros(z.shape[1])
+    # Where ripples drown even the gentlest exponential, following them would widen the lattice and make them worse.
+    drowned = jnp.minimum(values[:, 0], 0).sum(-1) < -0.1 * jnp.maximum(values[:, 0], 0).sum(-1)
+    most, cell = jnp.where(drowned, 1.2 * jnp.sqrt(2 * depth), jnp.inf), jnp.zeros(z.shape[1])
     for _ in range(3):
-        bounds = jnp.maximum(((log_moment + depth) / rate[:, None] + rate[:, None] * cell**2 / 2).min(1), 1)
+        bounds = jnp.clip(((log_moment + depth) / rate[:, None] + rate[:, None] * cell**2 / 2).min(1), 1, most)
         cell = jnp.minimum(bounds.sum(0) / count, 0.7)
     return -bounds[0], bounds[1]
 
 
-def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, count: Array) -> Box:
+def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, count: Array, across: Any) -> Box:
     """Shrink and turn a box on [-1, 1]^dim around where a log density is within `depth` of its peak.
 
     `probe` gives points of a box in its own coordinates, and the log density there in the shape of a lattice. The last
-    axis of the result is the direction that shrank most.
+    axis of the result is the one along which the quadratic form `across`, in the start's coordinates, is largest.
     """
     dim, cell = len(start.centre), 2 / (count - 1)
 
@@ -101,11 +103,10 @@ def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, 
             hoped += jnp.where((left >= 0) & (right >= 0), (left + right) / 4, 0)
         keep = (hoped >= values.max() - depth).ravel()
 
-        # Axes that whiten what is kept, and are orthogonal in the start's coordinates.
         spreads, turn = jnp.linalg.eigh(covariance(u, keep / keep.sum())[1])
         root = jnp.sqrt(spreads + cell**2 / 2)
         shape = product(inner.axes, turn * root)
-        second = jnp.linalg.eigh(-product(shape.T, shape))[1]
+        second = jnp.linalg.eigh(product(shape.T, product(across, shape)))[1]
         axes, inverse = product(turn * root, second), product(second.T, turn.T / root[:, None])
         v = inverse @ u.T
         bounds = jnp.where(keep, jnp.stack([-v, v]), -jnp.inf).max(-1) + 1.2 * cell * jnp.sqrt((inverse**2).sum(1))
@@ -113,5 +114,6 @@ def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, 
         ratio, better = (half * root).prod(), inner.around(Box(product(axes, bounds[1] - half), axes * half))
         return Box(*(jnp.where(ratio < 1, a, b) for a, b in zip(better, inner, strict=True))), ratio, rounds + 1
 
-    state = Box(jnp.zeros(dim), jnp.eye(dim)), jnp.zeros(()), jnp.array(0)
+    turn = jnp.linalg.eigh(across)[1]
+    state = Box(jnp.zeros(dim), turn * abs(turn).sum(0)), jnp.zeros(()), jnp.array(0)
     return start.around(lax.while_loop(lambda state: (state[1] < 0.6) & (state[2] < 40), shrink, state)[0])

@@ -27,7 +27,7 @@ class Flowed(NamedTuple):
         return cls(x, nowhere | undefined, nowhere, nowhere)
 
 
-def _rate(slope: Array) -> Array:
+def rate_of(slope: Array) -> Array:
     """The size of a Jacobian's eigenvalues, from its cycles, which no change of units alters."""
     dim = len(slope)
     squares = sum(abs(slope[i, j] * slope[j, i]) for i in range(dim) for j in range(i + 1))
@@ -46,7 +46,7 @@ def flow(velocity: Callable[[Array, Array], Array], x: Array, start: Array, leng
         return velocity(x, start + jnp.clip(s, inset, length - inset))
 
     def advance(x: Array, done: Array) -> tuple[Array, Array]:
-        rate = _rate(lax.stop_gradient(jax.jacfwd(f)(x, done)))
+        rate = rate_of(lax.stop_gradient(jax.jacfwd(f)(x, done)))
         # Near a root such as sqrt(x) the rate has no bound, yet the point hardly moves.
         allowed = jnp.maximum(jnp.where(rate > 0, stride / rate, jnp.inf), 1e-14 * length)
         last = allowed >= length - done

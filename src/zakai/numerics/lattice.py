@@ -55,32 +55,45 @@ def _hermite(order: int) -> np.ndarray:
 
 
 class Kernel(NamedTuple):
-    """exp(-v²/2) · polynomial(v²), with v = distance / width."""
+    """exp(-v²/2) · polynomial(v²), with v = distance / width.
+
+    Far out in a law's tail, masses fall too steeply from node to node for any such kernel. Given a Gaussian that
+    resembles the smoothed law, the kernel therefore acts on the ratio to that: the same smoothing, written so that it
+    is exact for the Gaussian at any depth.
+    """
 
     width: Array
     polynomial: Array
+    centre: Any  # of that Gaussian
+    precision: Any  # 0 for none
+    shrink: Any  # the part of its variance that is there before the smoothing
 
     @classmethod
-    def of(cls, variance: Array, order: int, coarseness: Any = 1.0) -> "Kernel":
+    def of(cls, variance: Any, order: int, coarseness: Any = 1.0, centre: Any = 0.0, precision: Any = 0.0) -> "Kernel":
         """For lattices on either side whose squared spacing is at most `coarseness`."""
         # Both widths put the lattice's alias of a constant near exp(-2 order).
         resolved = variance >= coarseness * order / 8
+        precision = jnp.where(resolved, 0, jnp.minimum(precision, 0.16 / coarseness))
+        shrink = 1 - variance * precision
         wide = jnp.where(resolved, variance, coarseness * 2.42 * order / np.pi**2)
-        ratio = jnp.where(resolved, 0, (variance / wide - 1) / 2)
+        ratio = jnp.where(resolved, 0, (shrink * variance / wide - 1) / 2)
         powers = jnp.cumprod(jnp.where(np.arange(order + 1) > 0, ratio, 1))
-        return cls(jnp.sqrt(wide), powers @ _hermite(order) * lax.rsqrt(2 * np.pi * wide))
+        polynomial = powers @ _hermite(order) * jnp.sqrt(shrink / (2 * np.pi * wide))
+        return cls(jnp.sqrt(wide), polynomial, centre, precision, shrink)
 
-    def scaled(self, distance: Array) -> Scaled:
-        square = (distance * (1 / self.width)) ** 2
+    def scaled(self, source: Any, target: Any) -> Scaled:
+        source, target, per_width = source - self.centre, target - self.centre, 1 / self.width
+        square = (source * per_width - target * (self.shrink * per_width)) ** 2
+        tilt = self.precision / (2 * self.shrink) * source**2 - self.precision / 2 * target**2
         # Beyond the clip the Gaussian has long won; it only keeps the polynomial finite.
         power, terms = jnp.minimum(square, 400), list(self.polynomial)
         while len(terms) > 1:  # Estrin's scheme, whose short chains let the processor overlap them
             pairs = [low + power * high for low, high in zip(terms[::2], terms[1::2], strict=False)]
             power, terms = power * power, pairs + terms[2 * len(pairs) :]
-        return Scaled(terms[0], -square / 2)
+        return Scaled(terms[0], tilt - square / 2)
 
-    def __call__(self, distance: Array, dtype: Any = float) -> Array:
-        factor, log = self.scaled(distance)
+    def __call__(self, source: Any, target: Any = 0.0, dtype: Any = float) -> Array:
+        factor, log = self.scaled(source, target)
         return factor.astype(dtype) * jnp.exp(log.astype(dtype))
 
 
@@ -125,7 +138,7 @@ def gather(masses: Scaled, points: Array, kernels: list[Kernel], size: int, span
             found = (found.reshape(-1, *factor.shape) * factor).sum(1)
         return found.astype(float)
 
-    found = lax.map(jax.checkpoint(read), _factors(points, kernels, size, span)).ravel()
+    found = lax.map(jax.checkpoint(read), _factors(points, kernels, size, span, -1)).ravel()
     return Scaled(found, jnp.full(found.shape, top))
 
 
@@ -148,17 +161,18 @@ def blocks(points: Array, size: int, dim: int) -> Array:
     return points.reshape(-1, length, *points.shape[1:])
 
 
-def _factors(points: Array, kernels: list[Kernel], size: int, span: Range) -> list[Array]:
+def _factors(points: Array, kernels: list[Kernel], size: int, span: Range, way: int = 1) -> list[Array]:
+    """Each axis's kernel from the points to the lattice or, with `way` = -1, back."""
     dtype, nodes = jnp.float32 if span is Range.SINGLE else float, jnp.arange(size)[:, None]
     points = blocks(points, size, len(kernels))
-    return [kernel(points[:, None, :, a] - nodes, dtype) for a, kernel in enumerate(kernels)]
+    return [kernel(*(points[:, None, :, a], nodes)[::way], dtype) for a, kernel in enumerate(kernels)]
 
 
 def _all_pairs(sources: Array, masses: Scaled, targets: Array, kernels: list[Kernel]) -> Scaled:
     def at(target: Array) -> Scaled:
         factor, log = masses
         for a, kernel in enumerate(kernels):
-            part = kernel.scaled(sources[:, a] - target[a])
+            part = kernel.scaled(sources[:, a], target[a])
             factor, log = factor * part.factor, log + part.log
         return Scaled(factor, log).sum()
 

@@ -35,6 +35,12 @@ class Cloud(NamedTuple):
         values = self.masses.plain()[0]
         return values / values.sum()
 
+    def pruned(self, depth: Array) -> "Cloud":
+        """Without the nodes that are far too faint to matter, whose drift may be stiff. They join the heaviest."""
+        keep = self.masses.log > self.masses.log.max() - depth - 12
+        x = jnp.where(keep[:, None], self.x, lax.stop_gradient(self.x[jnp.argmax(self.masses.log)]))
+        return self._replace(x=x, masses=self.masses.where(keep))
+
     def carried(self, moved: Flowed) -> "Cloud":
         """The same masses at new places, less those that did not arrive."""
         weights, (lost, escaped, undefined, at) = self.masses.factor * jnp.exp(self.masses.log), self.losses

@@ -56,6 +56,7 @@ class Signs(NamedTuple):
     undefined: Any  # mass where a formula is undefined
     undefined_at: Any  # (states,) the heaviest such place
     surprise: Any  # nats by which the row favours other states over those that the law favoured, and the reverse
+    rate: Any = 0.0  # of the drift where the law is, if it limits the steps
 
 
 def observed(row: Rows) -> Array:

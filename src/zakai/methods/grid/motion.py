@@ -14,7 +14,7 @@ from zakai.methods.grid.common import Region, moments
 from zakai.model.structure import Structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
-from zakai.numerics.flow import Flowed, flow
+from zakai.numerics.flow import Flowed, flow, rate_of
 from zakai.numerics.guarded import where_defined
 
 
@@ -97,6 +97,16 @@ class Motion:
         return moved._replace(
             undefined=moved.undefined | jax.vmap(lambda x: jnp.isnan(self._diffusion(x, t, row)).any())(x)
         )
+
+    def rate(self, x: Array, weights: Array, row: Rows) -> Array:
+        """The geometric mean, under the law, of how fast the drift stretches or turns it."""
+        if self.exact or self.noiseless or self.system.next is not None:
+            return jnp.zeros(())
+        slopes = jax.vmap(jax.jacfwd(self.system.drift), (0, None, None))(
+            x, row.t, self.system.values(self.params, row.held)
+        )
+        logs = jnp.nan_to_num(jnp.log(jax.vmap(rate_of)(slopes)), posinf=0, neginf=-50)
+        return lax.stop_gradient(jnp.exp(abs(weights) @ logs / abs(weights).sum()))
 
     def whole(self, x: Array, row: Rows, transition: Any) -> Flowed:
         """The entire step, for a model with no noise."""

@@ -40,6 +40,7 @@ class Spread(NamedTuple):
     masses: Scaled
     sharp: Array  # the coming observation needs nodes of its own
     owed: Array  # the noise still to be added if so: a variance for each axis, in cells
+    gaussian: tuple[Array, Array]  # see `Kernel`
 
 
 class Note(NamedTuple):
@@ -62,6 +63,7 @@ class MovingGrid(OnNodes):
     count: int = 0  # the nodes in use along each axis, so that nearby resolutions can share compiled code
     depth: float = 0.0  # the lattice covers masses down to exp(-depth)
     stride: float = 0.0  # rate × step, along the drift
+    tilted: float = 0.0  # 1 if the far tails matter: see `Kernel`
     rule: Any = None  # see `Placement`
 
     @property
@@ -160,10 +162,11 @@ class MovingGrid(OnNodes):
     def _step(self, state: Cloud, row: Rows, transition: Any) -> Cloud:
         dim, nodes = self.system.dim, indices(self.size, self.system.dim)
         if self.motion.pointwise:
-            state, (box, masses, sharp, owed) = self._scatter(state, row)
+            state, (box, masses, sharp, owed, gaussian) = self._scatter(state, row)
         else:
+            state = state.pruned(self.depth)
             state = state.carried(self.motion.before(state.x, row, transition))
-            box, masses, sharp, owed = self._spread(state, row, transition)
+            box, masses, sharp, owed, gaussian = self._spread(state, row, transition)
         masses = masses.where((nodes < self.count).all(1)).tidy()
 
         def onwards(u: Array) -> Flowed:
@@ -173,14 +176,15 @@ class MovingGrid(OnNodes):
             half = (self.count - 1) / 2 * jnp.ones(dim)
             rough = blurred(masses.log.reshape((self.size,) * dim), owed)
             u, log_volume = self._placement(row).nodes(Box(half, jnp.diag(half)), rough, lambda u: onwards(u).x)
-            density = gather(masses, u, [Kernel.of(variance, self.order) for variance in owed], self.size, self.span)
+            density = gather(masses, u, self._kernels(owed, jnp.ones(dim), *gaussian), self.size, self.span)
             return u, Scaled(density.factor, density.log + log_volume).tidy(), masses.log.max() + log_volume.max()
 
         if self.corners:
             u, placed, peak = around_posterior()
         else:
             u, placed, peak = lax.cond(sharp, around_posterior, lambda: (nodes, masses, masses.log.max()))
-        return Cloud(state.x, placed, peak, state.losses).carried(onwards(u))
+        state = Cloud(u, placed, peak, state.losses).pruned(self.depth)
+        return state.carried(onwards(state.x))
 
     def _spread(self, state: Cloud, row: Rows, transition: Any) -> Spread:
         """Add Gaussian noise: exactly if it is constant, and otherwise by solving its diffusion on the lattice."""
@@ -195,15 +199,15 @@ class MovingGrid(OnNodes):
         box, low, cell, sharp = self._lattice(frame, *reach(z, state.masses, local, self.depth, self.count), row)
 
         points, variances = (z - low) / cell, variances / cell**2 * constant
-        shares = zip(variances * jnp.where(sharp, 0.5, 1), self._coarseness(points, weights), strict=True)
-        kernels = [Kernel.of(variance, self.order, coarseness) for variance, coarseness in shares]
+        gaussian = -low / cell, self.tilted * cell**2
+        kernels = self._kernels(variances * jnp.where(sharp, 0.5, 1), self._coarseness(points, weights), *gaussian)
         masses = spread(points, state.masses, kernels, self.size, self.span)
         if not constant:
             nodes, to_cells, (values, top) = indices(self.size, len(cell)), inverse / cell[:, None], masses.plain()
             local = jnp.einsum("ai,pij,bj->pab", to_cells, self.motion.noise(box(nodes), row, transition), to_cells)
             values = diffuse(values, local * (nodes < self.count).all(1)[:, None, None], self.size, self.order)
             masses = Scaled(values, jnp.full(len(values), top))
-        return Spread(box, masses, sharp, variances / 2)
+        return Spread(box, masses, sharp, variances / 2, gaussian)
 
     def _scatter(self, state: Cloud, row: Rows) -> tuple[Cloud, Spread]:
         """Take a chain's step by reading each state's own density along its own axis."""
@@ -235,7 +239,9 @@ class MovingGrid(OnNodes):
 
         factors, (values, top) = jnp.nan_to_num(where_defined(shares, state.x)), state.masses.plain()
         values = outer_sum(values, [blocks(factors[:, a], self.size, dim).mT for a in range(dim)])
-        return state, Spread(box, Scaled(values, jnp.full(len(values), top)), sharp, jnp.zeros(dim))
+        return state, Spread(
+            box, Scaled(values, jnp.full(len(values), top)), sharp, jnp.zeros(dim), (jnp.zeros(dim),) * 2
+        )
 
     def _lattice(self, frame: Box, low: Array, high: Array, row: Rows) -> tuple[Box, Array, Array, Array]:
         """The lattice between bounds in a whitened frame, its corner and cell there, and whether the row is sharp."""
@@ -246,6 +252,9 @@ class MovingGrid(OnNodes):
         x = self.region.clamp(self.motion.outer(box(nodes)))
         sharp = self._placement(row).is_sharp(x, low + nodes * cell, (nodes < self.count).all(1))
         return box, low, cell, observed(row) & sharp
+
+    def _kernels(self, variances: Array, *others: Array) -> list[Kernel]:
+        return [Kernel.of(variance, self.order, *rest) for variance, *rest in zip(variances, *others, strict=True)]
 
     def _coarseness(self, points: Array, weights: Array) -> Array:
         """The old nodes' squared spacing along each new axis, in new cells. A finer kernel would keep their comb."""

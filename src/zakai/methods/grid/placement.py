@@ -40,10 +40,24 @@ class Placement(NamedTuple):
 
         def probe(box: Box) -> tuple[Array, Array]:
             u, volume = self._quadrature(box, state)
-            values = jnp.where(volume > 0, log_density(box(u)) + jax.vmap(self.likelihood)(state(box(u))), -jnp.inf)
+            x = state(box(u))
+            values = jax.vmap(self.likelihood)(x)
+            if self.rule is not None:
+                # A window between corners may be too narrow to hold a node. The corners' values point the way to it.
+                values = jnp.where(
+                    values == -jnp.inf, -1e9 * (1 + jnp.nansum(abs(jax.vmap(self.corners)(x)), 1)), values
+                )
+            values = jnp.where(volume > 0, log_density(box(u)) + values, -jnp.inf)
             return lax.stop_gradient((u, values.reshape(self.shape)))
 
-        box = zoom(probe, box, self.depth, self.count)
+        dim = len(self.shape)
+        across = -jnp.eye(dim)
+        if self.rule is not None and dim > 1:
+            # Turn the lines so that they cross the corners.
+            values = jax.vmap(self.corners)(state(box(0.05 * jnp.eye(dim + 1, dim))))
+            slopes = jnp.nan_to_num(lax.stop_gradient(values[:-1] - values[-1]))
+            across = slopes @ slopes.T
+        box = zoom(probe, box, self.depth, self.count, across)
         u, volume = self._quadrature(box, state)
         log_volume = jnp.where(volume > 0, jnp.log(jnp.where(volume > 0, volume, 1)), -jnp.inf)
         return box(u), log_volume + jnp.linalg.slogdet(box.axes)[1]

@@ -1,0 +1,114 @@
+"""The resolutions at which the moving lattice runs, and how their results combine.
+
+Space is refined along a ladder whose rungs have both more nodes and a greater depth, and checked against the rung
+below. Time needs refining only where drift and noise are split. The noise is then added at the Gauss points of each
+piece of a gap (Laskar and Robutel, 2001), which leaves an error in even powers of the piece's length: first three
+points are checked against two, and if that is not enough, runs with more and more pieces are extrapolated.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zakai.engine.signs import needed_depth
+from zakai.methods.method import Report
+from zakai.model.system import System
+from zakai.numerics.lattice import Range
+
+COUNTS = {
+    1: (40, 56, 80, 128, 192, 288, 448, 672, 1024, 1536, 2304, 3456, 5120, 7680),
+    2: (20, 24, 28, 32, 40, 48, 64, 80, 100, 128, 160, 200, 256),
+    3: (16, 20, 24, 28, 32, 40, 48, 56, 64),
+}
+"""Nodes along each axis, for each number of states. The last keeps memory under 2 GB."""
+
+PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+DEEPEST = 1e7
+
+
+class Setting(NamedTuple):
+    """One run's resolution."""
+
+    nodes: int  # along each axis
+    depth: float
+    pieces: int = 1
+    points: int = 2
+
+
+class Design(NamedTuple):
+    """Runs from the finest to the one on the rung below, and their weights in the answer and in each check."""
+
+    settings: list[Setting]
+    value: Any
+    checks: Sequence[Any]
+
+    def in_space(self) -> "Design":
+        """Just the first run, checked against the last."""
+        return Design([self.settings[0], self.settings[-1]], [1.0, 0], [[-2.0, 2]])
+
+    def apart(self) -> "Design":
+        """Two runs that differ in both space and time, with one between them that tells the two apart."""
+        fine, coarse = self.settings
+        return Design([fine, coarse._replace(points=fine.points), coarse], [1.0, 0, 0], [[-2.0, 2, 0], [0, -2.0, 2]])
+
+
+class Position(NamedTuple):
+    """How far the refinement has come."""
+
+    base: float  # the depth that the tolerance needs
+    counts: tuple[int, ...]
+    extra: float = 0.0  # the further depth that surprising rows need
+    guessed: bool = False  # `extra` is a guess from a posterior that the lattice cut off
+    barren: bool = False  # some row has had no likelihood anywhere, so only depth is worth adding
+    rungs: int = 0  # above the lowest that could do
+    level: int = 0  # of refinement in time
+
+    def design(self, splits: bool) -> Design | None:
+        """None at the end of either ladder."""
+        # The kernels are right to exp(-depth) with about two nodes for each nat. Far tails, if noise resolves them,
+        # need about one node for each sd.
+        far = np.sqrt(2 * (self.base + self.extra)) * (not self.barren)
+        lowest = int(np.searchsorted(self.counts, max(2 * self.base, min(4 * far, 50 + 2.2 * far))))
+        rung = min(lowest, len(self.counts) - 2) + self.rungs
+        if rung + 1 >= len(self.counts) or self.level + 2 > len(PIECES):
+            return None
+        depths = self.base + max(2, 0.15 * self.base) * (self.rungs + np.arange(2)) + self.extra * np.array([1, 1.03])
+        coarse, fine = (Setting(self.counts[rung + k], round(float(depths[k]), 1)) for k in (0, 1))
+        if not (splits and self.level):
+            return Design([fine._replace(points=2 + splits), coarse], [1.0, 0], [[-2.0, 2]])
+        pieces = PIECES[: self.level + 2][:-5:-1]
+        settings = [*(fine._replace(pieces=n) for n in pieces), coarse._replace(pieces=pieces[0])]
+        space = [-2.0, *[0.0] * (len(pieces) - 1), 2.0]
+        # Two lower extrapolations differ by more than the error of the highest, even if the order is only one.
+        time = np.pad(_extrapolation(pieces[:-1]), (0, 2)) - np.pad(_extrapolation(pieces[1:]), 1)
+        return Design(settings, np.pad(_extrapolation(pieces), (0, 1)), [space, 1.5 * time])
+
+    def deepened(self, report: Report, setting: Setting, system: System) -> "Position | None":
+        """The position with the depth that this run asks for, if that is not the present one."""
+        barren = bool(np.isneginf(report.loglik).any())
+        wanted = 10 * setting.depth if barren else 1.1 * max(needed_depth(report, system) - 5, 0)
+        if wanted > self.extra + 0.1 * self.base and self.extra < DEEPEST:
+            guessed = not np.nanmax(report.extra.surprise) < 0.85 * setting.depth
+            # A guess stops short of the depth that would need the slowest arithmetic.
+            most = 0.85 * Range.DOUBLE.value if wanted < 0.8 * Range.DOUBLE.value else DEEPEST
+            return self._replace(extra=min(wanted * (1.05 + 1.2 * guessed), most), guessed=guessed, barren=barren)
+        if self.guessed and np.isfinite(report.doubt).all() and 1.4 * wanted + 10 < self.extra < 30 * wanted:
+            return self._replace(extra=1.1 * wanted, guessed=False, barren=False)
+        return None
+
+    def climbed(self, miss: float) -> "Position":
+        """Two rungs up after a wide miss, unless each costs several times the last."""
+        far = self._replace(rungs=self.rungs + 2, barren=False)
+        return (
+            far if miss > 30 and self.counts != COUNTS[3] and far.design(False) else far._replace(rungs=self.rungs + 1)
+        )
+
+    def quickened(self, miss: float) -> "Position":
+        return self._replace(level=self.level + 1 + (miss > 300))
+
+
+def _extrapolation(pieces: Sequence[int]) -> np.ndarray:
+    """Weights that cancel the terms in 1/n², 1/n⁴, … of results with n pieces."""
+    squares = np.square(pieces, dtype=float)
+    return (squares[:, None] / (squares[:, None] - squares + np.diag(squares))).prod(1)

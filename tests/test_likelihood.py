@@ -1,0 +1,113 @@
+"""`zk.likelihood`: its tolerance at any parameter value, and its derivatives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from closed_forms import benes, cir_poisson, kalman
+from test_grid_one_state import BENES, CIR, OU, table
+
+import zakai as zk
+from zakai.laws import Normal, Uniform
+
+RNG = np.random.default_rng(0)
+Y, COUNTS = RNG.normal(size=30), RNG.poisson(2, 30)
+GAPS = {"regular": np.full(30, 0.25), "whole": RNG.integers(0, 40, 30) / 100, "any": RNG.uniform(0.05, 0.4, 30)}
+
+
+def slopes(f, values, step=1e-5):
+    return {k: (f(**values | {k: v + step}) - f(**values | {k: v - step})) / (2 * step) for k, v in values.items()}
+
+
+def gradient(loglik, values):
+    with jax.enable_x64(True):
+        return jax.tree.map(float, jax.grad(loglik)(values))
+
+
+@pytest.mark.parametrize("gaps", GAPS.values(), ids=GAPS)
+def test_value_and_gradient_are_those_of_the_benes_filter(gaps):
+    loglik, values = zk.likelihood(BENES, table(gaps, Y), tol=1e-7), {"s": 1.01, "a": 0.99, "r": 1.02}
+
+    def exact(**values):
+        return benes(gaps=gaps, y=Y, **values)[0]
+
+    assert abs(loglik(values) - exact(**values)) <= loglik.error <= 1e-7
+    assert gradient(loglik, values) == pytest.approx(slopes(exact, values), abs=1e-5)
+
+
+def test_the_gradient_at_a_wall_with_an_infinite_density():
+    values, gaps = {"k": 0.5, "theta": 1.5, "s": 1.6, "rate": 1.0}, GAPS["regular"]
+    loglik = zk.likelihood(CIR.with_parameters(**values), table(gaps, COUNTS))
+
+    expected = slopes(lambda **values: cir_poisson(gaps=gaps, y=COUNTS, **values)[0], values)
+
+    assert gradient(loglik, values) == pytest.approx(expected, abs=1e-5)
+
+
+def test_far_from_its_plan_a_traced_call_gives_nan_and_a_plain_call_plans_anew():
+    gaps, far = GAPS["regular"], {"s": 6.0, "r": 0.2}
+    loglik = zk.likelihood(OU, table(gaps, Y), method="grid")
+
+    with jax.enable_x64(True):
+        batch = jax.vmap(loglik)({"s": jnp.array([1.0, far["s"]]), "r": jnp.array([0.5, far["r"]])})
+    assert float(batch[0]) == pytest.approx(kalman(-1, 1, 1, 0.25, 0, 1, gaps, Y)[0], abs=1e-6)
+    assert np.isnan(float(batch[1]))
+    assert np.isnan(gradient(loglik, far)["s"])
+    assert loglik(far) == pytest.approx(kalman(-1, 6, 1, 0.04, 0, 1, gaps, Y)[0], abs=1e-6)
+
+
+def test_second_derivatives_are_those_of_the_kalman_filter():
+    grid, exact = (zk.likelihood(OU, table(GAPS["whole"], Y), method=method) for method in ("grid", "kalman"))
+
+    with jax.enable_x64(True):
+        found, expected = (
+            np.array(jax.hessian(lambda v, f=f: f({"k": v[0], "s": v[1]}))(np.ones(2))) for f in (grid, exact)
+        )
+
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_the_gradient_follows_a_likelihood_s_moving_edges():
+    model = zk.Model(
+        1,
+        parameters={"w": 0.8, "s": 0.7},
+        diffusion=lambda x, t, p: p.s,
+        prior=Normal(0, 1),
+        observations={"y": lambda x, t, p: Uniform(x[0] - p.w, x[0] + p.w)},
+    )
+    loglik = zk.likelihood(model, table(np.ones(4), Y[:4]), tol=1e-8)
+
+    assert gradient(loglik, model.values) == pytest.approx(slopes(lambda **v: loglik(v), model.values), abs=1e-5)
+
+
+def test_the_gradient_in_two_states_with_correlated_noise():
+    # The second state is w + x², where (x, w) is linear; the likelihood is that of the linear pair.
+    def drift(x, t, p):
+        w = x[1] - x[0] ** 2
+        return jnp.array([w, -p.k * x[0] - w + 2 * x[0] * w + p.c**2])
+
+    model = zk.Model(
+        2,
+        parameters={"k": 1.0, "c": 0.3, "s": 0.8},
+        drift=drift,
+        diffusion=lambda x, t, p: jnp.array([[p.c, 0], [2 * p.c * x[0] + 0.2, p.s]]),
+        prior=[Normal(0, 0.5), lambda x, t, p: Normal(x[0] ** 2, 1)],
+        observations={"y": lambda x, t, p: Normal(x[0], 0.7)},
+    )
+    gaps, y = np.append(0, np.full(4, 0.2)), Y[:5]
+
+    def exact(k, c, s):
+        return kalman([[0, 1], [-k, -1]], [[c, 0], [0.2, s]], [1, 0], 0.49, [0, 0], np.diag([0.25, 1]), gaps, y)[0]
+
+    loglik = zk.likelihood(model, table(gaps, y), tol=1e-3)
+
+    assert gradient(loglik, model.values) == pytest.approx(slopes(exact, model.values), abs=1e-3)
+
+
+def test_misuse_is_refused():
+    loglik = zk.likelihood(OU, table(GAPS["regular"], Y))
+
+    with pytest.raises(zk.ModelError, match="no parameter 'sigma'"):
+        loglik({"sigma": 1.0})
+    with pytest.raises(zk.InputError, match="jax_enable_x64"):
+        jax.grad(loglik)({"s": 1.0})
