@@ -14,7 +14,7 @@ import zakai as zk
 
 WELL = zk.Model(
     "x",
-    parameters={name: zk.Parameter(value, min=0) for name, value in {"a": 1.0, "s": 0.8, "r": 0.3}.items()},
+    parameters={name: zk.Parameter(value, min=0) for name, value in {"a": 1.0, "s": 0.8, "r": 0.5}.items()},
     drift=lambda x, t, p: p.a * x * (1 - x**2),
     diffusion=lambda x, t, p: p.s,
     prior=zk.laws.Normal(0, 1),

@@ -13,6 +13,9 @@ from zakai.numerics.summit import ENDLESS, LEVEL, Summit, search
 
 MOST = 40
 
+STRIDE = 0.5
+"""The first steps in a logarithmic coordinate are no longer, since heights may be dear far from the summit."""
+
 
 class Higher(Exception):
     """The profile passed a point above the summit."""
@@ -29,17 +32,17 @@ def profile_end(terrain: Terrain, summit: Summit, i: int, side: int, z: float) -
         return side * np.inf
     logarithmic, scale = terrain.logarithmic[i], scales(terrain, top)[i]
     spread = np.nan_to_num(summit.covariance()[0][i, i] ** 0.5, nan=scale)
-    reach = LEAP if logarithmic else 4 * max(spread, scale)
+    reach = (LEAP if i in summit.ends else STRIDE) if logarithmic else 4 * max(spread, scale)
     origin = summit.inner[i] if i in summit.ends else top.u[i]
     # Distances from the origin, outwards: the furthest known to be inside, the nearest known to be outside, the next.
     near, far, distance = -ENDLESS if i in summit.ends else 0.0, np.inf, min(z * spread, reach)
-    blocked = False
+    blocked, rate = False, 0.0
     for _ in range(MOST):
         point = _best(terrain, summit, inside, i, origin + side * distance)
         if point is None:
             far, blocked, step = distance, True, np.nan
         else:
-            drop, rate = top.height.value - point.height.value, -side * point.slope[i]
+            drop, before, rate = top.height.value - point.height.value, rate, -side * point.slope[i]
             if drop < -max(10 * LEVEL, 2 * top.noise):
                 raise Higher(point.u)
             root = np.sqrt(2 * max(drop, 0))
@@ -47,11 +50,15 @@ def profile_end(terrain: Terrain, summit: Summit, i: int, side: int, z: float) -
             if abs(root - z) < max(0.01, top.noise) and np.isfinite(step):
                 return origin + side * (distance + step)
             if root > z:
-                far, blocked = distance, False
-            elif distance > 3 * LEAP and logarithmic and abs(rate) < LEVEL:
+                far, blocked, rate = distance, False, 0.0
+            elif logarithmic and (
+                (distance > 3 * LEAP and abs(rate) < LEVEL)
+                # Towards a bound the slope dies away geometrically, so the rest of the drop can be foreseen.
+                or (0 < rate < before and drop + 1.2 * rate * (distance - near) / np.log(before / rate) < z**2 / 2)
+            ):
                 return side * np.inf
             else:
-                near, inside, reach = distance, point, reach * (1 if logarithmic else 3)
+                near, inside, reach = distance, point, min(1.1 * reach, LEAP) if logarithmic else 3 * reach
         distance += min(step, reach)
         if not near < distance < far:
             distance = (near + far) / 2
