@@ -109,8 +109,12 @@ class Posterior(Estimates):
             "divergences": str(self.divergences),
         }
 
-    def to_arviz(self) -> xr.DataTree:
-        """The groups `posterior` and `sample_stats`, which ArviZ's functions take."""
+    def to_arviz(self) -> Any:
+        """The groups `posterior` and `sample_stats`: a `DataTree`, or for ArviZ before 1.0 an `InferenceData`."""
+        convert = vars(arviz).get("from_datatree") if arviz.__version__.startswith("0.") else None
+        return convert(self._tree()) if convert else self._tree()
+
+    def _tree(self) -> xr.DataTree:
         attrs = {"inference_library": "zakai", "inference_library_version": version("zakai")}
         coords = dict(zip(("chain", "draw"), map(np.arange, self.stats["lp"].shape), strict=True))
 
@@ -125,7 +129,7 @@ class Posterior(Estimates):
         if path.suffix.lower() != ".nc":
             return super()._save_table(path)
         with replacing(path) as draft:
-            self.to_arviz().to_netcdf(draft, engine="h5netcdf")
+            self._tree().to_netcdf(draft, engine="h5netcdf")
 
 
 def _marginal(draws: np.ndarray, level: float) -> Marginal:
