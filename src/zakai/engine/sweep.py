@@ -16,6 +16,7 @@ from zakai.engine.reversal import MEMORY, backwards, size_of
 from zakai.methods.method import Method, Report
 from zakai.model.system import Values
 from zakai.model.table import Rows
+from zakai.numerics.guarded import KEEP_CHOICES
 
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 """Called with (steps done, steps in all) during each pass over the data."""
@@ -122,7 +123,7 @@ class Run:
         if count == 1:
             return scan(method, state, self.rows, self.restarts)[1]
         rows = pad(self.rows, count * -(-steps // count))
-        advance = jax.checkpoint(lambda state, rows: scan(method, state, rows, self.restarts)[:2])
+        advance = jax.checkpoint(lambda state, rows: scan(method, state, rows, self.restarts)[:2], policy=KEEP_CHOICES)
         _, reports = lax.scan(advance, state, jax.tree.map(lambda a: np.stack(np.split(a, count)), rows))
         return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:steps], reports)
 

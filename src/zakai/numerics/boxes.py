@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.numerics.guarded import choice
 from zakai.numerics.lattice import Scaled
 from zakai.numerics.matrices import factorise, product
 
@@ -53,6 +54,7 @@ def whiten(x: Array, weights: Array, noise: Array) -> tuple[Box, Array, Array]:
     variances, second = (a[..., ::-1] for a in jnp.linalg.eigh(product(product(inverse, still), inverse.T) - apart))
     inverse, axes = product(second.T, inverse), scale[:, None] * product(turn * root, second)
 
+    inverse, axes, variances = choice((inverse, axes, variances))
     change = product(product(inverse, noise - still), inverse.T)
     variances = jnp.where(variances > 1e-14 * variances.max(), variances, 0)
     tilt, variances = factorise(jnp.diag(variances) + change)[:2]
@@ -77,7 +79,7 @@ def reach(z: Array, masses: Scaled, variances: Array, depth: Array, count: Array
     for _ in range(3):
         bounds = jnp.clip(((log_moment + depth) / rate[:, None] + rate[:, None] * cell**2 / 2).min(1), 1, most)
         cell = jnp.minimum(bounds.sum(0) / count, 0.7)
-    return -bounds[0], bounds[1]
+    return choice((-bounds[0], bounds[1]))
 
 
 def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, count: Array, across: Any) -> Box:
@@ -116,4 +118,4 @@ def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, 
 
     turn = jnp.linalg.eigh(across)[1]
     state = Box(jnp.zeros(dim), turn * abs(turn).sum(0)), jnp.zeros(()), jnp.array(0)
-    return start.around(lax.while_loop(lambda state: (state[1] < 0.6) & (state[2] < 40), shrink, state)[0])
+    return choice(start.around(lax.while_loop(lambda state: (state[1] < 0.6) & (state[2] < 40), shrink, state)[0]))

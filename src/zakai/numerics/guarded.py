@@ -1,4 +1,4 @@
-"""Two constructs that run plainly, and take a more careful route only when they are differentiated."""
+"""Constructs that run plainly, and take a more careful route only when they are differentiated."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 _BLOCK = 8
+
+KEEP_CHOICES = jax.checkpoint_policies.save_only_these_names("choice")
+
+
+def choice(values: Any) -> Any:
+    """Mark values as arbitrary: they have no derivative, and `jax.checkpoint` under KEEP_CHOICES stores them.
+
+    Recomputed by other code, whose rounding differs, an eigenvector could come out turned. The backward pass would then
+    meet another lattice than the forward pass made.
+    """
+    return jax.tree.map(lambda value: checkpoint_name(lax.stop_gradient(value), "choice"), values)
 
 
 def _hoist(f: Callable[[Any], Any], example: Any) -> tuple[Callable[[Any, Any], Any], list[Any]]:

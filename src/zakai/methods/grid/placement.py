@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.numerics.boxes import Box, covariance, zoom
+from zakai.numerics.guarded import choice
 from zakai.numerics.lattice import indices
 from zakai.numerics.quadrature import crossings
 
@@ -33,7 +34,7 @@ class Placement(NamedTuple):
         """Whether the likelihood at states x is narrow beside a standard normal law in their coordinates z."""
         log_weights = lax.stop_gradient(jax.vmap(self.likelihood)(x) - (z**2).sum(1) / 2)
         weights = jax.nn.softmax(jnp.where(active & ~jnp.isnan(log_weights), log_weights, -jnp.inf))
-        return ~(jnp.linalg.eigvalsh(covariance(z, weights)[1])[0] > SHARP)
+        return ~(choice(jnp.linalg.eigvalsh(covariance(z, weights)[1])[0]) > SHARP)
 
     def nodes(self, box: Box, log_density: Batch, state: Batch) -> tuple[Array, Array]:
         """Nodes within the box that cover the density times the likelihood, and the log of their volumes."""
