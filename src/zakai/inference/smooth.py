@@ -19,7 +19,7 @@ from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
 
-CANDIDATES, PIECES = (2**11, 2**13, 2**15, 2**17), 4
+CANDIDATES, PIECES = (2**12, 2**15, 2**17), 8
 """The most candidates for one step of a grid's path, in each attempt; and how a gap that they do not bridge is cut."""
 
 
@@ -62,7 +62,7 @@ class Smoothed(Result):
             )
         # A move that is rare in one step is made of several that are not.
         table, rows = split(self.table, np.where(broken, PIECES, 1))
-        finer = infer(Smoothed, "smoothed", self.model, table, self.method, None)
+        finer = infer(Smoothed, "smoothed", self.model, table, self.method, 1e-3 if len(self.states) == 1 else None)
         return finer._bridges(count, seed, budgets[1:])[:, rows]
 
     @cached_property
