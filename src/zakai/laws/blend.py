@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from zakai.laws.combined import Censored
 from zakai.laws.named import Named, holds, kernel
@@ -51,6 +51,22 @@ class Blend(Named):
         logs = jax.vmap(lambda part: part.tails(x), out_axes=-1)(self.parts)
         below, above = (jax.nn.logsumexp(log + jnp.log(self.weights), -1, where=self.weights > 0) for log in logs)
         return below, above
+
+    def _quantile(self, q: Any) -> Array:
+        """Counts are found by doubling and then halving, since their distribution functions are dear."""
+        if not self.discrete:
+            return super()._quantile(q)
+
+        def narrow(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bracket
+            middle = jnp.where(high < np.inf, jnp.floor((low + high) / 2), 2 * low + 2)
+            short = self.tails(middle)[0] < jnp.log(q) - 1e-13
+            return jnp.where(short, middle, low), jnp.where(short, high, middle)
+
+        def wide(bracket: tuple[Array, Array]) -> Array:
+            return bracket[1] - bracket[0] > 1 + 1e-15 * abs(bracket[0])
+
+        return lax.while_loop(wide, narrow, (jnp.array(-1.0), jnp.array(np.inf)))[1]
 
     def _invalid(self) -> Any:
         return jnp.isnan(self.weights).any()
