@@ -134,7 +134,7 @@ def kalman_costs():
 def long_run(method, rows):
     """One cold `zk.filter`: its time, its log-likelihood, and the process's peak memory in MB."""
     problem, start = models.wave(rows), time.process_time()
-    loglik = zk.filter(*problem, method=method, tol=1e-3).loglik
+    loglik = zk.filter(*problem, method=method).loglik
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
     return time.process_time() - start, loglik, peak
 

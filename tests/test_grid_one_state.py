@@ -192,6 +192,22 @@ def test_a_state_stays_where_drift_and_noise_vanish():
     assert_within(result, (-0.35, 0.7 / 4, np.sqrt(0.7 / 4)), 1e-8)
 
 
+def test_noise_that_fades_slowly_towards_a_wall_reflects_there():
+    # dx = (0.2 - x) dt + x^¼ dW settles to a density ∝ exp(0.8 √x - 4 x^1.5 / 3) / √x; here u = √x.
+    model = walk(
+        lambda x: Normal(x, 0.3),
+        states={"x": zk.State(min=0)},
+        prior=0.5,
+        drift=lambda x, t, p: 0.2 - x,
+        diffusion=lambda x, t, p: x**0.25,
+        data=START,
+    )
+    u, du = gauss_panels([0, 1, 4])
+    truth = by_quadrature(u**2, du, np.exp(0.8 * u - 4 * u**3 / 3), None, [stats.norm.pdf(0.2, u**2, 0.3)])
+
+    assert_within(zk.filter(model, {"t": [50], "y": [0.2]}, tol=1e-2), truth, 1e-2)
+
+
 def test_a_circle_wraps_and_has_circular_moments():
     angles, x = np.array([2.6, 3.1, -2.9, -3.1]), np.linspace(-np.pi, np.pi, 200, endpoint=False)
     kernel = sum(stats.norm.pdf(x + 2 * np.pi * n, x[:, None] + 0.4, 0.6) for n in range(-2, 3))
@@ -364,8 +380,17 @@ def test_a_long_table_is_planned_on_its_start_and_right_throughout():
         (walk(lambda x: Uniform(x - 1, x + 1), diffusion=None), [0, 2.1], zk.AccuracyError, "row 2: .* impossible"),
         (walk(lambda x: Normal(x, 1), diffusion=lambda x, t, p: jnp.sqrt(-1.0)), [1, 2], zk.ModelError, "diffusion"),
         (walk(lambda x: Normal(x, 1), prior=Poisson(2)), [1, 2], zk.ModelError, "discrete"),
+        (walk(Poisson, prior="stationary", drift=lambda x, t, p: jnp.tanh(x)), [1, 2], zk.ModelError, "no stationary"),
     ],
-    ids=["negative mean", "undefined drift", "explosion", "impossible row", "undefined constant", "half discrete"],
+    ids=[
+        "negative mean",
+        "undefined drift",
+        "explosion",
+        "impossible row",
+        "undefined constant",
+        "half discrete",
+        "never settles",
+    ],
 )
 def test_refusals_name_their_cause(model, y, error, words):
     with pytest.raises(error, match=words):

@@ -104,6 +104,26 @@ def test_the_gradient_in_two_states_with_correlated_noise():
     assert gradient(loglik, model.values) == pytest.approx(slopes(exact, model.values), abs=1e-3)
 
 
+def test_a_parameter_that_places_a_jump_has_no_gradient_rather_than_a_wrong_one():
+    model = zk.Model(
+        1,
+        parameters={"c": 0.2, "s": 1.0},
+        drift=lambda x, t, p: jnp.where(x > p.c, -1.0, 1.0),
+        diffusion=lambda x, t, p: p.s,
+        prior=Normal(0, 1),
+        observations={"y": lambda x, t, p: Normal(x[0], 0.5)},
+    )
+    data = table(np.ones(4), Y[:4])
+    loglik = zk.likelihood(model, data)
+
+    found = gradient(loglik, model.values)
+
+    assert np.isnan(found["c"])
+    assert found["s"] == pytest.approx(slopes(lambda **values: loglik(values), {"s": 1.0})["s"], abs=1e-5)
+    with pytest.raises(zk.ModelError, match="c sets where the dynamics jump"):
+        zk.fit(model, data)
+
+
 def test_misuse_is_refused():
     loglik = zk.likelihood(OU, table(GAPS["regular"], Y))
 

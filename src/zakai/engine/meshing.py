@@ -34,7 +34,10 @@ from zakai.numerics.semigroup import choose_digits
 
 COARSE = 12
 CHECK = (-2.0, 2.0)
-"""Twice the difference covers the finer result's error even if that falls only as degree^-1.5."""
+"""Twice the difference covers the finer result's error even if that falls only as degree^-1.5.
+
+At a wall it may fall as slowly as degree^-0.5, so there the check counts four times.
+"""
 
 SIZES = (128, 208, 336, 528, 832, 1264)
 """Meshes are padded to these numbers of nodes."""
@@ -83,10 +86,11 @@ class Meshing:
         """With both meshes padded to `size`, if given, so that they share their compiled code."""
         inner = replace(mesh, edges=mesh.edges[int(mesh.open[0]) : len(mesh.edges) - mesh.open[1]], degree=COARSE)
         fine, coarse = self.run(mesh, size or mesh.size), self.run(inner, size or inner.size, spacing=1.3)
+        check = np.multiply(CHECK, 4 if any(mesh.walls) else 1).tolist()
         if not self.varies:
-            return Plan("grid", (fine, coarse), (1, 0), [CHECK], self.problem.region.wrap)
+            return Plan("grid", (fine, coarse), (1, 0), [check], self.problem.region.wrap)
         halved = replace(fine, rows=subdivide(self.rows, 2))
-        return Plan("grid", (halved, fine, coarse), (1, 0, 0), [(0, *CHECK), (-1, 1, 0)], self.problem.region.wrap)
+        return Plan("grid", (halved, fine, coarse), (1, 0, 0), [(0, *check), (-1, 1, 0)], self.problem.region.wrap)
 
     def work(self, size: int) -> float:
         return len(self.rows.t) * size**2 * (20 * size if self.problem.structure.varies else 20)

@@ -14,6 +14,7 @@ from zakai.engine.solve import Shortfall, pose, solve
 from zakai.errors import AccuracyError, InputError
 from zakai.io.tables import read_table
 from zakai.model.model import Model
+from zakai.model.structure import thresholds
 from zakai.model.system import Values
 from zakai.numerics.precision import float64
 
@@ -70,8 +71,9 @@ class Likelihood:
 def checked(model: Model, plan: Plan, tol: float) -> Callable[[Array], Array]:
     """From a vector of parameter values to the log-likelihood, NaN where the plan does not hold, and its error."""
     planned = np.array(list(model.values.values()))
-    # Bounds and periods are part of the plan.
-    frozen = np.array([name in model.structural for name in model.values], bool)
+    # Bounds and periods are part of a plan, and so are a grid's cuts where the dynamics jump.
+    built_in = [*model.structural, *(thresholds(model.system, model.values) if plan.name == "grid" else ())]
+    frozen = np.array([name in built_in for name in model.values], bool)
     low, high = np.array([(p.min, p.max) for p in model.parameters.values()]).reshape(-1, 2).T
 
     def evaluate(vector: Array) -> Array:
@@ -82,6 +84,7 @@ def checked(model: Model, plan: Plan, tol: float) -> Callable[[Array], Array]:
         ]
         estimate = plan.combine(reports, jnp)
         total, error = estimate.loglik.sum(), lax.stop_gradient(estimate.loglik_error)
+        total += sum(jnp.sqrt(0 * params[name]) for name in built_in)  # zero, with a derivative of NaN
         allowed = (vector >= low) & (vector <= high) & ~(frozen & (vector != planned))
         holds = allowed.all() & jnp.isfinite(total) & (error <= tol + ROUNDING * abs(total))
         # A product, so that the gradient is NaN wherever the value is.

@@ -16,6 +16,7 @@ from zakai.engine.solve import SMALLEST_TOL, Shortfall, pose, solve
 from zakai.errors import AccuracyError, InputError, ModelError
 from zakai.model.checks import check
 from zakai.model.model import Model
+from zakai.model.structure import thresholds
 from zakai.model.table import Table
 from zakai.numerics.ascent import Height
 from zakai.numerics.coordinates import Coordinates
@@ -63,6 +64,11 @@ class Surface:
         self.obstacle, self.unreached, self.failures = "", False, 0
         self._asked = method, tol
         self.replan(self.start)
+        if self.plan.name == "grid" and (steps := set(self.names) & set(thresholds(model.system, model.values))):
+            raise ModelError(
+                f"{model.source}: {min(steps)} sets where the dynamics jump, and the grid has no derivative in it. "
+                "Fix it, or write the jump as a steep logistic()."
+            )
 
     def at(self, u: np.ndarray) -> Model:
         return self.model.with_parameters(**dict(zip(self.names, self.coordinates.numbers(u), strict=True)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from zakai.laws import Law, MultiNormal, Normal, Point, Stationary
 from zakai.model.system import System, Values
-from zakai.numerics.jaxprs import AFFINE, CONSTANT, ZERO, degree, degrees
+from zakai.numerics.jaxprs import AFFINE, CONSTANT, ZERO, degree, degrees, jumps
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,24 @@ def structure(system: System, params: Values) -> Structure:
         with jax.enable_x64(True):
             _known[system] = _read(system, {name: np.zeros(np.shape(value)) for name, value in params.items()})
     return _known[system]
+
+
+def thresholds(system: System, params: Values) -> list[str]:
+    """The parameters that set where, in the state or in time, the dynamics or `after_row` may jump."""
+
+    def dynamics(place: tuple[Any, Any], moved: Values, inputs: Any) -> list[Any]:
+        values = system.values({**params, **moved}, inputs)
+        return [f(*place, values) for f in (system.drift, system.diffusion, system.after_row) if f]
+
+    def move(*names: str) -> bool:
+        args = (
+            (np.zeros(system.dim), np.zeros(())),
+            {name: params[name] for name in names},
+            np.zeros(len(system.inputs)),
+        )
+        return jax.eval_shape(jumps(dynamics), *args).size > 0
+
+    return [name for name in params if move(name)] if move(*params) else []
 
 
 def _read(system: System, params: Values) -> Structure:

@@ -77,6 +77,15 @@ def switches(f: Callable[..., Any]) -> Callable[..., Array]:
     return lambda *args: _collect(f, args, (0,), _switch, lambda x: x > CONSTANT)
 
 
+def jumps(f: Callable[..., Any]) -> Callable[..., Array]:
+    """From f(x, p, *rest), those of its switches in x that p moves and at which f may jump, not just kink."""
+
+    def pick(eqn: JaxprEqn) -> Any:
+        return None if eqn.primitive.name in ("min", "max", "abs", "clamp", "atan2") else _switch(eqn)
+
+    return lambda *args: _collect(f, args, (0, 1), pick, lambda x, p: (x > CONSTANT) & (p > CONSTANT))
+
+
 def landmarks(f: Callable[..., Any]) -> Callable[..., Array]:
     """From f(t, x, *rest), the vector of its switches and intermediates that depend on t and not on x.
 

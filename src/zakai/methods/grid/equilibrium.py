@@ -31,7 +31,14 @@ class Equilibrium(Law):
         x, log_masses = x.ravel(), self._log_density(x.ravel()) + jnp.log(lax.stop_gradient(dx).ravel())
         self._log_total = jax.nn.logsumexp(log_masses)
         below = jnp.cumsum(jnp.exp(log_masses - self._log_total))
-        self._quartiles = lax.stop_gradient(x[jnp.searchsorted(below, jnp.array([0.16, 0.5, 0.84]))])
+        quartiles = x[jnp.searchsorted(below, jnp.array([0.16, 0.5, 0.84]))]
+        # There is no such law unless the mass in each decade falls towards both ends.
+        ends, walls = self._edges[np.array([0, -1])], jnp.array([low, high])
+        inner = jnp.where(jnp.isfinite(walls), walls + 10 * (ends - walls), ends / 10)
+        falls = self._log_density(ends) - self._log_density(inner) + jnp.where(jnp.isfinite(walls), -1, 1) * np.log(10)
+        self._quartiles = lax.stop_gradient(
+            jnp.where((falls > -1e-3).any() | ~jnp.isfinite(self._log_total), jnp.nan, quartiles)
+        )
 
     def _integral(self, left: Array, right: Array) -> Array:
         x, dx = panels(left, right, _POINTS)

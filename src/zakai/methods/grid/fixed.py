@@ -250,7 +250,10 @@ class FixedGrid(OnNodes):
             sides = self._at_nodes(lambda x: jnp.stack(coefficients(system, x, t, values)), mesh.sides.ravel())
             left, right = jnp.split(sides, 2)
             drift, variance = (right + mesh.left_share[:, None] * (left - right)).T
-            inflow = mesh.inward * drift
+            inflow, beside = mesh.inward * drift, jnp.where(mesh.inward > 0, *(jnp.roll(variance, k) for k in (-1, 1)))
+            # Noise that fades more slowly than the distance to a wall still reflects there, though it is zero on it.
+            fades = (variance > 1e-10 * beside) & (variance < 0.3 * beside) & (inflow > 1e-9 * abs(drift).max())
+            variance = jnp.where(fades & ~mesh.open, beside, variance)
             # An open end absorbs, unless the drift sweeps in so fast that no diffusion reaches it.
             absorbs = mesh.open & (8 * inflow * mesh.weights <= variance)
             drift = jnp.where(absorbs | ((inflow < 0) & (variance < -1e-6 * inflow * mesh.weights)), 0, drift)

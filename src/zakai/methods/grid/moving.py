@@ -144,7 +144,7 @@ class MovingGrid(OnNodes):
         mean, sd = moments(note.x, weights, self.region)
         return Note(note.report._replace(mean=mean, sd=sd), note.x, weights)
 
-    def nodes(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
+    def nodes(self, note: Note) -> tuple[Any, Any]:
         return note.x, note.weights
 
     def law(self, note: Note) -> Law:

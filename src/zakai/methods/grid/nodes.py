@@ -32,7 +32,7 @@ class OnNodes(Method):
         """The note of another law on the same nodes."""
         return note._replace(posterior=weights)
 
-    def nodes(self, note: Any) -> tuple[np.ndarray, np.ndarray]:
+    def nodes(self, note: Any) -> tuple[Any, Any]:
         """The nodes (n, states) and their weights, on the host."""
         raise NotImplementedError
 
