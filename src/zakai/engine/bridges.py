@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from scipy.special import logsumexp
@@ -19,8 +20,10 @@ from zakai.engine.laws import RunLaws
 from zakai.engine.paths import resolved
 from zakai.engine.sweep import Run, pad, progress, take
 from zakai.methods.grid.common import Region, likelihood_at
+from zakai.methods.grid.nodes import OnNodes
 from zakai.methods.kalman import Kalman
 from zakai.methods.sampler import Sampler
+from zakai.model.structure import structure
 from zakai.model.system import Values
 from zakai.model.table import Rows, Table
 from zakai.numerics.scattered import interpolate
@@ -63,7 +66,8 @@ def _bridges(method: Kalman, notes: Any, rows: Rows, x: Array, noise: Array) -> 
 
 def _resampled(laws: RunLaws, table: Table, count: int, rng: np.random.Generator, most: int) -> Any:
     params, grid = laws.params, laws.run.method
-    sampler = Sampler(grid.system, grid.structure, grid.region)
+    assert isinstance(grid, OnNodes)
+    sampler = Sampler(grid.system, structure(grid.system, params), Region.of(grid.system, params))
     route = Run(grid, resolved(sampler, params, table.rows))
     paths, x, broken = np.empty((count, len(table), grid.system.dim)), np.zeros(0), np.zeros(len(table), bool)
 
@@ -76,12 +80,12 @@ def _resampled(laws: RunLaws, table: Table, count: int, rng: np.random.Generator
         for row in range(*np.searchsorted(laws.steps, (steps.start, steps.stop))):
             note, before = take((notes, filtered), laws.steps[row] - steps.start)
             if not table.rows.first[row]:
-                later = _lookahead(*method.nodes(before), method.nodes(note)[1], sampler.region)
+                later = _lookahead(*grid.nodes(before), grid.nodes(note)[1], sampler.region)
                 x, effective = _select(partial(propose, row), later, x, rng, most)
                 broken[row] = not effective.all() or (1 / effective).mean() > 1 / FEWEST
             if table.rows.first[row] or broken[row]:
                 x = np.reshape(method.law(note).sample(count, int(rng.integers(2**31))), (count, -1))
-            paths[:, row] = sampler.region.wrap(x)
+            paths[:, row] = sampler.region.wrap(jnp.asarray(x))
             x = np.asarray(_jump(sampler, params, take(table.rows, row), x))
             if tell := progress.get():
                 tell(row + 1, len(table))
@@ -110,7 +114,7 @@ def _select(propose: Callable, later: Callable, x: np.ndarray, rng: np.random.Ge
     return chosen, effective
 
 
-def _lookahead(x: np.ndarray, filtered: np.ndarray, smoothed: np.ndarray, region: Region) -> Callable:
+def _lookahead(x: Any, filtered: np.ndarray, smoothed: np.ndarray, region: Region) -> Callable:
     """log β as a function of states (n, states), interpolated in coordinates that whiten the filter's law."""
     x, filtered, smoothed = (a[filtered != 0] for a in (x, filtered, smoothed))
     with np.errstate(divide="ignore"):

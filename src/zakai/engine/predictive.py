@@ -37,8 +37,8 @@ class Gaussian(NamedTuple):
 
 
 class Points(NamedTuple):
-    x: Array
-    weights: Array
+    x: Any
+    weights: Any
 
     def columns(self, system: System, t: Array, values: Values) -> list[Law | None]:
         """None for a law that is known only by its density."""

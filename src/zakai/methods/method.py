@@ -42,7 +42,7 @@ class Method:
     """
 
     system: System = static()
-    params: Mapping[str, Array] | None = None
+    params: Any = None  # bound by `prepare`
 
     def prepare(self, params: Mapping[str, Array]) -> Self:
         """Bind the parameters, and do the work that all rows share."""

@@ -37,5 +37,5 @@ def _on_lattice(law: Joint) -> tuple[np.ndarray, np.ndarray]:
     box = tuple(slice(held.min(), held.max() + 1) for held in np.nonzero(weights > 1e-7 * weights.max()))
     unit = (np.outer(GENERATORS[len(box)], np.arange(COUNT)) % COUNT + 0.5) / COUNT
     places = unit * (np.array(weights[box].shape) - 1)[:, None]
-    *x, weights = (map_coordinates(values[box], places, order=5, mode="nearest") for values in (*x, weights))
-    return np.clip(np.stack(x, 1), law.region.low, law.region.high), np.maximum(weights, 0)
+    *states, weights = (map_coordinates(values[box], places, order=5, mode="nearest") for values in (*x, weights))
+    return np.clip(np.stack(states, 1), law.region.low, law.region.high), np.maximum(weights, 0)
