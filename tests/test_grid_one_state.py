@@ -364,11 +364,14 @@ def test_a_mode_that_is_negligible_at_first_can_win():
 
 
 def test_a_long_table_is_planned_on_its_start_and_right_throughout():
-    k = np.arange(40_000)
+    k = np.arange(100_000)
     data = {"t": (k + 1) / 8 + k % 3 / 32, "y": np.sin(k / 50) * (1 + k / 20_000)}
     exact = zk.filter(OU, data, method="kalman")
 
-    assert_within(zk.filter(OU, data, method="grid"), (exact.loglik, exact.mean, exact.sd), 1e-6, exact.loglik_error)
+    result = zk.filter(OU, data, method="grid")
+
+    assert_within(result, (exact.loglik, exact.mean, exact.sd), 1e-6, exact.loglik_error)
+    assert abs((result.row_loglik - exact.row_loglik).sum()) <= result.loglik_error + exact.loglik_error
 
 
 @pytest.mark.parametrize(

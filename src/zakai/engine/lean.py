@@ -14,6 +14,7 @@ import numpy as np
 from zakai.engine.meshing import Meshing, Round
 from zakai.engine.plan import Attempt, Plan, Problem
 from zakai.engine.sweep import Run, take
+from zakai.methods.grid.fixed import FixedGrid
 from zakai.methods.method import Report
 from zakai.model.table import Rows
 from zakai.numerics.elements import Mesh, Stretch
@@ -37,11 +38,11 @@ def economise(problem: Problem, found: Round, rows: Rows, slack: float) -> Attem
     assert found.attempt is not None
     meshing, estimate = Meshing(problem, rows), found.attempt.estimate
     if (pair := _stretched(problem, found, slack)) and problem.roomy:
-        runs = meshing.run(pair[0], ROOMY, lean=True), meshing.run(pair[1], ROOMY, lean=True, spacing=1.3)
+        runs = meshing.run(pair[0], ROOMY, lean=True), meshing.run(pair[1], ROOMY, lean=True, coarse=True)
         plan = Plan("grid", runs, (1, 0), [CHECK])
         return Attempt(plan, plan.estimate(problem.params))
     if pair:
-        plan = Plan("grid", (_trimmed(meshing, pair[0], 1.0), _trimmed(meshing, pair[1], 1.3)), (1, 0), [CHECK])
+        plan = Plan("grid", (_trimmed(meshing, pair[0], False), _trimmed(meshing, pair[1], True)), (1, 0), [CHECK])
     elif found.meshing.varies or problem.roomy and len(rows.t) == len(estimate.loglik):
         return found.attempt
     else:
@@ -49,12 +50,12 @@ def economise(problem: Problem, found: Round, rows: Rows, slack: float) -> Attem
     return Attempt(plan, estimate if len(rows.t) == len(estimate.loglik) else plan.estimate(problem.params))
 
 
-def _trimmed(meshing: Meshing, mesh: Mesh, spacing: float) -> Run:
-    """A run with no idle nodes, and room for the generator to grow only eightfold."""
-    run = meshing.run(mesh, mesh.size, lean=True, spacing=spacing)
-    if digits := run.method.digits:
-        halvings = max(0, int(np.log2(4 * digits.unit * meshing.rate(run.method.mesh) + 1)))
-        return replace(run, method=replace(run.method, digits=replace(digits, halvings=halvings)))
+def _trimmed(meshing: Meshing, mesh: Mesh, coarse: bool) -> Run:
+    """A run with no idle nodes, and room for the generator to grow only about fourfold."""
+    run = meshing.run(mesh, mesh.size, lean=True, coarse=coarse)
+    if isinstance(method := run.method, FixedGrid) and (digits := method.digits):
+        halvings = int(np.log2(8 * digits.unit * meshing.rate(method.mesh) / digits.reach + 1))
+        return replace(run, method=replace(method, digits=replace(digits, halvings=halvings)))
     return run
 
 

@@ -59,10 +59,10 @@ class Meshing:
         """Whether every step has a generator of its own, and so an error in time."""
         return self.problem.structure.varies and self.problem.system.next is None
 
-    def run(self, mesh: Mesh, size: int, lean: bool = False, spacing: float = 1.0) -> Run:
+    def run(self, mesh: Mesh, size: int, lean: bool = False, coarse: bool = False) -> Run:
         problem, operators, digits = self.problem, mesh.operators(size, DEGREE), None
         if not (self.varies or problem.system.next):
-            digits = choose_digits(self.rows.gap, problem.tol, partial(self.rate, operators), spacing**0.25)
+            digits = choose_digits(self.rows.gap, problem.tol, partial(self.rate, operators), coarse)
         method = FixedGrid(
             system=problem.system,
             structure=problem.structure,
@@ -70,7 +70,7 @@ class Meshing:
             lean=lean,
             mesh=operators,
             digits=digits,
-            spacing=spacing,
+            spacing=1.3 if coarse else 1.0,
             rounding=1e-13 + (digits.blur(self.rows.gap) if digits else 0),
         )
         longest = 64 if problem.structure.varies else 4096 if size <= 336 else 512
@@ -85,7 +85,7 @@ class Meshing:
     def plan(self, mesh: Mesh, size: int | None = None) -> Plan:
         """With both meshes padded to `size`, if given, so that they share their compiled code."""
         inner = replace(mesh, edges=mesh.edges[int(mesh.open[0]) : len(mesh.edges) - mesh.open[1]], degree=COARSE)
-        fine, coarse = self.run(mesh, size or mesh.size), self.run(inner, size or inner.size, spacing=1.3)
+        fine, coarse = self.run(mesh, size or mesh.size), self.run(inner, size or inner.size, coarse=True)
         check = np.multiply(CHECK, 4 if any(mesh.walls) else 1).tolist()
         if not self.varies:
             return Plan("grid", (fine, coarse), (1, 0), [check], self.problem.region.wrap)

@@ -23,14 +23,14 @@ def _product(a: Array, b: Array) -> Array:
     return product * (1 / (product @ np.ones(len(product))))[:, None]
 
 
-def exponential(generator: Array, most: int = 72) -> Array:
-    """exp(generator) by halving it at most `most` times.
+def exponential(generator: Array, most: int, reach: float) -> Array:
+    """exp(generator) by halving it until its norm is within `reach`, up to 3, but at most `most` times.
 
     Six Taylor terms suffice: they are stable for the fastest modes, which die out, and the modes that a mesh resolves
     are hundreds of times slower.
     """
     norm = lax.stop_gradient(abs(generator).sum(1).max())
-    halvings = jnp.clip(jnp.ceil(jnp.log2(norm / 3)), 0, most)
+    halvings = jnp.clip(jnp.ceil(jnp.log2(norm / reach)), 0, most)
     a, eye = generator * 0.5**halvings, jnp.eye(len(generator))
     square = a @ a
     cube = square @ a
@@ -111,11 +111,12 @@ class Digits:
     radix: int = field(metadata={"static": True})
     places: int = field(metadata={"static": True})
     order: int = field(metadata={"static": True})  # Taylor terms for the rest
+    reach: float = 1.5  # see `exponential`
     halvings: int = field(default=72, metadata={"static": True})  # the most that exp(unit L) may need
 
     def tables(self, generator: Array) -> Array:
         """Places × radix transition matrices or, for regular gaps, the only one."""
-        eye, base = jnp.eye(len(generator)), exponential(self.unit * generator, self.halvings)
+        eye, base = jnp.eye(len(generator)), exponential(self.unit * generator, self.halvings, self.reach)
         if (self.radix, self.places) == (2, 1):
             return base
 
@@ -172,20 +173,20 @@ def common_unit(gaps: np.ndarray, slack: float) -> float | None:
     return None
 
 
-def choose_digits(gaps: np.ndarray, tol: float, rate: Callable[[], float], widen: float = 1.0) -> Digits:
+def choose_digits(gaps: np.ndarray, tol: float, rate: Callable[[], float], coarse: bool) -> Digits:
     """The cheapest digits for these gaps that should move a log-likelihood by well under `tol`.
 
-    `rate` gives the norm of the generator. Two runs whose `widen` differs leave different rests.
+    `rate` gives the norm of the generator. A `coarse` run makes larger errors in time, so that a check shows them.
     """
     if unit := common_unit(gaps, min(1e-9, 1e-3 * tol)):
         count = round(gaps.max() / unit) + 1
         places = max(1, math.ceil(math.log(count, 24)))
-        return Digits(unit, max(2, math.ceil(count ** (1 / places))), places, 0)
+        return Digits(unit, max(2, math.ceil(count ** (1 / places))), places, 0, 1.5 * (1 + coarse))
     # The rest acts last, on the modes that have outlived the gap, and on rounding errors in all the others.
     norm, moving = rate(), gaps[gaps > 0]
     rates = np.minimum(1 / moving, norm)
     for radix, places, order in ((28, 2, 2), (16, 3, 2), *((16, places, 3) for places in range(4, 20))):
-        unit = float(gaps.max()) / (radix**places - 1)
-        if 3 * np.linalg.norm((unit / 2 * rates) ** (order + 1)) < 0.3 * tol and (unit * norm) ** order < 1e11 * tol:
+        step = float(gaps.max()) / (radix**places - 1)
+        if 3 * np.linalg.norm((step / 2 * rates) ** (order + 1)) < 0.3 * tol and (step * norm) ** order < 1e11 * tol:
             break
-    return Digits(unit * widen, radix, places, order)
+    return Digits(step * (1 + 0.07 * coarse), radix, places, order, 1.5 * (1 + coarse))

@@ -23,7 +23,7 @@ from zakai.methods.grid.common import Region, Signs, corners_at, expected_drop, 
 from zakai.methods.grid.law import Joint, line_marginal
 from zakai.methods.grid.motion import Motion
 from zakai.methods.grid.nodes import OnNodes
-from zakai.methods.grid.placement import Placement, blurred
+from zakai.methods.grid.placement import SHARP, Placement, blurred
 from zakai.methods.method import Report, static
 from zakai.model.structure import Structure
 from zakai.model.table import Rows
@@ -249,9 +249,12 @@ class MovingGrid(OnNodes):
         box = frame.around(Box(low, jnp.diag(cell)))
         if self.corners:
             return box, low, cell, jnp.array(True)
-        x = self.region.clamp(self.motion.outer(box(nodes)))
-        sharp = self._placement(row).is_sharp(x, low + nodes * cell, (nodes < self.count).all(1))
-        return box, low, cell, observed(row) & sharp
+
+        def sharp() -> Array:
+            x = self.region.clamp(self.motion.outer(box(nodes)))
+            return self._placement(row).is_sharp(x, low + nodes * cell, (nodes < self.count).all(1))
+
+        return box, low, cell, lax.cond(observed(row), sharp, lambda: False)
 
     def _kernels(self, variances: Array, *others: Array) -> list[Kernel]:
         return [Kernel.of(variance, self.order, *rest) for variance, *rest in zip(variances, *others, strict=True)]
@@ -261,7 +264,7 @@ class MovingGrid(OnNodes):
         points, weights = lax.stop_gradient((points.T.reshape(-1, *self.shape), abs(weights)))
         axes = range(1, points.ndim)
         squares = sum(jnp.diff(points, axis=a, append=lax.index_in_dim(points, -1, a)) ** 2 for a in axes)
-        return jnp.clip(jnp.minimum(squares, 16).reshape(len(points), -1) @ weights, 1, 4)
+        return jnp.clip(jnp.minimum(squares, 16).reshape(len(points), -1) @ weights, 1, 1 / SHARP)
 
 
 def _bump(law: Law) -> Array:

@@ -13,7 +13,7 @@ from zakai.numerics.guarded import choice
 from zakai.numerics.lattice import indices
 from zakai.numerics.quadrature import crossings
 
-SHARP = 0.3
+SHARP = 1 / 6
 """An observation is sharp if it cuts the variance in some direction to this fraction."""
 
 Batch = Callable[[Array], Array]
