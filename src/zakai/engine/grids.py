@@ -83,7 +83,7 @@ def _vetted(problem: Problem, found: Round, attempt: Attempt) -> Attempt:
         return attempt
     steps = np.resize(np.argsort(-np.nan_to_num(report.extra.surprise)), 16)
     outwards = np.outer((-1, 1), np.ptp(mesh.edges) * np.geomspace(1e-4, 1e6, 2048))
-    x = np.clip(np.nan_to_num(report.mean[steps, :, None]) + outwards, *problem.region.low, *problem.region.high)
+    x = np.clip(np.nan_to_num(report.mean[steps, :, None]) + outwards, problem.region.low, problem.region.high)
     rows = take(found.attempt.plan.runs[0].rows, steps)
     values = np.nan_to_num(_likelihoods(problem.system, problem.params, rows, x), nan=-1e300, neginf=-1e300)
     # The deepest valley so far on the way out from the law, and then a rise from it.

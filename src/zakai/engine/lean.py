@@ -6,7 +6,7 @@ predicts how few, so a handful of stretches are tried against the answer already
 
 from bisect import bisect_left
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -61,6 +61,7 @@ def _trimmed(meshing: Meshing, mesh: Mesh, coarse: bool) -> Run:
 
 def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh] | None:
     """A fine and a coarse mesh of one element, if the model allows them and they pay."""
+    assert found.attempt is not None
     survey, system = found.survey, problem.system
     if problem.structure.varies or system.after_row or not survey.mesh.open.all() or survey.report.sd[0, 0] == 0:
         return None
@@ -97,7 +98,7 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
     for shape in SHAPES:
         counts = COUNTS if best is None else range(COUNTS[0], best[0], COUNTS.step)
         if counts and holds(counts[-1], shape):
-            best = counts[bisect_left(counts, True, key=lambda count, shape=shape: holds(count, shape))], shape
+            best = counts[bisect_left(counts, True, key=partial(holds, shape=shape))], shape
     if best is None or not holds(best[0] + MARGIN, best[1], 0.1):
         return None
     return mesh(best[0] + MARGIN, best[1], 0.1), mesh(*best, 0.03)

@@ -107,7 +107,7 @@ def refine(problem: Problem, rows: Rows, start: Mesh | None = None) -> Iterator[
     """Ever better meshes for these rows, until the limits of size and work."""
     system, params, tol = problem.system, problem.params, problem.tol
     core, kept, pins = _start(problem)
-    mesh, rows = start or fitted_mesh(np.linspace(*core, 8), problem.region, pins), _show_priors(rows)
+    mesh, rows = start or fitted_mesh(np.linspace(core[0], core[1], 8), problem.region, pins), _show_priors(rows)
     if problem.structure.timed and not system.next:
         rows = resolve_time(system, params, rows, mesh.edges[1:-1, None], 1e-3 * tol)
     meshing = Meshing(problem, rows)
@@ -161,8 +161,8 @@ def _start(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     centres, scales, ends = jax.device_get(_priors(problem.system, region, problem.params, firsts))
     if not np.isfinite(centres + scales).all():
         raise ModelError("The state has no stationary law at these parameter values: give it another prior.")
-    centres, reach = np.clip(centres, *region.low, *region.high), np.sqrt(2 * np.log(1e3 / problem.tol)) + 1
-    core = np.clip([(centres - reach * scales).min(), (centres + reach * scales).max()], *region.low, *region.high)
+    centres, reach = np.clip(centres, region.low, region.high), np.sqrt(2 * np.log(1e3 / problem.tol)) + 1
+    core = np.clip([(centres - reach * scales).min(), (centres + reach * scales).max()], region.low, region.high)
     if region.circles[0]:
         core = np.array([-0.5, 0.5]) * region.period
     pins = np.unique(ends[np.isfinite(ends)])

@@ -89,7 +89,8 @@ def logarithmic(problem: Problem) -> tuple[bool, ...]:
 
     def terms(t: Array, held: Array) -> tuple[Array, Array]:
         values = system.values(params, held)
-        return system.diffusion(floor, t, values), jax.jacfwd(system.diffusion)(floor, t, values)
+        x = jnp.asarray(floor)
+        return system.diffusion(x, t, values), jax.jacfwd(system.diffusion)(x, t, values)
 
     constant, slope = jax.device_get(jax.jit(jax.vmap(terms))(rows.t[sample], rows.held[sample]))
     reads = slope.any((0, 2))

@@ -7,6 +7,7 @@ from one plan to the next, and the host adds a plan wherever there is real densi
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ class Density:
         self.surface, self.priors, self.logarithmic = surface, priors, surface.logarithmic
         self._prior = jax.jit(jax.value_and_grad(self.log_prior))
 
-    def log_prior(self, u: Array) -> Array:
+    def log_prior(self, u: Any) -> Array:
         x = self.surface.coordinates.numbers(u)
         densities = (law.logpdf(x[i]).sum() for i, law in enumerate(self.priors))
         return sum(densities, self.surface.coordinates.log_slopes(u).sum())

@@ -94,7 +94,7 @@ class Diagnosis:
             "loglik": defined(self.loglik),
             "loglik_error": defined(self.loglik_error),
             "uniformity": {name: defined(p) for name, p in self.uniformity.items()},
-            "surprising": [found._replace(tail=defined(found.tail))._asdict() for found in self.surprising()],
+            "surprising": [found._asdict() | {"tail": defined(found.tail)} for found in self.surprising()],
         }
 
     def to_frame(self) -> "pd.DataFrame":
@@ -126,7 +126,7 @@ class Diagnosis:
 
     @property
     def _export(self) -> Export:
-        values = {}
+        values: dict[str, np.ndarray] = {}
         for name, pit, log_tail in zip(self.columns, self.pit.T, self.log_tail.T, strict=True):
             values |= {f"{name}_pit": pit, f"{name}_tail": np.exp(log_tail)}
         facts = {name: fact for name, fact in self.to_dict().items() if name != "surprising"}

@@ -51,7 +51,8 @@ def forecast(
             return fields | found | {"table": pick(table, rows), "laws": RunLaws(laws.run, laws.params, rows)}
 
         history = None if ahead.all() else Result(**part(np.flatnonzero(~ahead)))
-        return Forecast(**part(np.flatnonzero(ahead)) | {"kind": "predicted"}, history=history, events=events)
+        fields["kind"] = "predicted"
+        return Forecast(**part(np.flatnonzero(ahead)), history=history, events=events)
 
     return infer(finish, "filtered", model, table, method, tol)
 
@@ -68,7 +69,7 @@ def _extended(model: Model, table: Table, until: Any, every: Any) -> Table:
     gaps = table.rows.gap[~table.rows.first & (table.rows.gap > 0)]
     kept, times = np.ones(len(table), bool), []
     for span in series_spans(table):
-        own, row = table.times[span], max(np.count_nonzero(~ahead[span]) - 1, 0)
+        own, row = table.times[span], max(int(np.count_nonzero(~ahead[span])) - 1, 0)
         end = calendar.read("until", until, own[row])
         if end <= own[row]:
             raise InputError(

@@ -31,6 +31,8 @@ def likelihood(model: Model, data: Any, *, method: str = "auto", tol: float | No
 class Likelihood:
     """See `likelihood`. `error` is the estimated error of the last plain call."""
 
+    _compiled: Callable[[Any], Array]
+
     def __init__(self, model: Model, data: Any, method: str, tol: float | None) -> None:
         self.model, self.table = model, read_table(data, model.layout, model.system.columns)
         self._asked = method, tol
@@ -46,7 +48,7 @@ class Likelihood:
         return self._plan(model) if np.isnan(value) else value
 
     def _traced(self, parameters: Values) -> Array:
-        if not jax.config.jax_enable_x64:
+        if jax.dtypes.canonicalize_dtype(float) != np.float64:
             raise InputError(
                 "The likelihood needs float64 under jax.jit, jax.grad and jax.vmap: "
                 'call jax.config.update("jax_enable_x64", True) first.'

@@ -107,7 +107,7 @@ class Forecast(Result):
     @cached_property
     def _observed_moments(self) -> np.ndarray:
         # Where a moment of the state does not exist, a sum over points would hide that the column's need not either.
-        exists = np.isfinite([self.mean, self.sd]).all(2).T[:, None]
+        exists = np.isfinite(np.stack([self.mean, self.sd], 1)[:, None]).all(3)
         return np.where(exists, predictive.ask(self.laws, predictive.moments, [0.0]), np.nan)
 
     @cached_property

@@ -157,7 +157,7 @@ def labels(table: Table) -> dict[str, np.ndarray]:
 
 def statistics(names: Sequence[str], mean: np.ndarray, sd: np.ndarray, quantiles: np.ndarray) -> dict[str, np.ndarray]:
     """Columns NAME_mean, NAME_sd and NAME_q05 onwards, from arrays whose second axis runs along the names."""
-    values = {}
+    values: dict[str, np.ndarray] = {}
     for j, name in enumerate(names):
         found = {"mean": mean[:, j], "sd": sd[:, j], **dict(zip(LEVELS, quantiles[:, j].T, strict=True))}
         values |= {f"{name}_{what}": np.where(np.isfinite(a), a, np.nan) for what, a in found.items()}

@@ -134,7 +134,8 @@ class Sampler:
             return count + 1, jnp.where(pieces == 1, 0, left - step), h, jnp.where(stalled, jnp.nan, y), x
 
         start: tuple[Array, ...] = jnp.zeros((), int), row.gap, longest, x, x
-        return lax.while_loop(lambda state: (state[1] > 0) & jnp.isfinite(state[3]).all(), advance, start)[3:]
+        end = lax.while_loop(lambda state: (state[1] > 0) & jnp.isfinite(state[3]).all(), advance, start)
+        return end[3], end[4]
 
     def _within(self, law: Law, states: slice, key: Array) -> Array:
         """A draw from the law, cut to these states' range."""

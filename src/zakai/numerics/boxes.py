@@ -62,7 +62,7 @@ def whiten(x: Array, weights: Array, noise: Array) -> tuple[Box, Array, Array]:
     return Box(centre, product(axes, tilt.T)), product(jnp.eye(len(off)) - off + product(off, off), inverse), variances
 
 
-def reach(z: Array, masses: Scaled, variances: Array, depth: Array, count: Array) -> tuple[Array, Array]:
+def reach(z: Array, masses: Scaled, variances: Array, depth: float, count: int) -> tuple[Array, Array]:
     """Bounds on each whitened coordinate, beyond which the points plus their noise have a mass below exp(-depth).
 
     They are Chernoff's, P(z > c) ≤ E exp(λ(z - c)). Exponentials are smooth, so the ripples of signed masses cancel
@@ -82,7 +82,7 @@ def reach(z: Array, masses: Scaled, variances: Array, depth: Array, count: Array
     return choice((-bounds[0], bounds[1]))
 
 
-def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: Array, count: Array, across: Any) -> Box:
+def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: float, count: int, across: Any) -> Box:
     """Shrink and turn a box on [-1, 1]^dim around where a log density is within `depth` of its peak.
 
     `probe` gives points of a box in its own coordinates, and the log density there in the shape of a lattice. The last

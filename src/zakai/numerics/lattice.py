@@ -165,7 +165,8 @@ def _factors(points: Array, kernels: list[Kernel], size: int, span: Range, way: 
     """Each axis's kernel from the points to the lattice or, with `way` = -1, back."""
     dtype, nodes = jnp.float32 if span is Range.SINGLE else float, jnp.arange(size)[:, None]
     points = blocks(points, size, len(kernels))
-    return [kernel(*(points[:, None, :, a], nodes)[::way], dtype) for a, kernel in enumerate(kernels)]
+    pairs = ((points[:, None, :, a], nodes)[::way] for a in range(len(kernels)))
+    return [kernel(source, target, dtype) for kernel, (source, target) in zip(kernels, pairs, strict=True)]
 
 
 def _all_pairs(sources: Array, masses: Scaled, targets: Array, kernels: list[Kernel]) -> Scaled:
@@ -189,14 +190,15 @@ def diffuse(masses: Array, covariance: Array, size: int, order: int) -> Array:
     shape, kernel = (size,) * dim, Kernel.of(jnp.zeros(()), order)
     offsets = jnp.arange(1.0 - size, size)
     pairs = jnp.arange(size)[:, None] - jnp.arange(size) + size - 1
-    first, second = jax.vmap(jax.grad(kernel))(offsets), jax.vmap(jax.grad(jax.grad(kernel)))(offsets)
+    slope = jax.grad(kernel.__call__)
+    first, second = jax.vmap(slope)(offsets), jax.vmap(jax.grad(slope))(offsets)
     first, second = first[pairs], second[pairs] - second.sum() * jnp.eye(size)
 
     rates = lax.stop_gradient(np.pi**2 / 2 * abs(covariance).sum((1, 2)))
     stiffness = jnp.clip(rates.max(), 1e-3, terms**2 / digits / 1.5)
     a = (covariance / jnp.maximum(rates, stiffness)[:, None, None]).T.reshape(dim, dim, *shape)
 
-    def along(axis: int, matrix: Array, values: Array) -> Array:
+    def along(axis: int, matrix: Array, values: Any) -> Array:
         return jnp.moveaxis(jnp.tensordot(matrix, values, (1, axis)), 0, axis)
 
     def shifted(m: Array) -> Array:

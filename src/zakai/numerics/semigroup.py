@@ -43,7 +43,8 @@ def exponential(generator: Array, most: int, reach: float) -> Array:
 
 
 _POLE, _TERMS = 0.06, 26
-_RESOLVENT_SERIES = chebyshev.chebinterpolate(lambda u: np.exp((1 - 2 / (u + 1)) / _POLE), _TERMS)
+_NODES = chebyshev.chebpts1(_TERMS + 1)
+_RESOLVENT_SERIES = chebyshev.chebfit(_NODES, np.exp((1 - 2 / (_NODES + 1)) / _POLE), _TERMS)
 
 
 def act(masses: Array, generator: Array) -> Array:
@@ -56,7 +57,7 @@ def act(masses: Array, generator: Array) -> Array:
     def shifted(m: Array) -> Array:
         return 2 * lu_solve(factors, m) - m
 
-    def clenshaw(later: tuple[Array, Array], term: Array) -> tuple[tuple[Array, Array], None]:
+    def clenshaw(later: tuple[Array, Array], term: Any) -> tuple[tuple[Array, Array], None]:
         return (term * masses + 2 * shifted(later[0]) - later[1], later[0]), None
 
     series = _RESOLVENT_SERIES / _RESOLVENT_SERIES.sum()
@@ -82,7 +83,7 @@ def _times(masses: Array, ledger: Array, table: Array, index: tuple[Any, ...]) -
     rows = (
         lax.dynamic_slice(table, (*index, zero + k, zero), (1, 1, 1, len(masses))).ravel() for k in range(len(masses))
     )
-    return sum(masses[k] * row for k, row in enumerate(rows)), ledger
+    return sum((masses[k] * row for k, row in enumerate(rows)), 0 * masses), ledger
 
 
 def _times_forward(masses: Array, ledger: Array, table: Array, index: tuple[Any, ...]) -> Any:

@@ -48,7 +48,7 @@ def _dots(ax: Axes, x: np.ndarray, values: np.ndarray) -> None:
 
 
 def _histogram(ax: Axes, pit: np.ndarray) -> None:
-    ax.hist(pit, BINS, (0, 1), orientation="horizontal", color=BAND, rwidth=0.9)
+    ax.hist(pit, BINS, range=(0, 1), orientation="horizontal", color=BAND, rwidth=0.9)
     ax.axvspan(*binom.interval(0.95, len(pit), 1 / BINS), color=GREY, alpha=0.2, linewidth=0)
     ax.set(ylim=(-0.03, 1.03), yticks=[])
     ax.set_xlabel("rows; grey: 95% if uniform", color=GREY, fontsize=9)

@@ -92,7 +92,7 @@ def _log_mass(law: Law, floor: np.ndarray, ceiling: np.ndarray) -> Any:
     return (larger + jnp.log1p(-jnp.where(jnp.where(upper, cuts[1], cuts[0]), jnp.exp(smaller - larger), 0))).sum()
 
 
-def _confine(centre: Array, scale: Array, v: Array, low: Array, high: Array) -> Array:
+def _confine(centre: Array, scale: Array, v: Array, low: Any, high: Any) -> Array:
     """centre + scale · v, bent so as to approach a finite end doubly exponentially."""
     x = centre + scale * v
     if not traced(low, high) and np.isinf([low, high]).all():
@@ -106,4 +106,5 @@ def _confine(centre: Array, scale: Array, v: Array, low: Array, high: Array) -> 
     excess = closed * jnp.log1p(jnp.exp(-abs(inside)))
     distance = jnp.where(closed, jnp.maximum(inside, 0), inside) + excess
     distance -= (closed * jnp.maximum(-inside, 0) + excess)[::-1]
-    return jnp.where(v < 0, *(ends + signs * scale * distance))
+    from_low, from_high = ends + signs * scale * distance
+    return jnp.where(v < 0, from_low, from_high)

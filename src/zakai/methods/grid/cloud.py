@@ -28,14 +28,15 @@ class Cloud(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, masses: Scaled, peak: Array) -> "Cloud":
-        return cls(_finite(x, masses), masses, peak, Losses(*jnp.zeros(3), jnp.zeros(x.shape[1])))
+        none = jnp.zeros(())
+        return cls(_finite(x, masses), masses, peak, Losses(none, none, none, jnp.zeros(x.shape[1])))
 
     @property
     def weights(self) -> Array:
         values = self.masses.plain()[0]
         return values / values.sum()
 
-    def pruned(self, depth: Array) -> "Cloud":
+    def pruned(self, depth: float) -> "Cloud":
         """Without the nodes that are far too faint to matter, whose drift may be stiff. They join the heaviest."""
         keep = self.masses.log > self.masses.log.max() - depth - 12
         x = jnp.where(keep[:, None], self.x, lax.stop_gradient(self.x[jnp.argmax(self.masses.log)]))

@@ -33,7 +33,7 @@ class Region(NamedTuple):
     def circles(self) -> np.ndarray:
         return np.isfinite(self.period)
 
-    def clamp(self, x: Array) -> Array:
+    def clamp(self, x: Any) -> Array:
         """The nearest state in the region, a hair inside it, where formulas such as sqrt(x) have a derivative."""
         if not self.bounded.any():
             return x
@@ -92,8 +92,8 @@ def corners_at(system: System, params: Values, row: Rows, spikes: bool) -> Calla
         for law in laws(x):
             y = row.y[start : (start := start + law.size)]
             found.append(jnp.ravel(law.corners(y)))
-            centres, scales = (jnp.reshape(part, (-1, law.size)) for part in law.landmarks()) if spikes else ((), ())
-            if len(scales) > 1:
+            if spikes and np.size(law.landmarks()[1]) > law.size:
+                centres, scales = (jnp.reshape(part, (-1, law.size)) for part in law.landmarks())
                 residual = jnp.take_along_axis((y - centres) / scales, scales.argmin(0)[None], 0)[0]
                 found += [residual - 8, residual + 8]
         return jnp.concatenate(found)

@@ -28,7 +28,7 @@ class Tally(NamedTuple):
 class Note(NamedTuple):
     predicted: Tally
     log_likelihood: Array
-    posterior: Array
+    posterior: Any
     loglik: Array
 
 
@@ -37,8 +37,8 @@ class Note(NamedTuple):
 class Counts(OnNodes):
     structure: Structure = static()
     region: Region = static()
-    x: Array  # (n, states); repeats of the first are idle
-    active: Array  # (n,)
+    x: Any  # (n, states); repeats of the first are idle
+    active: Any  # (n,)
     step: Array | None = None  # the transition matrix, if all rows share it
 
     def prepare(self, params: Mapping[str, Array]) -> Self:

@@ -17,7 +17,7 @@ _POINTS = 24
 class Equilibrium(Law):
     """As much of a law as a prior needs. The integral is tabulated on panels that grow away from the mode and ends."""
 
-    def __init__(self, coefficients: Callable[[Array], tuple[Array, Array]], low: Array, high: Array) -> None:
+    def __init__(self, coefficients: Callable[[Array], tuple[Array, Array]], low: float, high: float) -> None:
         self._coefficients, self._low, self._high = coefficients, low, high
 
         def recentre(centre: Array, _: None) -> tuple[Array, None]:
@@ -64,7 +64,9 @@ class Equilibrium(Law):
         return edges, jnp.pad(rising, (1, 0)) + jnp.pad(falling, (0, 1))
 
     def _log_masses(self, edges: Array, potential: Array) -> Array:
-        log_masses = potential - jnp.log(jax.vmap(self._coefficients)(edges)[1]) + jnp.log(jnp.gradient(edges))
+        log_masses = (
+            potential - jnp.log(jax.vmap(self._coefficients)(edges)[1]) + jnp.log(jnp.diff(edges, append=edges[-1]))
+        )
         return jnp.where(log_masses < jnp.inf, log_masses, -jnp.inf)
 
     def _log_density(self, x: Array) -> Array:
@@ -78,7 +80,7 @@ class Equilibrium(Law):
         return self._log_density(x) - self._log_total
 
     @property
-    def support(self) -> tuple[Array, Array]:
+    def support(self) -> tuple[float, float]:
         return self._low, self._high
 
     def landmarks(self) -> tuple[Array, Array]:

@@ -45,7 +45,7 @@ class Masses(NamedTuple):
 
     masses: Array
     atom: Array | None  # a known start, until it moves, and then NaN; None if the prior is no point
-    ledger: Matrices | None = None  # see `times`
+    ledger: Any = None  # the matrices again: see `times`
 
 
 class Terms(NamedTuple):
@@ -58,9 +58,9 @@ class Terms(NamedTuple):
 
 class Note(NamedTuple):
     predicted: Array
-    posterior: Array
+    posterior: Any
     evidence: Array
-    atom: Array | None
+    atom: Any
 
 
 def prior_law(system: System, structure: Structure, region: Region, params: Values, row: Rows) -> Law:
@@ -92,7 +92,7 @@ class FixedGrid(OnNodes):
     digits: Digits | None  # None if the dynamics change from row to row, or are a chain's
     spacing: float = 1.0  # of the panels on which laws are integrated; runs that check each other differ in it
     rounding: float  # of each row's log-likelihood
-    matrices: Matrices | None = None  # for a chain, its tables are its transition matrix
+    matrices: Any = None  # Matrices; for a chain, its tables are its transition matrix
     broken: Array | None = None  # the nodes where the dynamics are undefined
 
     def prepare(self, params: Mapping[str, Array]) -> Self:
@@ -116,9 +116,8 @@ class FixedGrid(OnNodes):
         return self._prior(row)._replace(ledger=self.matrices)
 
     def restart(self, state: Masses, row: Rows) -> Masses:
-        return lax.cond(row.first, self._prior, lambda _: state._replace(ledger=None), row)._replace(
-            ledger=state.ledger
-        )
+        chosen = lax.cond(row.first, self._prior, lambda _: state._replace(ledger=None), row)
+        return chosen._replace(ledger=state.ledger)
 
     def _prior(self, row: Rows) -> Masses:
         law = prior_law(self.system, self.structure, self.region, self.params, row)
@@ -127,11 +126,8 @@ class FixedGrid(OnNodes):
         generator, _ = self._generator(row.t - row.gap, row.held)
         idle = self.mesh.weights == 0
         # m L = 0 and Σ m = 1 at once, as m (L - 1 wᵀ) = -w.
-        pull = (
-            self.mesh.weights
-            / self.mesh.weights.sum()
-            * lax.stop_gradient(abs(jnp.diag(generator)).min(where=~idle, initial=1e300))
-        )
+        slowest = lax.stop_gradient(abs(jnp.diag(generator)).min(where=~idle, initial=1e300))
+        pull = slowest * self.mesh.weights / self.mesh.weights.sum()
         return Masses(jnp.linalg.solve((generator - pull - jnp.diag(idle * 1.0)).T, -pull), None)
 
     def predict(self, state: Masses, terms: Terms) -> Masses:
@@ -158,10 +154,11 @@ class FixedGrid(OnNodes):
         return state._replace(masses=posterior), Note(state.masses, posterior, evidence, state.atom)
 
     def after_row(self, state: Masses, terms: Terms) -> Masses:
-        row = terms.row
+        row, after_row = terms.row, self.system.after_row
+        assert after_row is not None
 
         def jump(x: Array) -> Array:
-            return self.system.after_row(x[None], row.t, self.system.values(self.params, row.inputs))[0]
+            return after_row(x[None], row.t, self.system.values(self.params, row.inputs))[0]
 
         def apply() -> Masses:
             targets = where_defined(jump, self.mesh.x)
@@ -250,7 +247,10 @@ class FixedGrid(OnNodes):
             sides = self._at_nodes(lambda x: jnp.stack(coefficients(system, x, t, values)), mesh.sides.ravel())
             left, right = jnp.split(sides, 2)
             drift, variance = (right + mesh.left_share[:, None] * (left - right)).T
-            inflow, beside = mesh.inward * drift, jnp.where(mesh.inward > 0, *(jnp.roll(variance, k) for k in (-1, 1)))
+            inflow, beside = (
+                mesh.inward * drift,
+                jnp.where(mesh.inward > 0, jnp.roll(variance, -1), jnp.roll(variance, 1)),
+            )
             # Noise that fades more slowly than the distance to a wall still reflects there, though it is zero on it.
             fades = (variance > 1e-10 * beside) & (variance < 0.3 * beside) & (inflow > 1e-9 * abs(drift).max())
             variance = jnp.where(fades & ~mesh.open, beside, variance)
@@ -266,12 +266,17 @@ class FixedGrid(OnNodes):
 
     def _broken(self, row: Rows) -> Array:
         """The nodes from which the law cannot go on after this step."""
-        values, x = self.system.values(self.params, row.inputs), self.mesh.x[:, None]
-        broken = self.broken if self.broken is not None else jnp.zeros(len(x), bool)
-        later = [self.system.after_row] if self.system.after_row else []
-        for f in later + [self.system.drift, self.system.diffusion] * self.structure.varies:
-            broken |= jax.vmap(lambda x, f=f: jnp.isnan(f(x, row.t, values)).any())(x)
-        return broken
+        system, values = self.system, self.system.values(self.params, row.inputs)
+
+        def undefined(x: Array) -> Array:
+            found = [system.after_row(x, row.t, values)] if system.after_row else []
+            if self.structure.varies and system.next:
+                found.append(system.next(x, row.t, values)[0].logpdf(x))
+            elif self.structure.varies:
+                found += [system.drift(x, row.t, values), system.diffusion(x, row.t, values)]
+            return jnp.array([jnp.isnan(part).any() for part in found], bool).any()
+
+        return jax.vmap(undefined)(self.mesh.x[:, None]) | (False if self.broken is None else self.broken)
 
     def _carry(self, masses: Array, row: Rows) -> Array:
         start = row.t - row.gap

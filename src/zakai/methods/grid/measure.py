@@ -14,7 +14,7 @@ _INWARDS = 0.25 ** np.arange(1, 18)
 _POINTS = 16
 
 
-def law_nodes(law: Law, region: Region, edges: Array, spacing: Array) -> tuple[Array, Array]:
+def law_nodes(law: Law, region: Region, edges: Array, spacing: float) -> tuple[Array, Array]:
     """Points and masses of the law, cut to the region and renormalised.
 
     Panels grow away from each of the law's bumps, and shrink towards the ends of its support, where the density may

@@ -41,7 +41,7 @@ class Motion:
     @property
     def pointwise(self) -> bool:
         """Whether the model is a chain whose step is not just a map and constant Gaussian noise."""
-        return self.system.next is not None and (not self.structure.gaussian_steps or self.region.bounded.any())
+        return self.system.next is not None and (not self.structure.gaussian_steps or any(self.region.bounded))
 
     def inner(self, x: Array, weights: Array) -> Array:
         """Angles are cut opposite their mean."""

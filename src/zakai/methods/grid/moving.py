@@ -45,8 +45,8 @@ class Spread(NamedTuple):
 
 class Note(NamedTuple):
     report: Report
-    x: Array
-    weights: Array
+    x: Any
+    weights: Any
 
 
 @jax.tree_util.register_dataclass
