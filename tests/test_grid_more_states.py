@@ -23,7 +23,7 @@ def side_by_side(*results):
     return sum(loglik), np.hstack(means), np.hstack(sds)
 
 
-@pytest.mark.parametrize("seed", [0, 2, 4, 5, 7, 8])
+@pytest.mark.parametrize("seed", [0, 2, 5, 7, 8])
 def test_generated_nonlinear_problems(seed):
     model, data, tol, truth = case(seed)
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from zakai.engine.knots import most_steps, resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
-from zakai.engine.rungs import COUNTS, Design, Position, Setting
+from zakai.engine.rungs import Design, Position, Setting
 from zakai.engine.signs import explodes, require_defined
 from zakai.engine.sweep import Run
-from zakai.engine.traits import corner_count, heavy, logarithmic, obstacle, spiky
+from zakai.engine.traits import corner_count, heavy, heavy_observations, logarithmic, obstacle, spiky
 from zakai.errors import AccuracyError, ModelError
 from zakai.methods.grid.moving import MovingGrid
 from zakai.methods.method import Report
@@ -63,6 +63,11 @@ class Ladder:
         return bool((self.problem.region.bounded & ~np.array(self.template.logs)).any())
 
     @cached_property
+    def gaussian_tails(self) -> bool:
+        """Whether the law's far tails may resemble a Gaussian's: the dynamics are linear, and no law is heavy."""
+        return self.template.motion.exact and not (heavy(self.problem) or heavy_observations(self.problem))
+
+    @cached_property
     def suits(self) -> bool:
         """Whether the lattice can be expected to converge quickly."""
         return self.applies and not self.walled and not heavy(self.problem)
@@ -91,7 +96,7 @@ class Ladder:
             raise ModelError(reason)
         self.cut(1.5 * gaps.sum() / np.count_nonzero(gaps) if gaps.any() else np.inf)
         limit = WORK[problem.insist] * max(1, len(problem.table) / 2000)
-        at = Position(base=np.log(max(len(problem.table), 20) / problem.tol) - 0.3, counts=COUNTS[problem.system.dim])
+        at = Position(base=np.log(max(len(problem.table), 20) / problem.tol) - 0.3, dim=problem.system.dim)
 
         for tried in count():
             design = at.design(self.splits)
@@ -179,7 +184,7 @@ class Ladder:
                 method, rule=(np.pad(rule[0], (0, size - nodes), "edge"), np.pad(rule[1], (0, size - nodes)))
             )
         method = replace(method, size=size, count=nodes, depth=depth, span=self._span(depth), stride=stride)
-        method = replace(method, tilted=float(depth > 20 - np.log(self.problem.tol)))
+        method = replace(method, tilted=float(depth > Range.SINGLE.value and self.gaussian_tails))
         longest = 64 if size**dim < 2**14 and len(self.rows.t) > 16 else 8
         return Run(method, rows, longest, self.problem.smoothed)
 

@@ -18,7 +18,7 @@ from zakai.numerics.lattice import Range
 
 COUNTS = {
     1: (40, 56, 80, 128, 192, 288, 448, 672, 1024, 1536, 2304, 3456, 5120, 7680),
-    2: (20, 24, 28, 32, 40, 48, 64, 80, 100, 128, 160, 200, 256),
+    2: (20, 24, 28, 32, 40, 48, 64, 80, 100, 128, 160, 200, 256, 320),
     3: (16, 20, 24, 28, 32, 40, 48, 56, 64),
 }
 """Nodes along each axis, for each number of states. The last keeps memory under 2 GB."""
@@ -57,11 +57,12 @@ class Position(NamedTuple):
     """How far the refinement has come."""
 
     base: float  # the depth that the tolerance needs
-    counts: tuple[int, ...]
+    dim: int
     extra: float = 0.0  # the further depth that surprising rows need
     guessed: bool = False  # `extra` is a guess from a posterior that the lattice cut off
     barren: bool = False  # some row has had no likelihood anywhere, so only depth is worth adding
     rungs: int = 0  # above the lowest that could do
+    steps: float = 0  # of depth above the least
     level: int = 0  # of refinement in time
 
     def design(self, splits: bool) -> Design | None:
@@ -69,12 +70,12 @@ class Position(NamedTuple):
         # The kernels are right to exp(-depth) with about two nodes for each nat. Far tails, if noise resolves them,
         # need about one node for each sd.
         far = np.sqrt(2 * (self.base + self.extra)) * (not self.barren)
-        lowest = int(np.searchsorted(self.counts, max(2 * self.base, min(4 * far, 50 + 2.2 * far))))
-        rung = min(lowest, len(self.counts) - 2) + self.rungs
-        if rung + 1 >= len(self.counts) or self.level + 2 > len(PIECES):
+        lowest = int(np.searchsorted(COUNTS[self.dim], max(2 * self.base, min(4 * far, 50 + 2.2 * far))))
+        rung = min(lowest, len(COUNTS[self.dim]) - 2) + self.rungs
+        if rung + 1 >= len(COUNTS[self.dim]) or self.level + 2 > len(PIECES):
             return None
-        depths = self.base + max(2, 0.15 * self.base) * (self.rungs + np.arange(2)) + self.extra * np.array([1, 1.03])
-        coarse, fine = (Setting(self.counts[rung + k], round(float(depths[k]), 1)) for k in (0, 1))
+        depths = self.base + max(2, 0.15 * self.base) * (self.steps + np.arange(2)) + self.extra * np.array([1, 1.03])
+        coarse, fine = (Setting(COUNTS[self.dim][rung + k], round(float(depths[k]), 1)) for k in (0, 1))
         if not (splits and self.level):
             return Design([fine._replace(points=2 + splits), coarse], [1.0, 0], [[-2.0, 2]])
         pieces = PIECES[: self.level + 2][:-5:-1]
@@ -88,21 +89,31 @@ class Position(NamedTuple):
         """The position with the depth that this run asks for, if that is not the present one."""
         barren = bool(np.isneginf(report.loglik).any())
         wanted = 10 * setting.depth if barren else 1.1 * max(needed_depth(report, system) - 5, 0)
-        if wanted > self.extra + 0.1 * self.base and self.extra < DEEPEST:
-            guessed = not np.nanmax(report.extra.surprise) < 0.85 * setting.depth
+        guessed = not np.nanmax(report.extra.surprise) < 0.85 * setting.depth
+        # A run that broke down for want of nodes is surprised by everything.
+        credible = barren or (guessed and system.dim == 1) or not self.extra or np.isfinite(report.doubt).all()
+        if credible and wanted > self.extra + 0.1 * self.base and self.extra < DEEPEST:
             # A guess stops short of the depth that would need the slowest arithmetic.
             most = 0.85 * Range.DOUBLE.value if wanted < 0.8 * Range.DOUBLE.value else DEEPEST
-            return self._replace(extra=min(wanted * (1.05 + 1.2 * guessed), most), guessed=guessed, barren=barren)
+            return self._replace(
+                extra=min(wanted * (1.05 + guessed * (1.2 if system.dim == 1 else 0.5)), most),
+                guessed=guessed,
+                barren=barren,
+            )
         if self.guessed and np.isfinite(report.doubt).all() and 1.4 * wanted + 10 < self.extra < 30 * wanted:
             return self._replace(extra=1.1 * wanted, guessed=False, barren=False)
         return None
 
     def climbed(self, miss: float) -> "Position":
-        """Two rungs up after a wide miss, unless each costs several times the last."""
-        far = self._replace(rungs=self.rungs + 2, barren=False)
-        return (
-            far if miss > 30 and self.counts != COUNTS[3] and far.design(False) else far._replace(rungs=self.rungs + 1)
-        )
+        """One rung up, so that the finer run serves again as the coarser; or two after a wide miss.
+
+        With several states a wide miss is seldom for want of depth, which costs resolution. With three, each rung costs
+        too many times the last to skip one.
+        """
+        far = self._replace(rungs=self.rungs + 2, steps=self.steps + (2 if self.dim == 1 else 0.5), barren=False)
+        if miss > 30 and self.dim < 3 and far.design(False):
+            return far
+        return far._replace(rungs=self.rungs + 1, steps=self.steps + 1)
 
     def quickened(self, miss: float) -> "Position":
         return self._replace(level=self.level + 1 + (miss > 300))

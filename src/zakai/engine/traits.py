@@ -1,5 +1,7 @@
 """Features of a model that decide how the moving lattice treats it, and whether it can."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +17,18 @@ SPIKE = 20
 """A mixture's part that is so many times narrower than another could fall between nodes unseen."""
 
 
-def _laws(problem: Problem) -> tuple[list[Law], list[Law]]:
-    """The priors and a chain's next laws, with shapes in place of their arguments."""
+def _shapes(problem: Problem, function: Any) -> list[Law]:
+    """The law or laws that one of the model's functions gives, with shapes in place of their arguments."""
     system, row = problem.system, take(problem.table.rows, 0)
-    args = np.zeros(system.dim), row.t, system.values(problem.params, row.inputs)
-    return list(jax.eval_shape(system.prior, *args)), list(jax.eval_shape(system.next, *args) if system.next else ())
+    found = function and jax.eval_shape(
+        function, np.zeros(system.dim), row.t, system.values(problem.params, row.inputs)
+    )
+    return [found] if isinstance(found, Law) else list(found or ())
+
+
+def _laws(problem: Problem) -> tuple[list[Law], list[Law]]:
+    """The priors, and a chain's next laws."""
+    return _shapes(problem, problem.system.prior), _shapes(problem, problem.system.next)
 
 
 def counts(problem: Problem) -> bool:
@@ -54,6 +63,10 @@ def obstacle(problem: Problem) -> str | None:
 def heavy(problem: Problem) -> bool:
     """Whether the state's laws may have tails too long for a uniform lattice."""
     return any(law.heavy for laws in _laws(problem) for law in laws)
+
+
+def heavy_observations(problem: Problem) -> bool:
+    return any(law.heavy for _, function in problem.system.observations for law in _shapes(problem, function))
 
 
 def spiky(problem: Problem) -> bool:

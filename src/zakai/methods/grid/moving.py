@@ -252,7 +252,7 @@ class MovingGrid(OnNodes):
 
         def sharp() -> Array:
             x = self.region.clamp(self.motion.outer(box(nodes)))
-            return self._placement(row).is_sharp(x, low + nodes * cell, (nodes < self.count).all(1))
+            return self._placement(row).is_sharp(x, low + nodes * cell, cell, (nodes < self.count).all(1))
 
         return box, low, cell, lax.cond(observed(row), sharp, lambda: False)
 

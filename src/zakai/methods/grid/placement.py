@@ -30,11 +30,13 @@ class Placement(NamedTuple):
     likelihood: Callable[[Array], Array]
     corners: Callable[[Array], Array]
 
-    def is_sharp(self, x: Array, z: Array, active: Array) -> Array:
-        """Whether the likelihood at states x is narrow beside a standard normal law in their coordinates z."""
+    def is_sharp(self, x: Array, z: Array, cell: Array, active: Array) -> Array:
+        """Whether the likelihood at states x is narrow beside a standard normal law in their coordinates z, or beside
+        their cells."""
         log_weights = lax.stop_gradient(jax.vmap(self.likelihood)(x) - (z**2).sum(1) / 2)
         weights = jax.nn.softmax(jnp.where(active & ~jnp.isnan(log_weights), log_weights, -jnp.inf))
-        return ~(choice(jnp.linalg.eigvalsh(covariance(z, weights)[1])[0]) > SHARP)
+        least = jnp.maximum(SHARP, jnp.minimum(self.depth / np.pi**2, 7) * cell**2)
+        return ~(choice(jnp.linalg.eigvalsh(covariance(z, weights)[1] - jnp.diag(least))[0]) > 0)
 
     def nodes(self, box: Box, log_density: Batch, state: Batch) -> tuple[Array, Array]:
         """Nodes within the box that cover the density times the likelihood, and the log of their volumes."""
