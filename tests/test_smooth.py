@@ -67,8 +67,7 @@ def test_the_lattice_agrees_in_two_states(name):
     assert isinstance(result.laws.run.method, MovingGrid)
     sd = np.sqrt(np.diag(cov)).reshape(mean.shape)
     require_moments(result, mean, sd, 1e-3)
-    # Not at the first row, whose nodes were placed for a prior that is far wider than its smoothed law.
-    assert (abs(result.quantiles(0.95) - stats.norm.ppf(0.95, mean, sd)) < 0.01 * sd)[1:].all()
+    assert (abs(result.quantiles(0.95) - stats.norm.ppf(0.95, mean, sd)) < 0.01 * sd).all()
     require_sample(result.paths(1000).x, mean, cov)
 
 

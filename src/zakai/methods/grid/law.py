@@ -148,7 +148,7 @@ class Joint(Weighted):
     def marginal(self, state: int) -> Law:
         keep = abs(self.weights) > 1e-12
         x, weights = self.nodes[keep, state], self.weights[keep]
-        step = max(np.sqrt(self._cell[state, state]), np.ptp(x) / 2000)
+        step = max(0.85 * np.sqrt(self._cell[state, state]), np.ptp(x) / 2000)
         if np.ptp(x) <= 1e-14 * abs(x).max():
             return Point(float(x[0]))
         # Share each weight between two fine bins, then smooth the bins.
