@@ -1,6 +1,7 @@
 """The other libraries. `python peers.py NAME` prints one timing as JSON; run.py calls it in the peer's environment."""
 
 import json
+import os
 import sys
 from datetime import datetime, timedelta
 
@@ -8,7 +9,7 @@ import data
 import numpy as np
 from timing import measure
 
-PARTICLES, SUBSTEPS = 10_000, 10
+PARTICLES, SUBSTEPS = int(os.environ.get("PARTICLES", 10_000)), 10
 
 
 def bootstrap(readings, start, move, log_weight, repeats):

@@ -10,7 +10,7 @@ from generated import case
 from scipy import stats
 
 import zakai as zk
-from zakai.laws import Gamma, LogNormal, MultiNormal, Normal, Uniform, VonMises
+from zakai.laws import Gamma, LogNormal, MultiNormal, Normal, Poisson, Uniform, VonMises
 
 
 def moments(result):
@@ -189,6 +189,13 @@ def test_a_long_gap_ends_in_the_stationary_law():
 def test_too_much_work_is_refused_with_the_row_and_the_reason():
     with pytest.raises(zk.AccuracyError, match="row 3: .*too fast for the gaps"):
         zk.filter(OSCILLATOR, {"t": [0, 1, 1e9], "y": [0, 0.6, 0]}, tol=1e-2)
+
+
+def test_undefined_mass_is_reported_even_far_from_the_posterior():
+    model = zk.Model(2, diffusion=1.0, prior=[Normal(50, 30)] * 2, observations={"y": lambda x, t, p: Poisson(x[0])})
+
+    with pytest.raises(zk.ModelError, match="Poisson.*negative.*x0 = -"):
+        zk.filter(model, {"t": [0], "y": [90]})
 
 
 def test_four_states_are_refused():

@@ -113,12 +113,13 @@ def test_the_error_estimate_covers_the_true_error(seed):
     ("values", "gaps", "y"),
     [
         ({}, [0.1] * 4, [0.3, -0.2, 25, 0.1]),
+        ({"s": 1.4}, [0.1] * 4, [0.3, -0.2, 400, 0.1]),
         ({"r": 1e-6}, [0.5] * 4, [0.3, -0.2, 0.5, 0.1]),
         ({"sd0": 1e6, "k": 0.0, "r": 0.01}, [0, 1, 1, 1], [54321, 54322, 54321.5, 54320]),
         ({}, [0, 1e-9, 0, 30], [0.3, 0.4, 0.1, -0.8]),
         ({"k": 200.0, "s": 20.0}, [0.5] * 4, [0.3, -0.2, np.nan, 0.1]),
     ],
-    ids=["outlier", "sharp data", "wide prior", "extreme gaps", "stiff"],
+    ids=["outlier", "far outlier", "sharp data", "wide prior", "extreme gaps", "stiff"],
 )
 def test_hard_linear_problems(values, gaps, y):
     model = OU.with_parameters(**values)

@@ -26,6 +26,9 @@ SHARED = {1: (128, 448, 1536), 2: (32, 48, 64, 100), 3: (24, 32)}
 COMPILING = 1e11
 """Compiling for one more size takes about as long as so many floating-point operations."""
 
+MEMORY = 1e9
+"""The most bytes for a step's kernels, which keeps a whole run under 2 GB."""
+
 WORK = {False: 1e12, True: 6e12}
 """The most floating-point operations of one attempt, without and with a tol of the user's; more for long tables."""
 
@@ -103,6 +106,8 @@ class Ladder:
             if not design or (tried and sum(self._work(s) for s in design.settings if s not in self.done) > limit):
                 return
             fine = design.settings[0]
+            if tried and self._memory(fine) > MEMORY:
+                return
             first = self._report(fine)
             piece, deeper = self._piece(first), at.deepened(first, fine, problem.system)
             if piece or deeper:
@@ -202,6 +207,11 @@ class Ladder:
             return Range.UNLIMITED
         noise = 3e-6 * np.sqrt(len(self.rows.t))
         return Range.SINGLE if depth < Range.SINGLE.value and noise < self.problem.tol / 5 else Range.DOUBLE
+
+    def _memory(self, setting: Setting) -> float:
+        """The bytes that a step's kernels take."""
+        dim, size = self.problem.system.dim, 4 if self._span(setting.depth) is Range.SINGLE else 8
+        return size * (dim + 1) * (self.template.corners + 1) * setting.nodes ** (dim + 1) * (dim > 1)
 
     def _work(self, setting: Setting) -> float:
         """Roughly the floating-point operations of a run, counting an exponential as a hundred."""

@@ -21,7 +21,7 @@ COUNTS = {
     2: (20, 24, 28, 32, 40, 48, 64, 80, 100, 128, 160, 200, 256, 320),
     3: (16, 20, 24, 28, 32, 40, 48, 56, 64),
 }
-"""Nodes along each axis, for each number of states. The last keeps memory under 2 GB."""
+"""Nodes along each axis, for each number of states."""
 
 PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 DEEPEST = 1e7

@@ -35,7 +35,8 @@ class Placement(NamedTuple):
         their cells."""
         log_weights = lax.stop_gradient(jax.vmap(self.likelihood)(x) - (z**2).sum(1) / 2)
         weights = jax.nn.softmax(jnp.where(active & ~jnp.isnan(log_weights), log_weights, -jnp.inf))
-        least = jnp.maximum(SHARP, jnp.minimum(self.depth / np.pi**2, 7) * cell**2)
+        # One state can afford enough nodes to resolve its noise, which halving that noise would spoil.
+        least = jnp.maximum(SHARP, jnp.minimum(self.depth / np.pi**2, 7) * cell**2) if len(cell) > 1 else 0.3 + 0 * cell
         return ~(choice(jnp.linalg.eigvalsh(covariance(z, weights)[1] - jnp.diag(least))[0]) > 0)
 
     def nodes(self, box: Box, log_density: Batch, state: Batch) -> tuple[Array, Array]:
@@ -50,7 +51,10 @@ class Placement(NamedTuple):
                 values = jnp.where(
                     values == -jnp.inf, -1e9 * (1 + jnp.nansum(abs(jax.vmap(self.corners)(x)), 1)), values
                 )
-            values = jnp.where(volume > 0, log_density(box(u)) + values, -jnp.inf)
+            density = jnp.where(volume > 0, log_density(box(u)), -jnp.inf)
+            # Real mass where the likelihood is undefined must stay in view, so that it is reported.
+            hidden = jnp.nanmax(density + values) - 4 + density - jnp.nanmax(density)
+            values = jnp.where(jnp.isnan(values), hidden, density + values)
             return lax.stop_gradient((u, values.reshape(self.shape)))
 
         dim = len(self.shape)
