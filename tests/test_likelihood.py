@@ -129,5 +129,7 @@ def test_misuse_is_refused():
 
     with pytest.raises(zk.ModelError, match="no parameter 'sigma'"):
         loglik({"sigma": 1.0})
+    with pytest.raises(zk.ModelError, match="finite"):
+        loglik({"s": np.inf})
     with pytest.raises(zk.InputError, match="jax_enable_x64"):
         jax.grad(loglik)({"s": 1.0})

@@ -1,5 +1,6 @@
 """The log-likelihood as a function of the parameters: planned once, compiled once, and checked on every call."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,17 +36,20 @@ class Likelihood:
 
     def __init__(self, model: Model, data: Any, method: str, tol: float | None) -> None:
         self.model, self.table = model, read_table(data, model.layout, model.system.columns)
-        self._asked = method, tol
+        self._asked, self._values = (method, tol), model.values
         self._plan(model)
 
     def __call__(self, parameters: Mapping[str, Any] | None = None) -> Any:
         parameters = dict(parameters or {})
         if any(isinstance(value, jax.core.Tracer) for value in parameters.values()):
             return self._traced(parameters)
-        model = self.model.with_parameters(**parameters)
+        values = self._values | parameters
+        if len(values) > len(self._values) or not all(isinstance(value, float) for value in values.values()):
+            values = self.model.with_parameters(**parameters).values
         with jax.enable_x64(True):
-            value, self.error = np.asarray(self._compiled(np.array(list(model.values.values())))).tolist()
-        return self._plan(model) if np.isnan(value) else value
+            value, self.error = np.asarray(self._compiled(np.array(list(values.values())))).tolist()
+        # A value out of bounds gives NaN too, and is refused here.
+        return self._plan(self.model.with_parameters(**parameters)) if math.isnan(value) else value
 
     def _traced(self, parameters: Values) -> Array:
         if jax.dtypes.canonicalize_dtype(float) != np.float64:
@@ -87,7 +91,7 @@ def checked(model: Model, plan: Plan, tol: float) -> Callable[[Array], Array]:
         estimate = plan.combine(reports, jnp)
         total, error = estimate.loglik.sum(), lax.stop_gradient(estimate.loglik_error)
         total += sum(jnp.sqrt(0 * params[name]) for name in built_in)  # zero, with a derivative of NaN
-        allowed = (vector >= low) & (vector <= high) & ~(frozen & (vector != planned))
+        allowed = jnp.isfinite(vector) & (vector >= low) & (vector <= high) & ~(frozen & (vector != planned))
         holds = allowed.all() & jnp.isfinite(total) & (error <= tol + ROUNDING * abs(total))
         # A product, so that the gradient is NaN wherever the value is.
         return jnp.stack([total * jnp.where(holds, 1, jnp.nan), error])

@@ -144,7 +144,7 @@ class FixedGrid(OnNodes):
 
     def update(self, state: Masses, terms: Terms) -> tuple[Masses, Note]:
         joint = state.masses * terms.likelihood
-        evidence = joint.sum()
+        evidence = joint @ np.ones(len(joint))  # one step of the loop, where a sum takes two
         # After an impossible row the prediction stands, so that only that row shows the trouble.
         posterior = (
             joint / evidence
