@@ -35,6 +35,14 @@ def test_value_and_gradient_are_those_of_the_benes_filter(gaps):
     assert gradient(loglik, values) == pytest.approx(slopes(exact, values), abs=1e-5)
 
 
+def test_the_trimmed_plan_s_estimate_covers_its_error_as_the_parameters_move():
+    gaps, y = np.full(300, 0.1), np.sin(np.arange(300) / 9) + np.random.default_rng(1).normal(size=300)
+    loglik = zk.likelihood(BENES, table(gaps, y), tol=1e-6)
+
+    for s, a, r in np.random.default_rng(2).uniform(0.99, 1.01, (20, 3)):
+        assert abs(loglik({"s": s, "a": a, "r": r}) - benes(s, a, r, gaps, y)[0]) <= loglik.error <= 1e-6
+
+
 def test_the_gradient_at_a_wall_with_an_infinite_density():
     values, gaps = {"k": 0.5, "theta": 1.5, "s": 1.6, "rate": 1.0}, GAPS["regular"]
     loglik = zk.likelihood(CIR.with_parameters(**values), table(gaps, COUNTS))

@@ -29,6 +29,10 @@ COUNTS = range(24, 121, 2)
 MARGIN = 6
 """The fine mesh has so many more nodes than the coarse one, whose error is what the check sees."""
 
+FLOOR = 0.25
+"""The search favours a coarse mesh whose errors happen to cancel. So the fine one is held to this part of the
+tolerance, which is always counted as error."""
+
 ROOMY = 96
 """Every roomy mesh has this size, so that none but the first is compiled."""
 
@@ -38,16 +42,21 @@ def economise(problem: Problem, found: Round, rows: Rows, slack: float) -> Attem
     assert found.attempt is not None
     meshing, estimate = Meshing(problem, rows), found.attempt.estimate
     if (pair := _stretched(problem, found, slack)) and problem.roomy:
-        runs = meshing.run(pair[0], ROOMY, lean=True), meshing.run(pair[1], ROOMY, lean=True, coarse=True)
-        plan = Plan("grid", runs, (1, 0), [CHECK])
+        plan = _plan(problem, meshing.run(pair[0], ROOMY, True), meshing.run(pair[1], ROOMY, True, coarse=True))
         return Attempt(plan, plan.estimate(problem.params))
     if pair:
-        plan = Plan("grid", (_trimmed(meshing, pair[0], False), _trimmed(meshing, pair[1], True)), (1, 0), [CHECK])
+        plan = _plan(problem, _trimmed(meshing, pair[0], False), _trimmed(meshing, pair[1], True))
     elif found.meshing.varies or problem.roomy and len(rows.t) == len(estimate.loglik):
         return found.attempt
     else:
         plan = meshing.plan(found.survey.mesh)
     return Attempt(plan, estimate if len(rows.t) == len(estimate.loglik) else plan.estimate(problem.params))
+
+
+def _plan(problem: Problem, fine: Run, coarse: Run) -> Plan:
+    assert isinstance(fine.method, FixedGrid)
+    method = replace(fine.method, rounding=fine.method.rounding + FLOOR * problem.tol / len(fine.rows.t))
+    return Plan("grid", (replace(fine, method=method), coarse), (1, 0), [CHECK])
 
 
 def _trimmed(meshing: Meshing, mesh: Mesh, coarse: bool) -> Run:
@@ -82,15 +91,15 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
         return Mesh(edges, count - 1, stretch=Stretch(bulk.mean(), shape[0] * np.ptp(bulk) / 2, shape[1]))
 
     @cache
-    def holds(count: int, shape: tuple[float, float], room: float = 0.03) -> bool:
+    def holds(count: int, shape: tuple[float, float], room: float = 0.03, most: float = slack) -> bool:
         run = meshing.run(mesh(count, shape, room), ROOMY if problem.roomy else 128, lean=True)
         reports: list[Report] = [reference, run.reports(problem.params)]
-        return problem.miss(Plan("grid", (run, run), (1, 0), [CHECK]).combine(reports)) <= slack
+        return problem.miss(Plan("grid", (run, run), (1, 0), [CHECK]).combine(reports)) <= min(most, slack)
 
     if problem.roomy:
         for room, shape in product((0.4, 0.1), SHAPES[:3]):
             fine, coarse = (ROOMY, shape, room + 0.1), (ROOMY - 2 * MARGIN, shape, room)
-            if holds(*coarse) and holds(*fine):
+            if holds(*coarse) and holds(*fine, FLOOR):
                 return mesh(*fine), mesh(*coarse)
         return None
 
@@ -99,6 +108,7 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
         counts = COUNTS if best is None else range(COUNTS[0], best[0], COUNTS.step)
         if counts and holds(counts[-1], shape):
             best = counts[bisect_left(counts, True, key=partial(holds, shape=shape))], shape
-    if best is None or not holds(best[0] + MARGIN, best[1], 0.1):
+    if best is None:
         return None
-    return mesh(best[0] + MARGIN, best[1], 0.1), mesh(*best, 0.03)
+    finer = (count for count in range(best[0] + MARGIN, 129, 2) if holds(count, best[1], 0.1, FLOOR))
+    return next(((mesh(count, best[1], 0.1), mesh(*best, 0.03)) for count in finer), None)
