@@ -27,6 +27,7 @@ def walk(prior):
     )
 
 
+@pytest.mark.slow
 def test_a_plan_that_is_too_narrow_is_widened_until_the_posterior_is_whole(monkeypatch, tmp_path):
     """Only the mode is planned for at first, and the tails of r need a finer grid and a wider one."""
     cover, sample, runs = Atlas.cover, bayes._sample, []

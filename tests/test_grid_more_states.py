@@ -49,7 +49,7 @@ T, Y = np.arange(4.0), np.array([0.2, 0.9, 0.4, 0.1])
         ({"v0": 500.0, "x0": 1e7}, T, 1e7 + 500 * T + Y),
         ({}, [0, 1e-9, 1, 1e6], Y),
         ({"k": 1e5, "s": 1e5}, T, Y),
-        ({}, T, [0.2, 0.9, 20, 0.1]),
+        pytest.param({}, T, [0.2, 0.9, 20, 0.1], marks=pytest.mark.slow),
         ({}, [0, 0, 1, 1], Y),
     ],
     ids=["sharp data", "wide prior", "travels far", "extreme gaps", "stiff", "outlier", "equal times"],
@@ -119,6 +119,7 @@ def pair(*part, tol=1e-3):
     assert_within(independent(tol, a=part, b=WELL), truth, tol, slack=2e-6)
 
 
+@pytest.mark.slow
 def test_a_circle():
     pair(
         zk.State(period=2 * np.pi),
@@ -137,6 +138,7 @@ def test_multiplicative_noise():
     pair(zk.State(min=0), lambda x, t: x * (1 - x), lambda x: 0.5 * x, LogNormal(-0.5, 0.5), lambda x: Normal(x, 0.3))
 
 
+@pytest.mark.slow
 def test_a_likelihood_with_jumps():
     pair(None, lambda x, t: -x, lambda x: 0.8, Normal(0, 1), lambda x: Uniform(x - 0.5, x + 0.5))
 
@@ -174,6 +176,7 @@ OSCILLATOR = zk.Model(
 )
 
 
+@pytest.mark.slow
 def test_a_long_gap_ends_in_the_stationary_law():
     # Boltzmann's law, exp(-4 (x⁴/4 + v²/2)).
     x, dx = gauss_panels([-4, 0, 4])

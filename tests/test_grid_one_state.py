@@ -113,7 +113,7 @@ def test_the_error_estimate_covers_the_true_error(seed):
     ("values", "gaps", "y"),
     [
         ({}, [0.1] * 4, [0.3, -0.2, 25, 0.1]),
-        ({"s": 1.4}, [0.1] * 4, [0.3, -0.2, 400, 0.1]),
+        pytest.param({"s": 1.4}, [0.1] * 4, [0.3, -0.2, 400, 0.1], marks=pytest.mark.slow),
         ({"r": 1e-6}, [0.5] * 4, [0.3, -0.2, 0.5, 0.1]),
         ({"sd0": 1e6, "k": 0.0, "r": 0.01}, [0, 1, 1, 1], [54321, 54322, 54321.5, 54320]),
         ({}, [0, 1e-9, 0, 30], [0.3, 0.4, 0.1, -0.8]),
@@ -336,6 +336,7 @@ def test_chains_of_counts(prior, step, pmf0, pmf):
     assert result.law(-1).cdf(result.quantiles(0.5)[-1, 0]) >= 0.5
 
 
+@pytest.mark.slow
 def test_a_cauchy_prior_has_quantiles_but_no_moments_until_it_is_observed():
     model = walk(lambda x: Normal(x, 1), prior=Cauchy(0, 1))
 
@@ -364,6 +365,7 @@ def test_a_mode_that_is_negligible_at_first_can_win():
     assert result.mean[-1, 0] == pytest.approx(mean[-1], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_long_table_is_planned_on_its_start_and_right_throughout():
     k = np.arange(100_000)
     data = {"t": (k + 1) / 8 + k % 3 / 32, "y": np.sin(k / 50) * (1 + k / 20_000)}

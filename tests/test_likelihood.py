@@ -64,6 +64,7 @@ def test_far_from_its_plan_a_traced_call_gives_nan_and_a_plain_call_plans_anew()
     assert loglik(far) == pytest.approx(kalman(-1, 6, 1, 0.04, 0, 1, gaps, Y)[0], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_second_derivatives_are_those_of_the_kalman_filter():
     grid, exact = (zk.likelihood(OU, table(GAPS["whole"], Y), method=method) for method in ("grid", "kalman"))
 
@@ -75,6 +76,7 @@ def test_second_derivatives_are_those_of_the_kalman_filter():
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_follows_a_likelihood_s_moving_edges():
     model = zk.Model(
         1,

@@ -119,6 +119,7 @@ def well():
     )
 
 
+@pytest.mark.slow
 def test_the_double_well_and_its_paths():
     y = np.array([1, 0.8, NAN, NAN, NAN, -1.2, -0.7, 0.1, NAN, 1.1])
     x, step = double_well(0.25)
