@@ -59,7 +59,7 @@ def _rounds(problem: Problem) -> Iterator[tuple[float, Attempt | None]]:
         for found in refine(pilot, take(rows, slice(PILOT))):
             start = found.survey.mesh
             if found.attempt and pilot.miss(found.attempt.estimate) <= 1:
-                yield 0, _vetted(problem, found, economise(problem, found, rows, share))
+                yield 0, _vetted(problem, found, economise(problem, found, rows, 0.5 * PILOT / len(rows.t)))
                 break
             yield found.coming, None
     for found in refine(problem, rows, start):

@@ -179,10 +179,12 @@ def choose_digits(gaps: np.ndarray, tol: float, rate: Callable[[], float], coars
 
     `rate` gives the norm of the generator. A `coarse` run makes larger errors in time, so that a check shows them.
     """
+    # The series' error is the same on every row, so a long table needs it smaller.
+    reach = 1.5 * (1 + coarse) * min(1, 2000 / len(gaps)) ** (1 / 4)
     if unit := common_unit(gaps, min(1e-9, 1e-3 * tol)):
         count = round(gaps.max() / unit) + 1
         places = max(1, math.ceil(math.log(count, 24)))
-        return Digits(unit, max(2, math.ceil(count ** (1 / places))), places, 0, 1.5 * (1 + coarse))
+        return Digits(unit, max(2, math.ceil(count ** (1 / places))), places, 0, reach)
     # The rest acts last, on the modes that have outlived the gap, and on rounding errors in all the others.
     norm, moving = rate(), gaps[gaps > 0]
     rates = np.minimum(1 / moving, norm)
@@ -190,4 +192,4 @@ def choose_digits(gaps: np.ndarray, tol: float, rate: Callable[[], float], coars
         step = float(gaps.max()) / (radix**places - 1)
         if 3 * np.linalg.norm((step / 2 * rates) ** (order + 1)) < 0.3 * tol and (step * norm) ** order < 1e11 * tol:
             break
-    return Digits(step * (1 + 0.07 * coarse), radix, places, order, 1.5 * (1 + coarse))
+    return Digits(step * (1 + 0.07 * coarse), radix, places, order, reach)
