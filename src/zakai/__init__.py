@@ -10,8 +10,11 @@ from zakai.errors import AccuracyError, DataError, InputError, ModelError, Zakai
 
 if TYPE_CHECKING:
     from zakai import laws as laws
+    from zakai.inference.check import Check as Check
+    from zakai.inference.check import check as check
     from zakai.inference.diagnose import Diagnosis as Diagnosis
     from zakai.inference.diagnose import diagnose as diagnose
+    from zakai.inference.divergence import divergence as divergence
     from zakai.inference.filter import filter as filter
     from zakai.inference.fit import fit as fit
     from zakai.inference.fitted import Fit as Fit
@@ -23,6 +26,8 @@ if TYPE_CHECKING:
     from zakai.inference.simulation import Simulation as Simulation
     from zakai.inference.smooth import Smoothed as Smoothed
     from zakai.inference.smooth import smooth as smooth
+    from zakai.inference.stability import Stability as Stability
+    from zakai.inference.stability import stability as stability
     from zakai.io.model_file import load_model as load_model
     from zakai.model.model import Layout as Layout
     from zakai.model.model import Model as Model
@@ -30,6 +35,7 @@ if TYPE_CHECKING:
     from zakai.model.model import State as State
 
 _HOMES = {
+    "Check": "inference.check",
     "Diagnosis": "inference.diagnose",
     "Fit": "inference.fitted",
     "Forecast": "inference.prediction",
@@ -39,8 +45,11 @@ _HOMES = {
     "Result": "inference.result",
     "Simulation": "inference.simulation",
     "Smoothed": "inference.smooth",
+    "Stability": "inference.stability",
     "State": "model.model",
+    "check": "inference.check",
     "diagnose": "inference.diagnose",
+    "divergence": "inference.divergence",
     "filter": "inference.filter",
     "fit": "inference.fit",
     "forecast": "inference.forecast",
@@ -48,6 +57,7 @@ _HOMES = {
     "load_model": "io.model_file",
     "simulate": "inference.simulate",
     "smooth": "inference.smooth",
+    "stability": "inference.stability",
 }
 
 __all__ = ["AccuracyError", "DataError", "InputError", "ModelError", "ZakaiError", "laws", *_HOMES]

@@ -8,33 +8,51 @@ from typer import Argument, Option
 
 from zakai.errors import InputError
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The model, a TOML file.", readable=False)]
-DataPath = Annotated[Path, Argument(metavar="DATA", help="The table: CSV, TSV, .xlsx or .parquet.", readable=False)]
-Method = Annotated[str, Option("--method", metavar="NAME", help="auto, kalman or grid.")]
-Tol = Annotated[
-    float | None,
-    Option(
-        "--tol", metavar="X", help="Bound the error of the log-likelihood, and of each mean and sd in sds, or fail."
-    ),
-]
-Settings = Annotated[
-    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Give a parameter another value. Repeatable.")
-]
-Out = Annotated[
-    Path | None,
-    Option("--out", metavar="FILE", help="Write every row's result: .csv, .parquet or .nc."),
-]
-Plot = Annotated[
-    Path | None,
-    Option("--plot", metavar="FILE", help="Draw the result: .png, .svg, .pdf or .jpg."),
-]
-Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the summary.")]
-Seed = Annotated[int, Option("--seed", metavar="N", help="The same seed gives the same draws.")]
-
 
 def count(flag: str, text: str) -> Any:
     """An option whose value is a whole number."""
     return Option(flag, metavar="N", help=text)
+
+
+def _option(kind: Any, flag: str, metavar: str, text: str) -> Any:
+    return Annotated[kind | None, Option(flag, metavar=metavar, help=text)]
+
+
+def path(text: str) -> Path:
+    return Path(text)
+
+
+_TABLE = "The table: CSV, TSV, .xlsx or .parquet."
+
+ModelPath = Annotated[Any, Argument(metavar="MODEL", help="The model, a TOML file.", parser=path)]
+DataPath = Annotated[Path, Argument(metavar="DATA", help=_TABLE, readable=False)]
+OptionalData = Annotated[Path | None, Argument(metavar="[DATA]", help=_TABLE, readable=False)]
+Out = Annotated[Path | None, Option("--out", metavar="FILE", help="Write every row's result: .csv, .parquet or .nc.")]
+Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Draw the result: .png, .svg, .pdf or .jpg.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the summary.")]
+
+SHARED = {
+    "method": _option(str, "--method", "NAME", "auto, kalman, grid, projection, ekf, ukf, particle or enkf."),
+    "tol": _option(
+        float, "--tol", "X", "Bound the error of the log-likelihood, and of each mean and sd in sds, or fail."
+    ),
+    "particles": _option(int, "--particles", "N", "particle, enkf: so many particles or members."),
+    "proposal": _option(str, "--proposal", "NAME", "particle: guided (the default) or bootstrap."),
+    "degree": _option(int, "--degree", "K", "projection: 2 (Gaussian), 4, 6 or 8."),
+    "update": _option(str, "--update", "NAME", "enkf: sqrt (the default) or stochastic."),
+    "inflation": _option(float, "--inflation", "X", "enkf: multiply the spread by this at each row."),
+    "localisation": _option(float, "--localisation", "X", "enkf: the radius of a reading's reach, in states."),
+    "scheme": _option(str, "--scheme", "NAME", "Random steps: weak2 (the default) or euler."),
+    "substeps": _option(int, "--substeps", "N", "Fixed steps in each gap, with no step control."),
+    "seed": _option(int, "--seed", "N", "The same seed gives the same draws."),
+    "settings": _option(list[str], "--set", "NAME=VALUE", "Give a parameter another value. Repeatable."),
+    "out": Out,
+    "plot": Plot,
+    "as_json": Json,
+}
+"""Options that several commands take, by their names in Python."""
+
+FILTERING, RESULT = tuple(SHARED), ("settings", "out", "plot", "as_json")
 
 
 def parse_settings(settings: list[str] | None) -> dict[str, float]:

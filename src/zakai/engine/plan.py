@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from zakai.engine.options import Options
 from zakai.engine.sweep import Run, take
 from zakai.methods.grid.common import Region
 from zakai.methods.method import Report
@@ -26,6 +27,7 @@ class Problem:
     params: Values
     table: Table
     tol: float
+    options: Options = Options()
     repeated: bool = False  # the plan will give many log-likelihoods, so a faster one is worth a longer search
     insist: bool = True  # the user set tol, so planners may go past their default amount of work
     roomy: bool = False  # a repeated plan should last as the parameters move, and its successors share its programs

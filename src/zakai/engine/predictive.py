@@ -15,7 +15,6 @@ from zakai.laws import Custom, Law, Normal
 from zakai.laws.blend import Blend
 from zakai.laws.named import holds
 from zakai.methods import affine
-from zakai.methods.grid.points import fine_points
 from zakai.methods.kalman import Kalman
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -76,7 +75,7 @@ def _batches(laws: RunLaws) -> Iterator[tuple[np.ndarray, int, Gaussian | Points
             if gaussian:
                 yield rows, count, Gaussian(notes.mean[held], take(notes.P, held))
             else:
-                found = (fine_points(method.law(take(notes, step)), method.system.dim) for step in held)
+                found = (method.points(take(notes, step)) for step in held)
                 yield rows, count, Points(*map(np.stack, zip(*found, strict=True)))
 
 

@@ -5,17 +5,27 @@ from importlib import import_module
 
 import numpy as np
 
+from zakai.engine.options import APPROXIMATE, Options
 from zakai.engine.plan import Attempt, Problem, Undefined
-from zakai.errors import InputError, ModelError
+from zakai.errors import ModelError
 from zakai.methods.grid.common import Region
 from zakai.model.checks import check, explain
 from zakai.model.model import Model
 from zakai.model.structure import structure
 from zakai.model.table import Table
 
-METHODS = ("auto", "kalman", "grid")
+PLANNERS = {
+    "kalman": "exact",
+    "grid": "grids",
+    "projection": "projecting",
+    "ekf": "gaussians",
+    "ukf": "gaussians",
+    "particle": "sampling",
+    "enkf": "ensembles",
+}
+"""The module whose `attempts` plans each method."""
+
 DEFAULT_TOL = {1: 1e-6, 2: 1e-3, 3: 0.05}
-SMALLEST_TOL = 1e-12
 
 Planner = Callable[[Problem], Iterator[Attempt]]
 
@@ -30,8 +40,8 @@ class Shortfall(Exception):
 
 def choose(model: Model, method: str) -> str:
     """The method to run, or the reason why the one asked for cannot."""
-    if method not in METHODS:
-        raise InputError(f"Unknown method {method!r}: choose from {', '.join(METHODS)}.")
+    if method in (*APPROXIMATE, "particle"):
+        return method
     system, region = model.system, Region.of(model.system, model.values)
     found = structure(system, model.values)
     faults = {
@@ -46,21 +56,19 @@ def choose(model: Model, method: str) -> str:
         raise ModelError(f"{model.source}: the Kalman filter is not exact for this model, as {fault}. Use the grid.")
     if method != "grid" and not fault:
         return "kalman"
-    if system.dim > 3:
-        other = f"the Kalman filter does not apply, as {fault}" if fault else "use the Kalman filter"
-        raise ModelError(f"{model.source}: the grid takes 1 to 3 states and the model has {system.dim}; {other}.")
-    return "grid"
+    if method == "grid" and system.dim > 3:
+        other = "particle" if fault else "kalman"
+        raise ModelError(f"{model.source}: the grid takes 1 to 3 states and the model has {system.dim}; use {other}.")
+    return "grid" if system.dim <= 3 else "particle"
 
 
-def pose(model: Model, table: Table, method: str, tol: float | None, **asks: bool) -> tuple[Problem, Planner]:
+def pose(model: Model, table: Table, options: Options, **asks: bool) -> tuple[Problem, Planner]:
     """Check the input, and state it as a problem for a planner. `asks` are further fields of `Problem`."""
-    if tol is not None and not (isinstance(tol, int | float | np.number) and SMALLEST_TOL <= tol <= 1):
-        raise InputError(f"tol is {tol!r}: it must be a number from {SMALLEST_TOL:g} to 1.")
-    name = choose(model, method)
+    name, tol = choose(model, options.method), options.tol
     check(model, table)
-    aim = DEFAULT_TOL[1 if name == "kalman" else model.system.dim] if tol is None else float(tol)
-    planner = import_module("zakai.engine.exact" if name == "kalman" else "zakai.engine.grids").attempts
-    return Problem(model.system, model.values, table, aim, insist=tol is not None, **asks), planner
+    aim = DEFAULT_TOL[{"kalman": 1, "particle": 3}.get(name, min(model.system.dim, 3))] if tol is None else float(tol)
+    problem = Problem(model.system, model.values, table, aim, options, insist=tol is not None, **asks)
+    return problem, import_module(f"zakai.engine.{PLANNERS[name]}").attempts
 
 
 def solve(model: Model, problem: Problem, planner: Planner) -> Attempt:

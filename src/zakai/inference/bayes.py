@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from numpyro.infer import NUTS
 
+from zakai.engine.options import Options
 from zakai.errors import AccuracyError, ModelError
 from zakai.inference.atlas import Atlas, Density
 from zakai.inference.maximum import climb, require_summit
@@ -41,9 +42,9 @@ class Effort(NamedTuple):
     seed: int
 
 
-def posterior(model: Model, table: Table, method: str, tol: float | None, effort: Effort, level: float) -> Posterior:
+def posterior(model: Model, table: Table, options: Options, effort: Effort, level: float) -> Posterior:
     priors, ranges, notes = _priors(model)
-    surface = Surface(model, table, method, tol, ranges)
+    surface = Surface(model, table, options, ranges)
     atlas = _first_atlas(Density(surface, priors))
     for _ in range(RUNS):
         planned = len(atlas.plans)

@@ -10,8 +10,8 @@ import numpy as np
 
 from zakai.engine import predictive
 from zakai.engine.laws import RunLaws
+from zakai.engine.options import Options, whole
 from zakai.inference.filter import infer
-from zakai.inference.options import whole
 from zakai.inference.result import defined, labels
 from zakai.io.export import Export
 from zakai.io.inserting import foreseen
@@ -134,8 +134,10 @@ class Diagnosis:
 
 
 @float64
-def diagnose(model: Model, data: Any, *, method: str = "auto", tol: float | None = None, seed: int = 0) -> Diagnosis:
-    """Compare each row with its prediction, with `method` and `tol` as in `filter`.
+def diagnose(
+    model: Model, data: Any, *, method: str = "auto", tol: float | None = None, seed: int = 0, **options: Any
+) -> Diagnosis:
+    """Compare each row with its prediction, with `method`, `tol` and `options` as in `filter`.
 
     Where a value has a probability of its own, as a count or a censored one does, its PIT value is drawn uniformly from
     the jump of the distribution function, by `seed`.
@@ -154,4 +156,4 @@ def diagnose(model: Model, data: Any, *, method: str = "auto", tol: float | None
             log_tail=np.minimum(np.log(2) + np.minimum(at_most, at_least), 0),
         )
 
-    return infer(finish, "filtered", model, foreseen(table), method, tol)
+    return infer(finish, "filtered", model, foreseen(table), Options.of(method=method, tol=tol, seed=seed, **options))

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from numbers import Real
 from typing import Any
 
+from zakai.engine.options import Options, whole
 from zakai.errors import InputError
 from zakai.inference.maximum import Starts, maximum
-from zakai.inference.options import whole
 from zakai.io.tables import read_table
 from zakai.model.model import Model
 from zakai.numerics.precision import float64
@@ -28,6 +28,7 @@ def fit(
     draws: int = 500,
     warmup: int = 200,
     chains: int = 4,
+    **options: Any,
 ) -> Any:
     """Maximise the likelihood of `data`, starting from the model's values, and return a `Fit`.
 
@@ -41,10 +42,10 @@ def fit(
         raise InputError(f"level is {level!r}: it must lie between 0 and 1, such as 0.95.")
     if not (isinstance(starts, Sequence) and all(isinstance(start, Mapping) for start in starts)):
         starts = whole("starts", starts)
-    seed = whole("seed", seed, 0)
+    asked = Options.of(method=method, tol=tol, seed=seed, **options)
     table = read_table(data, model.layout, model.system.columns)
     if not bayes:
-        return maximum(model, table, method, tol, starts, seed, level if profile else None)
+        return maximum(model, table, asked, starts, level if profile else None)
     if profile or starts != 1:
         raise InputError("profile and starts belong to maximum likelihood: leave them out of a Bayesian fit.")
     if not (find_spec("numpyro") and find_spec("arviz")):
@@ -52,4 +53,4 @@ def fit(
     from zakai.inference.bayes import Effort, posterior
 
     effort = Effort(whole("draws", draws, 10), whole("warmup", warmup, 10), whole("chains", chains), seed)
-    return posterior(model, table, method, tol, effort, level)
+    return posterior(model, table, asked, effort, level)

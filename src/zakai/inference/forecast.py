@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from zakai.engine.laws import RunLaws
+from zakai.engine.options import Options
 from zakai.errors import InputError
 from zakai.inference.filter import infer
 from zakai.inference.prediction import Event, Forecast
@@ -32,8 +33,9 @@ def forecast(
     probabilities: Sequence[str] = (),
     method: str = "auto",
     tol: float | None = None,
+    **options: Any,
 ) -> Forecast:
-    """Predict from each series' last observation up to the time `until`, with `method` and `tol` as in `filter`.
+    """Predict from each series' last observation up to the time `until`, by a method chosen as in `filter`.
 
     Rows of `data` after that observation give future inputs, and are reported. So are steps of `every`, by default the
     data's usual gap. `probabilities` are events such as "x > 3", each of which gets a column in the output.
@@ -54,7 +56,7 @@ def forecast(
         fields["kind"] = "predicted"
         return Forecast(**part(np.flatnonzero(ahead)), history=history, events=events)
 
-    return infer(finish, "filtered", model, table, method, tol)
+    return infer(finish, "filtered", model, table, Options.of(method=method, tol=tol, **options))
 
 
 def _ahead(table: Table) -> np.ndarray:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.engine.options import Options
 from zakai.engine.plan import ROUNDING, Plan
 from zakai.engine.score import on_device
 from zakai.engine.solve import Shortfall, pose, solve
@@ -20,13 +21,15 @@ from zakai.model.system import Values
 from zakai.numerics.precision import float64
 
 
-def likelihood(model: Model, data: Any, *, method: str = "auto", tol: float | None = None) -> "Likelihood":
+def likelihood(
+    model: Model, data: Any, *, method: str = "auto", tol: float | None = None, **options: Any
+) -> "Likelihood":
     """The function from a dict of parameter values to the log-likelihood of `data`, to within `tol`.
 
     Parameters that are left out keep the model's values. Where the plan no longer meets `tol`, a plain call plans anew.
     Under `jax.jit`, `jax.grad` or `jax.vmap`, which need JAX's x64 mode, it cannot, and gives NaN instead.
     """
-    return Likelihood(model, data, method, tol)
+    return Likelihood(model, data, Options.of(method=method, tol=tol, **options))
 
 
 class Likelihood:
@@ -34,9 +37,9 @@ class Likelihood:
 
     _compiled: Callable[[Any], Array]
 
-    def __init__(self, model: Model, data: Any, method: str, tol: float | None) -> None:
+    def __init__(self, model: Model, data: Any, options: Options) -> None:
         self.model, self.table = model, read_table(data, model.layout, model.system.columns)
-        self._asked, self._values = (method, tol), model.values
+        self._asked, self._values = options, model.values
         self._plan(model)
 
     def __call__(self, parameters: Mapping[str, Any] | None = None) -> Any:
@@ -62,7 +65,7 @@ class Likelihood:
 
     @float64
     def _plan(self, model: Model) -> float:
-        problem, planner = pose(model, self.table, *self._asked, repeated=True)
+        problem, planner = pose(model, self.table, self._asked, repeated=True)
         try:
             plan, estimate, _ = solve(model, problem, planner)
         except Shortfall as short:

@@ -5,6 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from zakai.engine.options import Options
 from zakai.errors import AccuracyError
 from zakai.inference.fitted import Estimate, Fit, held
 from zakai.inference.progress import announce
@@ -21,16 +22,14 @@ DISTINCT = 0.01
 """Maxima whose log-likelihoods differ by less count as one."""
 
 
-def maximum(
-    model: Model, table: Table, method: str, tol: float | None, starts: Starts, seed: int, level: float | None
-) -> Fit:
+def maximum(model: Model, table: Table, options: Options, starts: Starts, level: float | None) -> Fit:
     """With profile intervals at `level`, if there is one."""
     others = [] if isinstance(starts, int) else [model.with_parameters(**start).values for start in starts]
     ranges = {name: (model.parameters[name].min, model.parameters[name].max) for name in fitted_names(model)}
-    surface = Surface(model, table, method, tol, ranges)
+    surface = Surface(model, table, options, ranges)
     first = climb(surface, surface.start, "log-likelihood")
     if isinstance(starts, int):
-        rng = np.random.default_rng(seed)
+        rng = np.random.default_rng(options.seed)
         points = [_scattered(surface, first, rng) for _ in range(starts - 1)]
     else:
         points = [surface.coordinates.start(np.array([values[name] for name in ranges])) for values in others]

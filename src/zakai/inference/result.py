@@ -51,7 +51,7 @@ class Result:
     kind: str  # which rows each law is conditioned on: "filtered", "smoothed" or "predicted"
     loglik: float
     loglik_error: float | None
-    moment_error: float  # of the worst mean or sd, in its row's sd
+    moment_error: float | None  # of the worst mean or sd, in its row's sd
     row_loglik: np.ndarray  # (rows,) the log of each row's predictive density
     mean: np.ndarray  # (rows, states)
     sd: np.ndarray  # (rows, states)

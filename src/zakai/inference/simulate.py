@@ -7,17 +7,17 @@ import jax
 import numpy as np
 
 from zakai.engine.laws import RunLaws
+from zakai.engine.options import Options, whole
 from zakai.engine.paths import Broke, draw_paths
 from zakai.engine.solve import Shortfall, pose, solve
 from zakai.engine.sweep import take
 from zakai.errors import AccuracyError, InputError, ModelError, ZakaiError
-from zakai.inference.options import whole
 from zakai.inference.simulation import Simulation, unused
 from zakai.io.schedule import schedule
 from zakai.io.tables import read_table
 from zakai.laws import Stationary
 from zakai.methods.grid.common import Region
-from zakai.methods.sampler import SCHEMES, Sampler
+from zakai.methods.sampler import Sampler
 from zakai.model.checks import check, explain
 from zakai.model.model import Model
 from zakai.model.structure import structure
@@ -42,8 +42,7 @@ def simulate(
     Chains and linear dynamics are drawn exactly. Other SDEs take steps of weak order two, whose length follows the
     dynamics unless `substeps` fixes their number in each gap. `scheme="euler"` takes Euler steps, linear or not.
     """
-    if scheme not in SCHEMES:
-        raise InputError(f"Unknown scheme {scheme!r}: choose from {', '.join(SCHEMES)}.")
+    Options(scheme=scheme)
     paths, seed = whole("paths", paths), whole("seed", seed, 0)
     system, values, table = model.system, model.values, _table(model, data, until, every)
     steps = None if substeps is None else whole("substeps", substeps)
@@ -81,7 +80,7 @@ def _settled(model: Model, table: Table, sampler: Sampler, paths: int, seed: int
     rows = rows._replace(t=rows.t - rows.gap, gap=0 * rows.gap)
     starts = Table(table.source, rows, table.time_name, rows.t, table.numbers[table.rows.first])
     try:
-        laws = RunLaws(solve(model, *pose(model, starts, "grid", None)).plan.runs[0], model.values)
+        laws = RunLaws(solve(model, *pose(model, starts, Options("grid"))).plan.runs[0], model.values)
     except Shortfall as short:
         raise AccuracyError(f"The stationary law could not be found. {short}") from None
     seeds = np.random.default_rng(seed).integers(2**31, size=len(starts))

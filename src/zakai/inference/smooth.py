@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from zakai.engine.laws import RunLaws
+from zakai.engine.options import Options, whole
 from zakai.errors import AccuracyError, InputError
 from zakai.inference.filter import infer
-from zakai.inference.options import whole
 from zakai.inference.result import Result
 from zakai.inference.simulation import Simulation
 from zakai.io.export import Export
@@ -62,7 +62,8 @@ class Smoothed(Result):
             )
         # A move that is rare in one step is made of several that are not.
         table, rows = split(self.table, np.where(broken, PIECES, 1))
-        finer = infer(Smoothed, "smoothed", self.model, table, self.method, 1e-3 if len(self.states) == 1 else None)
+        options = Options(self.method, 1e-3 if len(self.states) == 1 else None)
+        finer = infer(Smoothed, "smoothed", self.model, table, options)
         return finer._bridges(count, seed, budgets[1:])[:, rows]
 
     @cached_property
@@ -74,16 +75,23 @@ class Smoothed(Result):
 
 @float64
 def smooth(
-    model: Model, data: Any, *, method: str = "auto", tol: float | None = None, at: Any = None, every: Any = None
+    model: Model,
+    data: Any,
+    *,
+    method: str = "auto",
+    tol: float | None = None,
+    at: Any = None,
+    every: Any = None,
+    **options: Any,
 ) -> Smoothed:
-    """Smooth `data`, with `method` and `tol` as in `filter`. `tol` now bounds the error of the smoothed moments.
+    """Smooth `data`, by a method chosen as in `filter`. `tol` now bounds the error of the smoothed moments.
 
     The result has further rows at the times `at`, and at steps of `every` from each series' first row to its last.
     """
     table = read_table(data, model.layout, model.system.columns)
     if at is not None or every is not None:
         table = _with_times(model, table, [] if at is None else list(np.ravel(at)), every)
-    return infer(Smoothed, "smoothed", model, table, method, tol)
+    return infer(Smoothed, "smoothed", model, table, Options.of(method=method, tol=tol, **options))
 
 
 def _with_times(model: Model, table: Table, at: list[Any], every: Any) -> Table:

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from zakai.engine.options import SMALLEST_TOL, Options
 from zakai.engine.plan import ROUNDING, Estimate, Plan
 from zakai.engine.score import score
-from zakai.engine.solve import SMALLEST_TOL, Shortfall, pose, solve
+from zakai.engine.solve import Shortfall, pose, solve
 from zakai.errors import AccuracyError, InputError, ModelError
 from zakai.model.checks import check
 from zakai.model.model import Model
@@ -54,15 +55,13 @@ class Surface:
     tol: float
     _last: tuple[np.ndarray, Height]
 
-    def __init__(
-        self, model: Model, table: Table, method: str, tol: float | None, ranges: Mapping[str, tuple[float, float]]
-    ) -> None:
+    def __init__(self, model: Model, table: Table, options: Options, ranges: Mapping[str, tuple[float, float]]) -> None:
         self.model, self.table, self.names = model, table, list(ranges)
         self.coordinates = Coordinates(*np.array(list(ranges.values())).T)
         self.logarithmic = self.coordinates.bounded
         self.start = self.coordinates.start(np.array([model.values[name] for name in self.names]))
         self.obstacle, self.unreached, self.failures = "", False, 0
-        self._asked = method, tol
+        self._asked = options
         self.replan(self.start)
         if self.plan.name == "grid" and (steps := set(self.names) & set(thresholds(model.system, model.values))):
             raise ModelError(
@@ -109,7 +108,7 @@ class Surface:
 
     def replan(self, u: np.ndarray) -> Height:
         model = self.at(u)
-        problem, planner = pose(model, self.table, *self._asked, repeated=True)
+        problem, planner = pose(model, self.table, self._asked, repeated=True)
         dim = min(model.system.dim, 3)
         tol = problem.tol if problem.insist else SEARCH_TOL[dim]
         roomy = replace(problem, tol=max(tol / ROOM[dim], SMALLEST_TOL), insist=False, roomy=True)
@@ -130,7 +129,7 @@ class Surface:
     def answer(self, u: np.ndarray) -> Height:
         """The height as a plan made for this very point gives it, to the user's tol or the default."""
         model = self.at(u)
-        problem, planner = pose(model, self.table, *self._asked, repeated=True)
+        problem, planner = pose(model, self.table, self._asked, repeated=True)
         try:
             attempt = solve(model, replace(problem, roomy=True), planner)
         except Shortfall as short:

@@ -37,8 +37,8 @@ Sweep = Callable[..., tuple[Any, Report, Any]]
 class Method:
     """Subclasses are frozen dataclasses under `jax.tree_util.register_dataclass`.
 
-    All but `law` and `quantiles` is traced: pure, with fixed shapes. A step with no gap and no observation that is
-    not `real` must leave the law as it was.
+    All but `law`, `points` and `quantiles` is traced: pure, with fixed shapes. A step with no gap and no
+    observation that is not `real` must leave the law as it was.
     """
 
     system: System = static()
@@ -90,6 +90,10 @@ class Method:
 
     def law(self, note: Any) -> Law:
         """The whole law at one step, on the host. It has `marginal(state)`."""
+        raise NotImplementedError
+
+    def points(self, note: Any) -> tuple[np.ndarray, np.ndarray]:
+        """A quadrature rule for `law(note)`, on the host: nodes (n, states) and weights, with one n for all steps."""
         raise NotImplementedError
 
     def quantiles(self, notes: Any, levels: np.ndarray) -> np.ndarray:

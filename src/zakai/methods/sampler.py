@@ -24,8 +24,6 @@ from zakai.model.table import Rows
 from zakai.numerics.matrices import EPS, factorise
 from zakai.numerics.precision import traced
 
-SCHEMES = ("weak2", "euler")
-
 FEWEST, FEWEST_TIMED, MOST = 4, 32, 2_000_000
 """Steps in a gap."""
 

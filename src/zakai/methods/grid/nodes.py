@@ -10,8 +10,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from zakai.methods.grid.points import fine_points
 from zakai.methods.method import Method, Report, Sweep
 from zakai.model.table import Rows
 
@@ -56,3 +58,6 @@ class OnNodes(Method):
     def recall(self, later: Array, notes: Any, memo: Any, rows: Rows) -> tuple[Array, Any]:
         earlier, weights = memo((later, jnp.ones(len(rows.t))))
         return earlier, jax.vmap(self.reweighted)(notes, weights / weights.sum(1, keepdims=True))
+
+    def points(self, note: Any) -> tuple[np.ndarray, np.ndarray]:
+        return fine_points(self.law(note), self.system.dim)

@@ -1,0 +1,65 @@
+"""The keywords that choose a method and tune it. A method ignores those that it has no use for."""
+
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from zakai.errors import InputError
+from zakai.model.names import suggest
+
+METHODS = ("auto", "kalman", "grid", "projection", "ekf", "ukf", "particle", "enkf")
+APPROXIMATE = ("projection", "ekf", "ukf", "enkf")
+"""These run only when named, and `tol` governs only their time steps and quadrature."""
+
+SMALLEST_TOL = 1e-12
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked on construction. None leaves the choice to the method."""
+
+    method: str = "auto"
+    tol: float | None = None
+    substeps: int | None = None  # equal steps in each gap, with no step control and no estimate of their error
+    seed: int = 0
+    particles: int | None = None  # or members of an ensemble
+    proposal: str = "guided"
+    scheme: str = "weak2"
+    degree: int | None = None
+    family: Any = None
+    update: str = "sqrt"
+    inflation: float | None = None
+    localisation: float | None = None
+
+    @classmethod
+    def of(cls, **keywords: Any) -> "Options":
+        known = [field.name for field in fields(cls)]
+        for name in keywords.keys() - known:
+            raise InputError(f"Unknown option {name!r}. {suggest(name, known)}")
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        one_of("method", self.method, METHODS)
+        one_of("proposal", self.proposal, ("guided", "bootstrap"))
+        one_of("scheme", self.scheme, ("weak2", "euler"))
+        one_of("update", self.update, ("sqrt", "stochastic"))
+        if self.tol is not None and not (isinstance(self.tol, Real) and SMALLEST_TOL <= float(self.tol) <= 1):
+            raise InputError(f"tol is {self.tol!r}: it must be a number from {SMALLEST_TOL:g} to 1.")
+        whole("seed", self.seed, 0)
+        for name, least in (("substeps", 1), ("particles", 2), ("degree", 2)):
+            if getattr(self, name) is not None:
+                whole(name, getattr(self, name), least)
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """Refuse anything but a whole number of at least this size."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**63:
+        raise InputError(f"{name} is {value!r}: it must be a whole number, {least} or more.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    """Refuse anything but one of the choices."""
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.")
+    return value
