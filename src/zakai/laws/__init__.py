@@ -17,6 +17,7 @@ from zakai.laws.discrete import Bernoulli, Binomial, NegativeBinomial, Point, Po
 from zakai.laws.implicit import Custom, Stationary
 from zakai.laws.law import Law
 from zakai.laws.multivariate import MultiNormal, MultiStudentT
+from zakai.laws.paths import Increments, Integrated
 
 __all__ = [
     "Bernoulli",
@@ -27,6 +28,8 @@ __all__ = [
     "Custom",
     "Exponential",
     "Gamma",
+    "Increments",
+    "Integrated",
     "Laplace",
     "Law",
     "LogNormal",

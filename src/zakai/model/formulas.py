@@ -148,6 +148,8 @@ class Vocabulary:
             function = self._callee(node, source)
             if name == "Mixture":
                 wanted[1::2] = ["law"] * (len(given) // 2)
+            if name in ("Increments", "Integrated") and given[0] == "list":
+                wanted = ["list", "number" if given[1] == "law" else given[1]]
             wanted, kind = _KINDS.get(name, wanted), "law" if name in LAWS else "number"
         elif isinstance(node, ast.List):
             if not given:
