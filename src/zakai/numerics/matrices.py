@@ -99,3 +99,42 @@ def condition(P: Factor, h: Array, r: Array, r_blur: Array) -> tuple[Factor, Arr
 
     (S, S_blur, cross), P = lax.scan(absorb, (r, r_blur, jnp.zeros_like(h)), (P, f, reach), reverse=True)
     return P, divide(cross, S), S, S_blur
+
+
+def parts(T: Array, D: Array) -> Factor:
+    """Tᵀ diag(D) T, with no record of rounding."""
+    return Factor(T, D, jnp.zeros_like(D))
+
+
+def root(var: Array) -> Array:
+    """The square root, with a derivative of 0 at 0."""
+    return jnp.where(var == 0, 0, jnp.sqrt(jnp.where(var == 0, 1, var)))
+
+
+def repair(cov: Array) -> Factor:
+    """`factorise` for a matrix that a truncation error may have made indefinite.
+
+    As in Gill and Murray's method, a pivot is raised until no correlation passes 1, so a small error stays small.
+    """
+    index = jnp.arange(len(cov))
+
+    def pivot(rest: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+        var = jnp.where(index[:, None] == index, rest, 0).sum(0)
+        line = jnp.where((index > j) & (var > 0), rest[j], 0)
+        least = lax.stop_gradient((line * divide(line, var)).max())
+        left = jnp.where(rest[j, j] < least, least, rest[j, j])
+        row = jnp.where(index == j, 1, divide(line, left))
+        return rest - row[:, None] * line, (row, left)
+
+    return parts(*lax.scan(pivot, cov, index)[1])
+
+
+def substitute(T: Array, B: Array, transposed: bool = False) -> Array:
+    """T⁻¹ B or T⁻ᵀ B, for a unit upper triangular T and a matrix B."""
+    lines = jnp.triu(T, 1) if transposed else jnp.triu(T, 1).T
+
+    def eliminate(B: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        j, line = step
+        return B - line[:, None] * B[j], None
+
+    return lax.scan(eliminate, B, (jnp.arange(len(T)), lines), reverse=not transposed)[0]

@@ -1,0 +1,107 @@
+"""The affine function that stands for f under a Gaussian law: its tangent, or its regression on a rule's nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import block_diag
+
+from zakai.laws import Law, Mixture, MultiNormal, MultiStudentT
+from zakai.methods.grid.common import Region
+from zakai.numerics.cubature import TANGENT, Rule
+from zakai.numerics.guarded import where_defined
+from zakai.numerics.matrices import Factor, product, root, substitute
+
+GRAIN = 1e-9
+"""An sd below this fraction of its mean is too small for differences."""
+
+NEGLIGIBLE = 1e-3
+"""A Gaussian's tails always overhang. A formula may be undefined on so much of its mass."""
+
+Noisy = Callable[[Array], tuple[Array, Array]]
+"""From a state to the mean and the covariance of something."""
+
+
+class Normal(NamedTuple):
+    """N(mean, P), where P.T is unit upper triangular."""
+
+    mean: Array
+    P: Factor
+
+    @property
+    def spread(self) -> Array:
+        """S, for which the law is that of mean + z S with z standard normal."""
+        return root(self.P.D)[:, None] * self.P.T
+
+
+class Fit(NamedTuple):
+    """f(x) ≈ value + A (x - mean)."""
+
+    value: Array
+    A: Array
+    slopes: Array  # T Aᵀ, the slope along each part of the covariance
+    noise: Array  # the average of f's own covariance
+    misfit: Array  # the covariance of what the fit leaves
+
+
+def regress(
+    f: Noisy, law: Normal, rule: Rule, region: Region, wrap: Callable | None = None, tangents: bool = False
+) -> Fit:
+    """f is read at the nearest state in the region. `wrap` takes a difference of its values round any circle.
+
+    Along a part of no variance the slope is zero, or with `tangents` the derivative.
+    """
+    mean, (T, D, _) = law
+    if rule == TANGENT or tangents:
+        A, (value, noise) = jax.jacfwd(lambda x: ((found := f(x))[0], found), has_aux=True)(region.clamp(mean))
+        if rule == TANGENT:
+            return Fit(value, A, product(T, A.T), noise, jnp.zeros((len(A), len(A))))
+    z, w = rule.nodes(len(mean))
+    y, noise = on_nodes(f, region.clamp(mean + product(z, law.spread)), w)
+    change = y - y[0] if wrap is None else wrap(y - y[0])
+    shift, along = average(w, change), product(jnp.asarray(w * z.T), change)
+    resolved = (root(D) > GRAIN * abs(mean))[:, None]
+    slopes = jnp.where(resolved, along / jnp.where(resolved, root(D)[:, None], 1), product(T, A.T) if tangents else 0)
+    rest = change - shift - product(z, along)
+    return Fit(y[0] + shift, substitute(T, slopes).T, slopes, average(w, noise), product(w * rest.T, rest))
+
+
+def on_nodes(f: Callable[[Array], Any], x: Array, w: np.ndarray) -> Any:
+    """f at each node. Where a rule reaches far out and f is undefined there, its value at the origin stands in."""
+    if abs(w[1:]).min() > NEGLIGIBLE:
+        return jax.vmap(f)(x)
+    shapes, kinds = jax.tree.flatten(jax.eval_shape(f, x[0]))
+    flat = where_defined(lambda x: jnp.concatenate([a.ravel() for a in jax.tree.leaves(f(x))]), x)
+    undefined = jnp.isnan(flat).any(1)
+    flat = jnp.where((undefined & ((abs(w) * undefined).sum() < NEGLIGIBLE))[:, None], flat[0], flat)
+    pieces = jnp.split(flat, np.cumsum([shape.size for shape in shapes])[:-1], 1)
+    return kinds.unflatten(a.reshape(len(x), *shape.shape) for a, shape in zip(pieces, shapes, strict=True))
+
+
+def average(w: np.ndarray, values: Array) -> Array:
+    return (w.reshape(-1, *[1] * (values.ndim - 1)) * values).sum(0)
+
+
+def moments(laws: Sequence[Law]) -> tuple[Array, Array]:
+    """The mean and covariance of independent laws; NaN where there is none."""
+    means, covs = zip(*map(_moments, laws), strict=True)
+    if all(cov.ndim == 1 for cov in covs):
+        variances = jnp.concatenate(covs)
+        return jnp.concatenate(means), jnp.where(np.eye(len(variances), dtype=bool), variances, 0)
+    return jnp.concatenate(means), block_diag(*(jnp.diag(cov) if cov.ndim == 1 else cov for cov in covs))
+
+
+def _moments(law: Any) -> tuple[Array, Array]:
+    """Independent components have a vector of variances."""
+    mean = jnp.broadcast_to(law.mean, (law.size,))
+    if isinstance(law, MultiNormal):
+        return mean, jnp.asarray(law.cov)
+    if isinstance(law, MultiStudentT):
+        return mean, law.cov * law.df / jnp.where(law.df > 2, law.df - 2, jnp.nan)
+    if isinstance(law, Mixture) and law.size > 1:
+        each = zip(law.weights, (moments([part]) for part in law.parts), strict=True)
+        return mean, jnp.asarray(sum(w * (P + jnp.outer(m - mean, m - mean)) for w, (m, P) in each) / sum(law.weights))
+    return mean, jnp.broadcast_to(law.sd**2, (law.size,))

@@ -1,0 +1,177 @@
+"""Quadrature for g(u) N(u; 0, I), where g may be sharp, far out, heavy-tailed, discontinuous or of two modes.
+
+Along a line, a scan finds the peaks, each is zoomed in on without derivatives, and Gauss panels widen geometrically
+away from them. In two or three dimensions such lines cross the sharpest ridge of g, which may bend between them.
+Nodes are arbitrary, so they have no derivative, except those at a jump of g.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.polynomial.hermite_e import hermegauss
+
+from zakai.numerics.matrices import parts, product, repair, substitute
+from zakai.numerics.quadrature import crossings, panels
+
+Function = Callable[[Array], Array]
+
+_FAR = 6 * 1.6 ** np.arange(1, 5), 40 * 6.0 ** np.arange(1, 9)
+SCAN = np.concatenate([-np.concatenate(_FAR)[::-1], np.linspace(-6, 6, 25) + 0.013, *_FAR])
+"""Off centre, so that the two modes of a symmetric g do not tie."""
+
+BULK = np.linspace(-9, 9, 7)
+CORNERS, RUNGS, ZOOMS, NEWTON = 4, 7, 40, 40
+
+
+def line(log_g: Function, corners: Function, points: int, flat: bool = False) -> tuple[Array, Array]:
+    """Nodes and weights for ds, that suit g(s) N(s; 0, 1), or g alone if `flat`.
+
+    `corners(s)` is a vector that changes sign wherever g is not smooth.
+    """
+    scan, edges = jnp.asarray(SCAN), [jnp.asarray(SCAN if flat else BULK)]
+    if jax.eval_shape(corners, scan[0]).size:
+        found = crossings(jax.vmap(jax.vmap(corners)), scan[None], CORNERS)[0]
+        edges.append(jnp.where(found == SCAN[0], BULK[0], found))
+        found = _sorted(lax.stop_gradient(edges[-1]))
+        scan = _sorted(jnp.concatenate([scan, (found[1:] + found[:-1]) / 2]))
+
+    def heights(s: Array) -> Array:
+        logs = lax.stop_gradient(jax.vmap(log_g)(s.ravel())).reshape(s.shape)
+        return jnp.where(jnp.isnan(logs), -jnp.inf, logs)
+
+    # Two peaks of the product, and one of g, whose spike between two nodes may leave no peak in the product.
+    pull = np.array([0.5, 0.5, 0])[:, None] * (not flat)
+    logs = heights(scan)
+    both = logs - pull[0] * scan**2
+    first = both.argmax()
+    others = jnp.where(_tops(both) & (jnp.arange(len(scan)) != first), both, -jnp.inf)
+    spikes = jnp.where(_tops(logs), both, -jnp.inf)
+    picks = jnp.stack([first, *(jnp.where(a.max() > -jnp.inf, a.argmax(), first) for a in (others, spikes))])
+    fractions = np.linspace(0, 1, 9)
+
+    def zoom(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, done, low, centre, high = state
+        s = jnp.concatenate([low + (centre - low) * fractions[:-1:2], centre + (high - centre) * fractions[::2]], 1)
+        logs = heights(s) - pull * s**2
+        best = jnp.where(logs[:, 4] >= logs.max(1), 4, logs.argmax(1))
+        near = jnp.clip(best[:, None] + np.arange(-1, 2), 0, 8)
+        logs, s = jnp.take_along_axis(logs, near, 1), jnp.take_along_axis(s, near, 1)
+        level = ~((logs[:, 1:2] - logs > 0.7) & (logs > -jnp.inf)).any(1, keepdims=True)
+        return count + 1, done | level, *(jnp.where(done, a, s[:, [k]]) for k, a in enumerate((low, centre, high)))
+
+    around = (scan[jnp.clip(picks + k, 0, len(scan) - 1)][:, None] for k in (-1, 0, 1))
+    start = jnp.zeros((), int), jnp.zeros((3, 1), bool), *around
+    *_, low, centre, high = lax.while_loop(lambda state: (state[0] < ZOOMS) & ~state[1].all(), zoom, start)
+    width = jnp.clip(high - low, 1e-15 * abs(centre) + 1e-100, 2)
+    rungs = width * jnp.exp(jnp.log(9 / width) * np.linspace(0, 1, RUNGS) ** 1.3)
+    ends = _sorted(jnp.concatenate([*edges, centre[:, 0], (centre - rungs).ravel(), (centre + rungs).ravel()]))
+    nodes, weights = panels(ends[:-1], ends[1:], points)
+    return nodes.ravel(), weights.ravel()
+
+
+def posterior_rule(log_g: Function, corners: Function, dim: int, points: int) -> tuple[Array, Array]:
+    """Nodes (n, dim) and weights for du, that suit g(u) N(u; 0, I). `points` are those of each panel."""
+    if dim == 1:
+        s, weights = line(lambda s: log_g(s[None]), lambda s: corners(s[None]), points)
+        return s[:, None], weights
+
+    def log_f(u: Array) -> Array:
+        value = log_g(u) - (u * u).sum() / 2
+        return jnp.where(jnp.isnan(value), -jnp.inf, value)
+
+    mode, precision = _mode(log_f, dim)
+    axes = _frame(precision - np.eye(dim), mode)
+    T, D, _ = repair(product(axes, product(precision, axes.T)))
+    # With the first axis integrated out, Laplace's law of the others has these independent parts.
+    spreads = product(substitute(T, jnp.eye(dim)).T * lax.rsqrt(jnp.maximum(D, 1))[:, None], axes)[1:]
+    z, w = hermegauss(2 * points if dim == 2 else points + 1)
+    reaches = z[-1] * 1.3 ** np.arange(16)
+
+    def stretched(spread: Array) -> tuple[Array, Array]:
+        """Hermite's rule, with its last nodes moved out to where f has fallen as far as the normal law has at them."""
+        logs = jax.vmap(log_f)(mode + np.append(reaches, -reaches)[:, None] * spread).reshape(2, -1).max(0)
+        reach = jnp.where(lax.stop_gradient(log_f(mode) - logs) < min(z[-1] ** 2 / 2, 16), reaches, z[-1]).max()
+        bend = jnp.log(reach / z[-1]) * (z / z[-1]) ** 2
+        return z * jnp.exp(bend), w * np.exp(z**2 / 2) * jnp.exp(bend) * (1 + 2 * bend)
+
+    offsets, outer = jax.vmap(stretched)(spreads)
+    index = np.indices((len(z),) * (dim - 1)).reshape(dim - 1, -1).T
+    which = np.arange(dim - 1)
+    feet = mode + product(offsets[which, index], spreads)
+    feet -= product(feet, axes[0])[:, None] * axes[0]
+
+    def across(foot: Array) -> tuple[Array, Array]:
+        s, weights = line(lambda s: log_g(foot + s * axes[0]), lambda s: corners(foot + s * axes[0]), points)
+        return foot + s[:, None] * axes[0], weights
+
+    nodes, weights = jax.vmap(across)(feet)
+    outer = outer[which, index].prod(1) * lax.rsqrt(jnp.maximum(D[1:], 1)).prod()
+    return nodes.reshape(-1, dim), (outer[:, None] * weights).ravel()
+
+
+def orthonormal(vectors: Array, count: int) -> Array:
+    """Gram–Schmidt on the rows, longest first: `count` of them, which are zero once their span is used up."""
+
+    def pick(rest: Array, _: None) -> tuple[Array, Array]:
+        squares = (rest * rest).sum(1)
+        real = squares > 1e-26 * (vectors * vectors).sum(1)
+        best = jnp.where(real, squares, -1).argmax()
+        axis = jnp.where(real[best], rest[best] * lax.rsqrt(jnp.where(real[best], squares[best], 1)), 0)
+        for _again in range(2):
+            rest = rest - product(rest, axis)[:, None] * axis
+        return rest, axis
+
+    return lax.scan(pick, vectors, length=count)[1]
+
+
+def _tops(logs: Array) -> Array:
+    padded = jnp.pad(logs, 1, constant_values=jnp.inf)
+    return (logs > padded[:-2]) & (logs >= padded[2:])
+
+
+def _sorted(a: Array) -> Array:
+    """By counting, which for a short vector compiles into the loop round it."""
+    index = np.arange(len(a))
+    ranks = ((a < a[:, None]) | ((a == a[:, None]) & (index < index[:, None]))).sum(1)
+    return jnp.where(ranks == index[:, None], a, 0).sum(1)
+
+
+def _mode(log_f: Function, dim: int) -> tuple[Array, Array]:
+    """Newton's method from the best of a few starts: the mode, and the curvature there made positive."""
+    lengths = np.append(0, 2.0 ** np.arange(6, -24, -1.5))
+
+    def slopes(u: Array) -> tuple[Array, Array]:
+        hessian, gradient = lax.stop_gradient(jax.jacfwd(lambda u: (jax.jacfwd(log_f)(u),) * 2, has_aux=True)(u))
+        sound = jnp.isfinite(hessian).all() & jnp.isfinite(gradient).all()
+        return jnp.where(sound, gradient, 0), jnp.where(sound, -hessian, np.eye(dim))
+
+    def best(candidates: Array) -> tuple[Array, Array]:
+        logs = lax.stop_gradient(jax.vmap(log_f)(candidates))
+        return candidates[logs.argmax()], logs.max() - logs[0]
+
+    def climb(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, _, u, _ = state
+        gradient, curvature = slopes(u)
+        T, D, _ = repair(curvature)
+        convex = (D > 0.1).all()
+        step = substitute(T, substitute(T, gradient[:, None], True) / jnp.where(convex, D, 1)[:, None])[:, 0]
+        step = jnp.where(convex, step, gradient * lax.rsqrt((gradient * gradient).sum() + 1e-200))
+        u, gain = best(u + lengths[:, None] * step)
+        return count + 1, gain, u, parts(T, jnp.maximum(D, 1)).cov
+
+    starts = np.concatenate([np.zeros((1, dim)), np.random.default_rng(0).normal(0, 1.5, (32, dim))])
+    start = jnp.zeros((), int), jnp.array(np.inf), best(jnp.asarray(starts))[0], jnp.eye(dim)
+    return lax.while_loop(lambda state: (state[0] < NEWTON) & (state[1] > 1e-6), climb, start)[2:]
+
+
+def _frame(curvature: Array, mode: Array) -> Array:
+    """Orthonormal axes, the first along that in which g changes most. Its slope at the mode is the mode itself."""
+    change = product(curvature, curvature) + mode[:, None] * mode
+    for _ in range(3):
+        change = product(change, change) / (jnp.trace(change) ** 2 + 1e-200)
+    # An oblique line is the safest across a g that is flat but for its jumps.
+    first = orthonormal(jnp.concatenate([change, 1e-3 * np.sqrt(np.arange(1, len(mode) + 1))[None]]), 1)
+    return orthonormal(jnp.concatenate([2 * first, np.eye(len(mode))]), len(mode))
