@@ -23,6 +23,10 @@ class RunLaws:
         self._rest: Iterator[Chunk] = iter(())
         self._held: Chunk | None = None
 
+    def pick(self, rows: Any) -> "RunLaws":
+        """Some of these rows."""
+        return RunLaws(self.run, self.params, np.arange(len(self.run.real))[self._rows][rows])
+
     def __reduce__(self) -> tuple[Any, ...]:
         return RunLaws, (self.run, self.params, self._rows)
 

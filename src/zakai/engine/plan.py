@@ -79,6 +79,7 @@ class Plan:
     value: Sequence[float] = (1.0,)
     checks: Sequence[Sequence[float]] = ()
     wrap: Callable[[Any], Any] | None = None  # takes a difference of means the short way round any circle
+    rows: Any = None  # if the first run has more rows than the table, which of them stand for the table's
 
     def combine(self, reports: Sequence[Report], xp: Any = np) -> Estimate:
         """Join the runs' reports, with NumPy or `jax.numpy`."""

@@ -183,7 +183,7 @@ def _remember(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[A
 def _recall(method: Method, later: Any, rows: Rows, report: Report, notes: Any, memo: Any) -> tuple[Any, Report, Any]:
     earlier, smoothed = method.recall(later, notes, memo, rows)
     found = jax.vmap(lambda note, row: method.report(note, method.terms(row)))(smoothed, rows)
-    return earlier, report._replace(mean=found.mean, sd=found.sd), smoothed
+    return earlier, method.revised(report, found), smoothed
 
 
 def take(tree: Any, index: Any) -> Any:

@@ -146,7 +146,7 @@ def diagnose(
     y, rng = table.rows.y, np.random.default_rng(whole("seed", seed, 0))
 
     def finish(laws: RunLaws, row_loglik: np.ndarray, **fields: Any) -> Diagnosis:
-        logs = predictive.ask(RunLaws(laws.run, laws.params, slice(0, None, 2)), predictive.met, y[..., None])
+        logs = predictive.ask(laws.pick(slice(0, None, 2)), predictive.met, y[..., None])
         below, at_most, _, at_least = np.where(np.isnan(y), np.nan, np.moveaxis(logs, -1, 0))
         return Diagnosis(
             **{name: fields[name] for name in ("model", "method", "loglik", "loglik_error")},

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from zakai.engine.laws import RunLaws
 from zakai.engine.options import Options
 from zakai.errors import InputError
 from zakai.inference.filter import infer
@@ -50,7 +49,7 @@ def forecast(
 
         def part(rows: np.ndarray) -> dict[str, Any]:
             found = {name: getattr(whole, name)[rows] for name in ("row_loglik", "mean", "sd")}
-            return fields | found | {"table": pick(table, rows), "laws": RunLaws(laws.run, laws.params, rows)}
+            return fields | found | {"table": pick(table, rows), "laws": laws.pick(rows)}
 
         history = None if ahead.all() else Result(**part(np.flatnonzero(~ahead)))
         fields["kind"] = "predicted"

@@ -74,6 +74,9 @@ class Normal(Symmetric):
     def _quantile(self, q: Any) -> Array:
         return self.loc + self.scale * ndtri(q)
 
+    def from_normal(self, z: Any) -> Array:
+        return self.loc + self.scale * z + self._poison()
+
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return self.loc + self.scale * jax.random.normal(key, shape)
 
@@ -209,6 +212,9 @@ class LogNormal(Scalar):
 
     def _quantile(self, q: Any) -> Array:
         return jnp.exp(self._log._quantile(q))
+
+    def from_normal(self, z: Any) -> Array:
+        return jnp.exp(self._log.from_normal(z))
 
     def _moments(self, xp: Any) -> tuple[Any, Any]:
         mean = xp.exp(self.log_mean + self.log_sd**2 / 2)

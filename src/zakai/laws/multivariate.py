@@ -133,7 +133,10 @@ class MultiNormal(Elliptical):
         return -(squared + dim * LOG_2PI) / 2
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return self.loc + self._colour(jax.random.normal(key, shape))
+        return self.from_normal(jax.random.normal(key, shape))
+
+    def from_normal(self, z: Any) -> Array:
+        return jnp.where(self._invalid(), jnp.nan, self.loc + self._colour(z))
 
     def expect(self, f: Callable[[Any], Any]) -> Any:
         if self.size == 1 and self.sd > 0:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.special import ndtr
 
 from zakai.errors import ModelError
 from zakai.laws.integrals import integrate, normal_cubature
@@ -108,6 +109,10 @@ class Named(Law):
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         """Draws whose whole shape is `shape`."""
         return self._quantile(jax.random.uniform(key, shape, minval=jnp.finfo(float).eps))
+
+    def from_normal(self, z: Any) -> Array:
+        """The draw that a standard normal z stands for. Traced."""
+        return self.quantile(ndtr(jnp.clip(z, -37, 8)))
 
     def _invalid(self) -> Any:
         """Where some argument is NaN or out of its range."""

@@ -88,6 +88,10 @@ class Method:
         """Carry the later rows' message back through a chunk. Returns it with the notes of the smoothed laws."""
         raise NotImplementedError
 
+    def revised(self, filtered: Report, smoothed: Report) -> Report:
+        """A smoother's report, from those of the filter's notes and of its own."""
+        return filtered._replace(mean=smoothed.mean, sd=smoothed.sd)
+
     def law(self, note: Any) -> Law:
         """The whole law at one step, on the host. It has `marginal(state)`."""
         raise NotImplementedError

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.special import ndtr
 
+from zakai import laws as named
 from zakai.laws import Censored, Custom, Law, Point, Stationary
 from zakai.laws.named import Scalar
 from zakai.methods import affine
@@ -31,6 +33,9 @@ WALL_STEPS = 64
 """Steps in a gap for a state close to a wall."""
 
 TRIES = 100_000
+
+SMOOTH = named.Normal, named.MultiNormal, named.LogNormal, named.Uniform, named.Cauchy, named.Laplace, named.Exponential
+"""Laws whose draws are cheap, differentiable functions of standard normal ones."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +57,26 @@ class Sampler:
     def exact(self) -> bool:
         return self.system.next is not None or (self.gaussian and self.scheme != "euler")
 
-    def prior(self, params: Values, row: Rows, key: Array, settled: Array | None = None) -> Array:
-        """A draw at `row.t - row.gap`. `settled` is one from the stationary law, needed where that is not Gaussian."""
+    @property
+    def settles(self) -> bool:
+        """Whether `prior` can draw from a stationary law by itself."""
+        return self.gaussian and not self.region.circles.any()
+
+    def prior(self, params: Values, row: Rows, key: Array, settled: Array | None = None, z: Any = None) -> Array:
+        """A draw at `row.t - row.gap`. `settled` is one from the stationary law, needed where that is not Gaussian.
+
+        Given standard normals `z`, one for each state, the laws that are `SMOOTH` use those in place of the key.
+        """
         t, values, x = row.t - row.gap, self.system.values(params, row.held), jnp.zeros(self.system.dim)
         blocks, start = self.system.prior(x, t, values), 0
         keys = jax.random.split(key, len(blocks) + 1)
         if settled is None and any(isinstance(law, Stationary) for law in blocks):
-            settled = _gaussian(*affine.stationary(self.system, self.structure, params, row), keys[-1])
+            settled = _gaussian(*affine.stationary(self.system, self.structure, params, row), keys[-1], z)
         for index, block in enumerate(blocks):
             law, states = self.system.prior(x, t, values)[index], slice(start, start := start + block.size)
             stationary = settled is not None and isinstance(law, Stationary)
-            x = x.at[states].set(jnp.asarray(settled)[states] if stationary else self._within(law, states, keys[index]))
+            part = jnp.asarray(settled)[states] if stationary else self._within(law, states, keys[index], z)
+            x = x.at[states].set(part)
         return self.region.wrap(x)
 
     def move(self, params: Values, row: Rows, x: Array, key: Array) -> tuple[Array, Array]:
@@ -71,7 +85,7 @@ class Sampler:
         Coefficients that depend on t must be smooth on the gap (see `resolve_time`).
         """
         if self.system.next is not None:
-            y, last = lax.cond(affine.chain_moves(row), lambda: self._chain(params, row, x, key), lambda: x), x
+            y, last = lax.cond(affine.chain_moves(row), lambda: self.chain(params, row, x, key), lambda: x), x
         elif self.exact:
             y, last = self._linear(params, row, x, key), x
         else:
@@ -90,11 +104,21 @@ class Sampler:
         jumped = self.system.after_row(x, row.t, self.system.values(params, row.inputs))
         return jnp.where(row.jumps, jnp.clip(jumped, np.array(self.region.low), np.array(self.region.high)), x)
 
-    def _chain(self, params: Values, row: Rows, x: Array, key: Array) -> Array:
+    def chain(self, params: Values, row: Rows, x: Array, key: Array, z: Any = None) -> Array:
+        """One step of a Markov chain, with `z` as in `prior`."""
         assert self.system.next is not None
         laws = self.system.next(x, row.t - row.gap, self.system.values(params, row.held))
         keys, ends = jax.random.split(key, len(laws)), np.cumsum([0, *(law.size for law in laws)])
-        return jnp.concatenate([self._within(law, slice(*ends[i : i + 2]), keys[i]) for i, law in enumerate(laws)])
+        return jnp.concatenate([self._within(law, slice(*ends[i : i + 2]), keys[i], z) for i, law in enumerate(laws)])
+
+    def dynamics(self, params: Values, row: Rows) -> Dynamics:
+        """The coefficients during a gap."""
+        system, values = self.system, self.system.values(params, row.held)
+
+        def field(f: Callable[..., Array]) -> Callable[[Array, Array], Array]:
+            return lambda x, t: f(x, t, values)
+
+        return Dynamics(field(system.drift), field(system.diffusion), self.region, self.structure.constant_noise)
 
     def _linear(self, params: Values, row: Rows, x: Array, key: Array) -> Array:
         # Under coefficients that vary, a transition may hold only part of a turn of any oscillation.
@@ -108,25 +132,18 @@ class Sampler:
         return lax.fori_loop(0, count.astype(int), piece, x) if self.structure.timed else piece(0, x)
 
     def _diffuse(self, params: Values, row: Rows, x: Array, key: Array) -> tuple[Array, Array]:
-        system, values = self.system, self.system.values(params, row.held)
-
-        def field(f: Callable[..., Array]) -> Callable[[Array, Array], Array]:
-            return lambda x, t: f(x, t, values)
-
-        dynamics = Dynamics(field(system.drift), field(system.diffusion), self.region, self.structure.constant_noise)
+        dynamics = self.dynamics(params, row)
         longest = row.gap / (self.substeps or (FEWEST_TIMED if self.structure.timed else FEWEST))
-        # A jump in time lies at an end of the gap, and must be seen from inside.
-        inset = jnp.minimum(4 * EPS * jnp.maximum(abs(row.t), row.gap), row.gap / 2)
 
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
             count, left, before, x, _ = state
             h = longest
             if not self.substeps:
                 h = jnp.minimum(2 * before, longest)
-                h = jnp.minimum(h, dynamics.longest_step(x, row.t - left + inset, h, row.gap / WALL_STEPS))
+                h = jnp.minimum(h, dynamics.longest_step(x, inside(row, left), h, row.gap / WALL_STEPS))
             pieces = jnp.maximum(jnp.ceil(left / h - 1e-6), 1)
             step = left / pieces
-            times = row.t - jnp.clip(jnp.stack([left, left - step]), inset, row.gap - inset)
+            times = inside(row, jnp.stack([left, left - step]))
             y = dynamics.step(x, times, step, jax.random.fold_in(key, count), self.scheme == "euler")
             stalled = count >= max(MOST, self.substeps or 0)
             return count + 1, jnp.where(pieces == 1, 0, left - step), h, jnp.where(stalled, jnp.nan, y), x
@@ -135,18 +152,20 @@ class Sampler:
         end = lax.while_loop(lambda state: (state[1] > 0) & jnp.isfinite(state[3]).all(), advance, start)
         return end[3], end[4]
 
-    def _within(self, law: Law, states: slice, key: Array) -> Array:
+    def _within(self, law: Law, states: slice, key: Array, z: Any = None) -> Array:
         """A draw from the law, cut to these states' range."""
         low, high = np.array(self.region.low[states]), np.array(self.region.high[states])
         if isinstance(law, Point):
             return jnp.clip(jnp.ravel(law.value), low, high)
         least, greatest = law.support
+        z = z[states] if z is not None and isinstance(law, SMOOTH) else None
         known = not traced(least, greatest)
         if not self.region.bounded[states].any() or (known and ((least >= low) & (greatest <= high)).all()):
-            return jnp.ravel(law.sample((), key))
+            return jnp.ravel(law.sample((), key) if z is None else law.from_normal(z))  # type: ignore[attr-defined]
         if isinstance(law, Scalar | Censored) or (law.size == 1 and not isinstance(law, Custom)):
             below, above = law.cdf(np.ceil(low) - 1 if law.discrete else np.nextafter(low, -np.inf)), law.cdf(high)
-            x = law.quantile(below + (above - below) * jax.random.uniform(key, low.shape, minval=EPS))
+            level = jax.random.uniform(key, low.shape, minval=EPS) if z is None else ndtr(jnp.clip(z, -8, 8))
+            x = law.quantile(below + (above - below) * level)
             return jnp.where(above - below > 1e-12 * above, jnp.clip(x, low, high), jnp.nan)
 
         def outside(x: Array) -> Array:
@@ -159,6 +178,12 @@ class Sampler:
         return jnp.where(outside(x), jnp.nan, x)
 
 
-def _gaussian(mean: Array, cov: Array, key: Array) -> Array:
+def inside(row: Rows, left: Array) -> Array:
+    """The time so long before the gap's end. A jump in time lies at an end of the gap, and must be seen from inside."""
+    inset = jnp.minimum(4 * EPS * jnp.maximum(abs(row.t), row.gap), row.gap / 2)
+    return row.t - jnp.clip(left, inset, row.gap - inset)
+
+
+def _gaussian(mean: Array, cov: Array, key: Array, z: Any = None) -> Array:
     T, D, _ = factorise(cov)
-    return mean + (jnp.sqrt(D) * jax.random.normal(key, D.shape)) @ T
+    return mean + (jnp.sqrt(D) * (jax.random.normal(key, D.shape) if z is None else z)) @ T

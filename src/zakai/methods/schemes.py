@@ -20,6 +20,7 @@ from jax.scipy.special import ndtr
 
 from zakai.methods import affine
 from zakai.methods.grid.common import Region
+from zakai.numerics.matrices import product
 
 STRIDE = 0.05
 """Rate × step. The weak error is of the order of its square."""
@@ -43,11 +44,11 @@ class Dynamics:
     def C(self, x: Array, t: Array) -> Array:
         return self.diffusion(self.region.clamp(x), t)
 
-    def step(self, x: Array, times: Array, h: Array, key: Array, euler: bool) -> Array:
-        """The state a time h later. `times` are the step's ends, taken from inside it."""
+    def step(self, x: Array, times: Array, h: Array, key: Array, euler: bool, z: Array | None = None) -> Array:
+        """The state a time h later. `times` are the step's ends, taken from inside it. `z` is dW / √h, if given."""
         keys, b, C = jax.random.split(key, 3), self.b(x, times[0]), self.C(x, times[0])
-        dW = jnp.sqrt(h) * jax.random.normal(keys[0], C.shape[1:])
-        y = x + b * h + C @ dW
+        dW = jnp.sqrt(h) * (jax.random.normal(keys[0], C.shape[1:]) if z is None else z)
+        y = x + b * h + product(C, dW)
         if not euler:
             y = x + (b + self.b(y, times[1])) * h / 2 + self._noise(x, times, h, b, C, dW, keys[1])
         return self._confine(x, y, times.mean(), h, C, dW, keys[2]) if self.region.bounded.any() else y
@@ -86,7 +87,7 @@ class Dynamics:
 
     def _noise(self, x: Array, times: Array, h: Array, b: Array, C: Array, dW: Array, key: Array) -> Array:
         if self.additive:
-            return (C + self.C(x, times[1])) @ dW / 2
+            return product(C + self.C(x, times[1]), dW) / 2
         count, root = len(dW), jnp.sqrt(h)
         own = np.eye(count, dtype=bool)[:, None]
 
@@ -97,9 +98,10 @@ class Dynamics:
             return ahead if count == 1 else jnp.where(own, ahead, around(x + sign * root * C.T, times[0]))
 
         plus, minus = displaced(1), displaced(-1)
-        areas = jnp.triu(jax.random.rademacher(key, (count, count), float), 1)
+        areas = jnp.triu(jax.random.rademacher(key, (count, count), float), 1) if count > 1 else np.zeros((1, 1))
         pairs = jnp.outer(dW, dW) + h * (areas - areas.T - np.eye(count))
-        return (C + (plus + minus - 2 * C).sum(0) / 4) @ dW + ((plus - minus) * pairs[:, None]).sum((0, 2)) / (4 * root)
+        linear = product(C + (plus + minus - 2 * C).sum(0) / 4, dW)
+        return linear + ((plus - minus) * pairs[:, None]).sum((0, 2)) / (4 * root)
 
     def _confine(self, x: Array, y: Array, t: Array, h: Array, C: Array, dW: Array, key: Array) -> Array:
         """Correct a free step from x to y, state by state, for the nearer wall."""
@@ -121,7 +123,7 @@ class Dynamics:
             push = jnp.where(push * h > 1e-15 * abs(wall) + 1e-90, push, 0)  # `clamp` reads it a hair inside
             typical = before + push * h / 2
             (drift, var_typical), span = at(typical), jnp.where(typical > 0, typical, 1)
-            z = inward * (C @ dW) / jnp.sqrt(jnp.where(var > 0, var, 1) * h)
+            z = inward * (product(C, dW)) / jnp.sqrt(jnp.where(var > 0, var, 1) * h)
             root = _square_root(before, push, (drift - push) / span, var_typical / span, h, z)
             close = (typical == 0) & (var_wall * h < (1e-7 * abs(wall) + 1e-40) ** 2)
             close |= (var_wall < 1e-6 * var_typical) & (before**2 < LAYER**2 * var_typical * h)

@@ -1,0 +1,44 @@
+"""What the family tree of particles says: the errors of their moments, and their weights given later rows.
+
+Relatives lie side by side, so blocks of neighbours are nearly independent, and their spread gives a standard error.
+
+A particle's smoothed weight is that of its descendants. Far enough back these have few ancestors. So a second, younger
+set of descendants is followed too, and takes over when the two agree: the filter has then forgotten what lay between.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.methods.grid.common import Region, moments
+from zakai.numerics.resampling import blocks
+
+
+def summary(x: Array, weights: Array, count: int, region: Region) -> tuple[Array, Array, Array]:
+    """Means and sds of particles (states, n), and the largest of their standard errors in sds, from `count` blocks."""
+    # From one of the particles, so that a law with no spread has none by rounding.
+    mean = x[:, 0] + (x - x[:, :1]) @ weights
+    if region.circles.any():
+        mean, circular = moments(x.T, weights, region)
+    offsets = blocks(region.wrap(x.T - jnp.nan_to_num(mean, posinf=0)).T, count)
+    weights = blocks(weights, count)
+    first, second = (weights * offsets).sum(2), (weights * offsets**2).sum(2)
+    var = second.sum(1)
+    unit = jnp.where(var > 0, var, 1)
+    of_mean, of_sd = (first**2).sum(1) / unit, (((second - var[:, None] * weights.sum(1)) / unit[:, None]) ** 2).sum(1)
+    error = jnp.sqrt(jnp.maximum(of_mean, of_sd / 4).max() * count / (count - 1))
+    return mean, circular if region.circles.any() else jnp.sqrt(var), error
+
+
+def renewed(later: Array, x: Array, filtered: Array, plain: Array, enough: Array, region: Region) -> Array:
+    """The old and the young smoothed weights, (2, n), at a step. Where there are none yet, the filter's begin them."""
+    later, count = jnp.where(later.any(), later, filtered), len(filtered)
+    old, young = 1 / (later**2).sum(1)
+
+    def compare() -> Array:
+        (mean, _, error), (other, sd, _) = (summary(x, weights, 16, region) for weights in later)
+        agree = (abs(region.wrap(mean - other)) <= 3 * jnp.maximum(error, old**-0.5) * sd).all()
+        return jnp.where(agree, jnp.stack([later[1], filtered]), later)
+
+    due = plain & (old < enough) & (young < np.maximum(count / 30, min(count / 4, 30)))
+    return lax.cond(due, compare, lambda: later)

@@ -1,0 +1,217 @@
+"""Move a whole cloud of particles, (states, n), across a gap: by the model's own law, or steered by `guides`.
+
+All particles take the same steps. The gap is cut into pieces of about half the time scale of a typical particle, short
+enough to keep the furthest one stable, and each piece into `substeps` steps of `schemes`. Runs that differ only in
+`substeps` therefore show the error of the steps. A particle that explodes or is undefined is not finite afterwards.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.methods import affine, guides
+from zakai.methods.grid.common import Region
+from zakai.methods.sampler import Sampler, inside
+from zakai.methods.schemes import STRIDE
+from zakai.model.system import Values
+from zakai.model.table import Rows
+from zakai.numerics.matrices import factorise, product
+
+TYPICAL, FURTHEST = 0.4, 1.5
+"""Rate × the length of a piece, for the median particle and for the one furthest out."""
+
+PROBES = 9
+MOST_PIECES = 20_000
+
+DEFENSIVE = 0.1
+"""The share of particles that ignore a guide. It bounds every weight by ten times the unguided one."""
+
+
+class Moved(NamedTuple):
+    x: Array
+    steered: Any  # (n,) or 0: the log of the guide's density of each path over the model's
+    steps: Array  # how many were taken; negative if the gap could not be crossed
+
+
+@dataclass(frozen=True)
+class Swarm:
+    """One step of a sweep. With `log_g`, a function of the state at its end, the particles are steered by that."""
+
+    sampler: Sampler
+    params: Values
+    row: Rows
+    log_g: Callable[[Array], Array] | None = None
+    obeys: Any = True  # (n,) which particles follow the guide
+
+    def guided(self, log_g: Callable[[Array], Array], key: Array, count: int) -> "Swarm":
+        return replace(self, log_g=log_g, obeys=jax.random.uniform(key, (count,)) >= DEFENSIVE)
+
+    def correction(self, steered: Any) -> Any:
+        """What to add to the log weights."""
+        return 0 if self.log_g is None else -jnp.logaddexp(np.log(DEFENSIVE), np.log1p(-DEFENSIVE) + steered)
+
+    @property
+    def alike(self) -> bool:
+        """Whether one particle's guide, shifted, suits them all."""
+        found = self.sampler.structure
+        additive = found.gaussian_steps if self.sampler.system.next else found.constant_noise
+        return found.gaussian_observations and additive and not self.sampler.region.bounded.any()
+
+    def prior(self, count: int, key: Array) -> Moved:
+        """Draws at the start of the gap."""
+        dim = self.sampler.system.dim
+
+        def draw(_: Array, key: Array, z: Array) -> Array:
+            return self.sampler.prior(self.params, self.row, key, z=z)
+
+        rest = self.log_g and self._rest(draw(jnp.zeros(dim), key, jnp.zeros(dim)), self.row.gap)
+        alike = self.alike and self.sampler.structure.gaussian_prior
+        return Moved(*self._step(draw, draw, jnp.zeros((dim, count)), key, dim, rest, alike), jnp.zeros((), int))
+
+    def move(self, x: Array, key: Array, substeps: Any) -> Moved:
+        """Across the gap. Coefficients that depend on t must be smooth on it."""
+        sampler, row, steered = self.sampler, self.row, jnp.zeros(() if self.log_g is None else x.shape[1])
+        if sampler.system.next is None and not self.exact:
+            moved = self._diffuse(Moved(x, steered, jnp.zeros((), int)), key, substeps)
+            return moved._replace(x=sampler.region.wrap(moved.x.T).T)
+
+        def jump() -> Moved:
+            def step(x: Array, key: Array, z: Array) -> Array:
+                if sampler.system.next is not None:
+                    return sampler.chain(self.params, row, x, key, z)
+                return product(A, x) + shift + product(root, z)
+
+            if sampler.system.next is None:
+                A, shift, Q = affine.transition(sampler.system, sampler.structure, self.params, row)
+                root = _root(Q)
+            y, steered = self._step(step, step, x, key, len(x), None, self.alike)
+            return Moved(sampler.region.wrap(y.T).T, steered, jnp.ones((), int))
+
+        moves = row.gap > 0 if sampler.system.next is None else affine.chain_moves(row)
+        return lax.cond(moves, jump, lambda: Moved(x, steered, jnp.zeros((), int)))
+
+    @property
+    def exact(self) -> bool:
+        """Whether there are no time steps."""
+        return self.sampler.system.next is not None or (self.sampler.exact and not self.sampler.structure.timed)
+
+    def linearised(self, x: Array, left: Array) -> tuple[Array, Array, Array]:
+        """Over the last `left` of the gap, y near x goes to about y + span · drift(y) + N(0, Q). Returns the three."""
+        dynamics, t = self.sampler.dynamics(self.params, self.row), inside(self.row, left / 2)
+        F, C = jnp.nan_to_num(jax.jacfwd(dynamics.b)(x, t), posinf=0, neginf=0), dynamics.C(x, t)
+        spans, Q = jax.vmap(lambda u: affine._flow(F, u, C @ C.T, left)[1:], out_axes=(1, None))(jnp.eye(len(x)))
+        return spans, t, Q
+
+    def mean_and_cov(self, x: Array) -> tuple[Array, Array]:
+        """Of a chain's next state. A law with no variance gives its width."""
+        system, row = self.sampler.system, self.row
+        assert system.next is not None
+        laws = system.next(x, row.t - row.gap, system.values(self.params, row.held))
+        if self.sampler.structure.gaussian_steps:
+            return affine.joint_moments(laws)
+        mean, sd = (
+            jnp.concatenate([jnp.reshape(law.landmarks()[i], (-1, law.size))[0] for law in laws]) for i in (0, 1)
+        )
+        return mean, jnp.diag(sd**2)
+
+    def _rest(self, centre: Array, left: Array) -> Callable[[Array, Array], Array]:
+        """From a state and standard normal noise to the state at the end of the gap, roughly."""
+        if self.sampler.system.next is not None:
+            root = _root(self.mean_and_cov(centre)[1])
+            return lambda y, noise: jnp.where(left > 0, self.mean_and_cov(y)[0] + product(root, noise), y)
+        (span, t, Q), dynamics = self.linearised(centre, left), self.sampler.dynamics(self.params, self.row)
+        root = _root(Q)
+        return lambda y, noise: y + product(span, dynamics.b(y, t)) + product(root, noise)
+
+    def _step(self, step: Any, smooth: Any, x: Array, key: Array, size: int, rest: Any, alike: bool) -> tuple[Any, Any]:
+        """`step(x, key, z)` for each particle. A guide sees it as `smooth`, followed by `rest` unless that is None."""
+        count, log_g, dim = x.shape[1], self.log_g, 0 if rest is None else len(x)
+        first, second = jax.random.split(key)
+        keys, z, steered = jax.random.split(first, count), normals(second, (size, count)), jnp.zeros(())
+        if log_g is not None:
+
+            def end(x: Array, key: Array) -> guides.End:
+                return lambda u: rest(smooth(x, key, u[dim:]), u[:dim]) if dim else smooth(x, key, u)
+
+            shared = guides.mode(end(_centre(x), key), log_g, dim + size) if alike else None
+
+            def steer(x: Array, key: Array, z: Array, obeys: Array) -> tuple[Array, Array]:
+                own = end(x, key)
+                found = guides.mode_near(shared, own, log_g) if shared else guides.mode(own, log_g, dim + size)
+                return guides.steer(found, z, obeys)
+
+            z, steered = jax.vmap(steer, (1, 0, 1, 0), (1, 0))(x, keys, z, self.obeys)
+        return jax.vmap(step, (1, 0, 1), 1)(x, keys, z), steered
+
+    def _diffuse(self, start: Moved, key: Array, substeps: Any) -> Moved:
+        sampler, row, euler = self.sampler, self.row, self.sampler.scheme == "euler"
+        dynamics, dim = sampler.dynamics(self.params, row), len(start.x)
+        free = replace(dynamics, region=Region((-np.inf,) * dim, (np.inf,) * dim, sampler.region.period))
+        free = replace(free, drift=dynamics.b, diffusion=dynamics.C)
+        noises = jax.eval_shape(dynamics.C, start.x[:, 0], row.t).shape[1]
+
+        def advance(moved: Moved, left: Array, h: Array) -> Moved:
+            times, after = inside(row, jnp.stack([left, left - h])), jnp.maximum(left - h, 0)
+            x, steered = self._step(
+                lambda x, key, z: dynamics.step(x, times, h, key, euler, z),
+                lambda x, key, z: free.step(x, times, h, key, euler, z),
+                moved.x,
+                jax.random.fold_in(key, moved.steps),
+                noises,
+                self.log_g and self._rest(_centre(moved.x), after),
+                self.alike,
+            )
+            return Moved(x, moved.steered + steered, moved.steps + 1)
+
+        def piece(state: tuple[Moved, Array, Array]) -> tuple[Moved, Array, Array]:
+            moved, left, before = state
+            longest = left if sampler.substeps else self._longest(moved.x, left, before)
+            count = jnp.maximum(jnp.ceil(left / longest - 1e-6), 1)
+            h = left / count / substeps
+            moved = lax.fori_loop(0, substeps, lambda k, moved: advance(moved, left - k * h, h), moved)
+            return moved, jnp.where(count == 1, 0, left - left / count), longest
+
+        def unfinished(state: tuple[Moved, Array, Array]) -> Array:
+            return (state[1] > 0) & (state[0].steps < MOST_PIECES * substeps)
+
+        moved, left, _ = lax.while_loop(unfinished, piece, (start, row.gap, row.gap))
+        return moved._replace(steps=jnp.where(left > 0, -1, moved.steps))
+
+    def _longest(self, x: Array, left: Array, before: Array) -> Array:
+        """The length of the next piece, from a few particles and the one furthest from them."""
+        row, dynamics, probes = self.row, self.sampler.dynamics(self.params, self.row), _probes(x)
+        centre, width = _centre(x)[:, None], jnp.nan_to_num(jnp.nanstd(probes, 1, keepdims=True))
+        distance = (abs(x - centre) * (1 / jnp.where(width > 0, width, jnp.inf))).sum(0)
+        furthest = x[:, jnp.argmax(jnp.where(distance < 1e100, distance, 0))]
+        h = jnp.minimum(2 * before, row.gap / (4 if self.sampler.structure.timed else 1))
+        scale = jax.vmap(dynamics.longest_step, (1, None, None, None))
+        scales = scale(jnp.column_stack([furthest, probes]), inside(row, left), h / 4, row.gap / 128) / STRIDE
+        typical = jnp.fmin(TYPICAL * jnp.nanmedian(scales[1:]), h)
+        # One that explodes must not hold up the others.
+        return jnp.fmin(typical, jnp.maximum(FURTHEST * scales[0], typical / 256))
+
+
+def normals(key: Array, shape: tuple[int, ...]) -> Array:
+    """Standard normal draws from the fastest generator. They have 24 bits, which is harmless, at a quarter of the cost."""
+    fast = jax.random.wrap_key_data(jax.random.bits(key, (1,), jnp.uint32), impl="philox2x32")
+    # Without the barrier, every use of the draws would make them again.
+    return lax.optimization_barrier(jax.random.normal(fast, shape, jnp.float32)).astype(float)
+
+
+def _probes(x: Array) -> Array:
+    probes = x[:, np.linspace(0, x.shape[1] - 1, PROBES).astype(int)]
+    return jnp.where(abs(probes) < jnp.inf, probes, jnp.nan)
+
+
+def _centre(x: Array) -> Array:
+    return jnp.nanmedian(_probes(x), 1)
+
+
+def _root(cov: Array) -> Array:
+    T, D, _ = factorise(cov)
+    return T.T * jnp.sqrt(D)
