@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from zakai.errors import InputError
+from zakai.laws.families import Family
 from zakai.model.names import suggest
 
 METHODS = ("auto", "kalman", "grid", "projection", "ekf", "ukf", "particle", "enkf")
@@ -26,10 +27,13 @@ class Options:
     proposal: str = "guided"
     scheme: str = "weak2"
     degree: int | None = None
-    family: Any = None
+    family: Any = None  # "gaussian", "polynomial", or a `laws.Statistics` or `laws.Parametric`
     update: str = "sqrt"
     inflation: float | None = None
-    localisation: float | None = None
+    localisation: float | None = None  # the distance at which a reading's effect falls to zero; inf for no limit
+    coordinates: Any = None  # (states,) or (states, axes): where each state lies, in place of its index
+    periods: Any = None  # of the coordinates, inf for an axis that has none
+    distance: Any = None  # f(i, j), from a state's index and an array of them, in place of coordinates
 
     @classmethod
     def of(cls, **keywords: Any) -> "Options":
@@ -49,6 +53,34 @@ class Options:
         for name, least in (("substeps", 1), ("particles", 2), ("degree", 2)):
             if getattr(self, name) is not None:
                 whole(name, getattr(self, name), least)
+        self._check_projection()
+        self._check_ensemble()
+
+    def _check_projection(self) -> None:
+        if self.degree not in (None, 2, 4, 6, 8):
+            raise InputError(f"degree is {self.degree!r}: it must be 2, 4, 6 or 8.")
+        if self.family is None:
+            return
+        if not isinstance(self.family, Family):
+            one_of("family", self.family, ("gaussian", "polynomial"))
+        if self.degree is not None and self.family != "polynomial" and (self.family, self.degree) != ("gaussian", 2):
+            raise InputError("degree picks a polynomial family: give either degree or family.")
+
+    def _check_ensemble(self) -> None:
+        if self.inflation is not None and not (_number(self.inflation) and 1 <= self.inflation <= 10):
+            raise InputError(f"inflation is {self.inflation!r}: it must be a factor from 1 to 10, such as 1.02.")
+        if self.localisation is not None and not (_number(self.localisation) and self.localisation > 0):
+            raise InputError(f"localisation is {self.localisation!r}: it must be a positive distance, or inf for none.")
+        if self.distance is not None and not (callable(self.distance) and self.coordinates is None):
+            raise InputError("distance must be a function f(i, j) of states' indices, given in place of coordinates.")
+        if self.periods is not None and self.coordinates is None:
+            raise InputError("periods belong to coordinates: give both.")
+        if self.localisation is None and not (self.coordinates is None and self.distance is None):
+            raise InputError("coordinates and distance only measure the radius of localisation: give that too.")
+
+
+def _number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:

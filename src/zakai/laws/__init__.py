@@ -14,6 +14,7 @@ from zakai.laws.continuous import (
     VonMises,
 )
 from zakai.laws.discrete import Bernoulli, Binomial, NegativeBinomial, Point, Poisson
+from zakai.laws.families import Parametric, Statistics
 from zakai.laws.implicit import Custom, Stationary
 from zakai.laws.law import Law
 from zakai.laws.multivariate import MultiNormal, MultiStudentT
@@ -38,9 +39,11 @@ __all__ = [
     "MultiStudentT",
     "NegativeBinomial",
     "Normal",
+    "Parametric",
     "Point",
     "Poisson",
     "Stationary",
+    "Statistics",
     "StudentT",
     "Uniform",
     "VonMises",

@@ -8,11 +8,15 @@ import numpy as np
 
 from zakai.errors import DataError, ModelError
 from zakai.laws import Law, Point
+from zakai.model.equations import compact
 from zakai.model.known import Known, known
 from zakai.model.model import Model
 from zakai.model.system import System, Values
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
+
+SHOWN = 12
+"""A message gives the values of at most so many states."""
 
 
 @float64
@@ -49,8 +53,8 @@ def explain(model: Model, table: Table, row: int, x: Any) -> str | None:
     x = np.asarray(x, dtype=np.float64).reshape(model.system.dim)
     with np.errstate(all="ignore"):
         cause = next(_causes(model, table, row, x), None)
-    state = ", ".join(f"{name} = {value:.6g}" for name, value in zip(model.system.states, x, strict=True))
-    return cause and f"{cause} at {state}"
+    state = ", ".join(f"{name} = {value:.6g}" for name, value in zip(model.system.states[:SHOWN], x, strict=False))
+    return cause and f"{cause} at {state}{', ...' * (len(x) > SHOWN)}"
 
 
 class _Place:
@@ -113,9 +117,9 @@ def _causes(model: Model, table: Table, row: int, x: np.ndarray) -> Iterator[str
 
 
 def _in_field(system: System, key: str, x: np.ndarray, t: Any, values: Values) -> Iterator[str]:
-    for state, value in zip(system.states, np.asarray(getattr(system, key)(x, t, values)), strict=True):
-        if not np.isfinite(value).all():
-            yield f"the {key} of {state} is {_undefined(value)}"
+    found = np.reshape(compact(getattr(system, key))(x, t, values), (system.dim, -1))
+    for i in np.flatnonzero(~np.isfinite(found).all(1)):
+        yield f"the {key} of {system.states[i]} is {_undefined(found[i])}"
 
 
 def _in_blocks(system: System, key: str, x: np.ndarray, t: Any, values: Values) -> Iterator[str]:
@@ -146,4 +150,5 @@ def _observed(system: System, y: np.ndarray) -> Iterator[tuple[str, tuple[str, .
     """Each observation's key, columns, function and cells."""
     blocks = _slices([len(columns) for columns, _ in system.observations])
     for (columns, function), block in zip(system.observations, blocks, strict=True):
-        yield f"observations.{', '.join(columns)}", columns, function, y[..., block]
+        names = columns if len(columns) <= SHOWN else (columns[0], "...", columns[-1])
+        yield f"observations.{', '.join(names)}", columns, function, y[..., block]

@@ -1,6 +1,7 @@
 """From the many ways to write a model's equations to the one form that `System` holds."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -37,6 +38,25 @@ class Scope:
         return self[name]
 
 
+@dataclass(frozen=True, eq=False)
+class Diffusion:
+    """The matrix (states, noises). `compact` gives only the diagonal, (states,), if the model wrote no more."""
+
+    compact: Field
+
+    def __call__(self, x: Array, t: Array, values: Values) -> Array:
+        value = self.compact(x, t, values)
+        if value.ndim == 2 or len(value) == 1:
+            return jnp.reshape(value, (len(value), -1))
+        # A constant shows its zeros to `degrees`, but a large one would take memory even where it is only traced.
+        return jnp.where((np if len(value) <= 256 else jnp).eye(len(value), dtype=bool), value, 0.0)
+
+
+def compact(diffusion: Field) -> Field:
+    """A system's diffusion as a matrix or, where that is known to be diagonal, as its diagonal."""
+    return diffusion.compact if isinstance(diffusion, Diffusion) else diffusion
+
+
 def vector_field(given: Any, states: Names, keep: bool = False) -> Field:
     """`drift`, or with `keep` `after_row`: a state that is left out gets 0, or keeps its value."""
     given = _by_state(given, states, lambda i: _component(i) if keep else 0.0)
@@ -62,12 +82,12 @@ def diffusion_field(given: Any, states: Names) -> Field:
     def diffusion(x: Array, t: Array, values: Values) -> Array:
         dim, value = len(states), _numbers(_evaluate(given, x, t, Scope(values)))
         if value.shape in ((), (dim,)):
-            return jnp.reshape(value, (1, 1)) if dim == 1 else jnp.where(np.eye(dim, dtype=bool), value, 0.0)
+            return jnp.broadcast_to(value, (dim,))
         if value.ndim != 2 or len(value) != dim or not value.size:
             raise ModelError(f"it has shape {value.shape}, but must be a number, ({dim},) or ({dim}, noises)")
         return jnp.asarray(value)
 
-    return diffusion
+    return Diffusion(diffusion)
 
 
 def blocks(given: Any, states: Names, chain: bool = False) -> Blocks:
@@ -120,8 +140,9 @@ def _component(i: int) -> Callable[..., Array]:
 
 
 def _require_states(given: Mapping[str, Any], states: Names) -> None:
+    known = set(states)
     for name in given:
-        if name not in states:
+        if name not in known:
             raise ModelError(f"there is no state {name!r}. {suggest(name, states)}")
 
 

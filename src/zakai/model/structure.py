@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from zakai.laws import Law, MultiNormal, Normal, Point, Stationary
+from zakai.model.equations import compact
 from zakai.model.system import System, Values
 from zakai.numerics.jaxprs import AFFINE, CONSTANT, ZERO, degree, degrees, jumps
 
@@ -87,9 +88,13 @@ def _read(system: System, params: Values) -> Structure:
         return all(type(law) in kinds and _within(law, most) for law in found)
 
     def dynamics(*args: Any) -> Any:
-        return system.next(*args) if system.next else (system.drift(*args), system.diffusion(*args))
+        return system.next(*args) if system.next else (system.drift(*args), diffusion(*args))
 
-    drift, noise = in_x(system.drift), in_x(system.diffusion)
+    def slope(x: Any, *rest: Any) -> Any:
+        return jax.jvp(lambda x: system.drift(x, *rest), (x,), (x,))[1]
+
+    diffusion = compact(system.diffusion)
+    drift, noise = in_x(system.drift), in_x(diffusion)
     blocks = (Normal, MultiNormal, Point)
     affine_transition = gaussian(system.next, blocks) if system.next else drift <= AFFINE and noise <= CONSTANT
     timed = in_t(dynamics) > CONSTANT
@@ -99,7 +104,7 @@ def _read(system: System, params: Values) -> Structure:
         affine_noise=noise <= AFFINE,
         noiseless=noise == ZERO,
         timed=timed,
-        timed_slope=timed and (drift > AFFINE or in_t(jax.jacfwd(system.drift)) > CONSTANT),
+        timed_slope=timed and (drift > AFFINE or in_t(slope) > CONSTANT),
         driven=in_inputs(dynamics) > CONSTANT,
         affine_transition=affine_transition,
         gaussian_steps=system.next is not None and gaussian(system.next, blocks, np.inf),

@@ -1,0 +1,216 @@
+"""The ensemble Kalman filter: members follow the model, and each row moves them by a linear regression.
+
+The smoother is Rauch, Tung and Striebel's, with each step's members regressed on the next step's (Raanes, 2016).
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.laws import Law, Stationary
+from zakai.methods import affine
+from zakai.methods.ensemble.analysis import Reach, at_once, in_turn
+from zakai.methods.ensemble.law import Members, quantiles
+from zakai.methods.ensemble.motion import Gap
+from zakai.methods.ensemble.noise import fold, normal
+from zakai.methods.ensemble.readings import Kind, read
+from zakai.methods.grid.chart import prior_chart
+from zakai.methods.grid.common import Region, moments, observed
+from zakai.methods.method import Method, Report, static
+from zakai.methods.sampler import Sampler
+from zakai.model.structure import Structure
+from zakai.model.table import Rows
+from zakai.numerics.matrices import factorise
+
+PRIOR, MOTION, READINGS = range(3)
+
+
+class Steps(NamedTuple):
+    """How the last gap was crossed."""
+
+    count: Any
+    error: Any  # in sds
+
+
+class State(NamedTuple):
+    X: Array  # (members, states)
+    draws: Array  # keys used so far by the prior, the motion and the readings, so that an idle step changes no draw
+    pace: Array  # steps per unit of time for the next gap to try
+    steps: Steps
+
+
+class Note(NamedTuple):
+    X: Array
+    forecast: Array
+    inflation: Array  # (states,)
+    report: Report
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Ensemble(Method):
+    structure: Structure = static()
+    region: Region = static()
+    kinds: tuple[Kind, ...] = static()
+    size: int = static()
+    stochastic: bool = static()
+    together: bool = static()  # the readings are Gaussian and not localised, and are absorbed at once
+    exact: bool = static()  # gaps are crossed by the Gaussian transition
+    euler: bool = static()
+    substeps: int | None = static()  # in every gap or, beside `counts`, the most in any
+    rough: bool = static()  # some draws jump as the parameters move, so that the likelihood has no derivative
+    key: Any
+    aim: Any  # for the error of a gap's steps
+    counts: Any = None  # the steps in each gap that is not empty, which make the likelihood smooth if they are given
+    reach: Reach | None = None
+    inflation: Any = None
+    relaxation: Any = None  # without `inflation`, a state's spread grows by this times the part that the row took
+
+    def terms(self, row: Rows) -> tuple[Rows, Any]:
+        if not self.exact:
+            return row, None
+        A, shift, Q = affine.transition(self.system, self.structure, self.params, row)
+        T, D, _ = factorise(Q)
+        return row, (A, shift, jnp.where(D == 0, 0, jnp.sqrt(jnp.where(D == 0, 1, D)))[:, None] * T)
+
+    def init(self, row: Rows) -> State:
+        zero = jnp.zeros(())
+        return self._started(State(zero, jnp.zeros(3, int), zero, Steps(zero, zero)), row)
+
+    def restart(self, state: State, row: Rows) -> State:
+        return lax.cond(row.first, self._started, lambda state, _: state, state, row)
+
+    def predict(self, state: State, terms: tuple[Rows, Any]) -> State:
+        (row, transition), zero = terms, jnp.zeros(())
+        state = state._replace(steps=Steps(zero, zero))
+
+        def move() -> State:
+            key, moved = self._draw(state, MOTION)
+            if self.exact:
+                A, shift, root = transition
+                return moved._replace(X=state.X @ A.T + shift + normal(key, state.X.shape) @ root)
+            if self.system.next is not None:
+                step = jax.vmap(lambda x, key: self._sampler.move(self.params, row, x, key)[0])
+                return moved._replace(X=step(state.X, self._split(key)))
+            gap = Gap(self.system, self.structure, self.region, self.euler, self.params, row, key)
+            if self.counts is not None:
+                count = jnp.asarray(self.counts)[state.draws[MOTION]]
+                X, error = gap.checked(state.X, count, self.substeps or 1)
+                return moved._replace(X=X, steps=Steps(count, error))
+            if self.substeps:
+                return moved._replace(X=gap.cross(state.X, self.substeps))
+            X, error, count, pace = gap.controlled(state.X, state.pace, self.aim)
+            return moved._replace(X=jnp.where(error <= self.aim, X, jnp.nan), pace=pace, steps=Steps(count, error))
+
+        moves = affine.chain_moves(row) if self.system.next else row.gap > 0
+        # Once the members are lost, later gaps would only try ever more steps.
+        return lax.cond(moves & ~jnp.isnan(state.X[0, 0]), move, lambda: state)
+
+    def update(self, state: State, terms: tuple[Rows, Any]) -> tuple[State, Note]:
+        row, forecast = terms[0], self._gathered(state.X)
+
+        def absorb() -> tuple[State, Array, Array]:
+            key, after = self._draw(state, READINGS)
+            values, noise = self.system.values(self.params, row.inputs), key if self.stochastic else None
+            groups = [read(self.system, kind, forecast, row.t, values, row.y) for kind in self.kinds]
+            if self.together:
+                X, loglik = at_once(forecast, groups[0], noise)
+            else:
+                X, loglik = in_turn(forecast, self.kinds, groups, self.reach, noise)
+            factor = jnp.where(row.jumps, self._inflation(forecast, X), jnp.ones(X.shape[1]))
+            return after._replace(X=self.region.clamp(X + (factor - 1) * (X - X.mean(0)))), factor, loglik
+
+        idle = state._replace(X=forecast), jnp.ones(self.system.dim), jnp.zeros(())
+        state, factor, loglik = lax.cond(observed(row), absorb, lambda: idle) if self.kinds else idle
+        mean, sd = self._moments(state.X)
+        loglik = jnp.where((jnp.isnan(sd) | ~(jnp.isfinite(sd) | self.region.circles)).any(), jnp.nan, loglik)
+        if self.rough:
+            loglik += sum(jnp.sqrt(0 * value) for value in self.params.values())  # zero, with a derivative of NaN
+        doubt = jnp.where(state.steps.error <= self.aim, 0.0, jnp.inf)
+        return state, Note(state.X, forecast, factor, Report(loglik, mean, sd, doubt, state.steps))
+
+    def after_row(self, state: State, terms: tuple[Rows, Any]) -> State:
+        return state._replace(X=jax.vmap(lambda x: self._sampler.after_row(self.params, terms[0], x))(state.X))
+
+    def report(self, note: Note, terms: tuple[Rows, Any]) -> Report:
+        return note.report
+
+    def silence(self, state: State) -> tuple[Array, Array]:
+        return jnp.zeros_like(state.X), jnp.zeros_like(state.X)
+
+    def recall(self, later: tuple[Array, Array], notes: Note, memo: None, rows: Rows) -> tuple[Any, Note]:
+        """The message is the next step's forecast, and how far all the rows move each of its members."""
+
+        def step(later: tuple[Array, Array], inputs: tuple[Array, Note]) -> tuple[Any, Note]:
+            (ahead, pull), (first, note) = later, inputs
+            B, A = ahead - ahead.mean(0), note.X - note.X.mean(0)
+            size = jnp.sqrt((B**2).sum(0))
+            B, pull = (a / jnp.where(size > 1e-13 * abs(ahead).max(0), size, jnp.inf) for a in (B, pull))
+            # The states are in units of their spread, and a direction in which the members agree is left alone.
+            change = pull @ jnp.linalg.solve(B.T @ B + 1e-11 * jnp.eye(len(size)), B.T @ A)
+            X = self.region.clamp(note.X + change)
+            # Inflation is undone like any other step of the dynamics.
+            pull = note.X - A - note.forecast + (X - note.X + A) / note.inflation
+            mean, sd = self._moments(X)
+            smoothed = note._replace(X=X, report=note.report._replace(mean=mean, sd=sd))
+            return (note.forecast, jnp.where(first, 0, pull)), smoothed
+
+        return lax.scan(step, later, (rows.first, notes), reverse=True)
+
+    def law(self, note: Note) -> Law:
+        return Members.of(note.X)
+
+    def points(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
+        return note.X, np.full(self.size, 1 / self.size)
+
+    def quantiles(self, notes: Note, levels: np.ndarray) -> np.ndarray:
+        return np.moveaxis(quantiles(notes.X, levels, 1), 0, -1)
+
+    @property
+    def _sampler(self) -> Sampler:
+        return Sampler(self.system, self.structure, self.region)
+
+    def _draw(self, state: State, use: int) -> tuple[Array, State]:
+        key = fold(fold(jnp.asarray(self.key), use), state.draws[use])
+        return key, state._replace(draws=state.draws + (np.arange(3) == use))
+
+    def _split(self, key: Array) -> Array:
+        """One of JAX's keys for each member."""
+        return jax.random.wrap_key_data(jax.vmap(fold, (None, 0))(key, np.arange(self.size)), impl="threefry2x32")
+
+    def _started(self, state: State, row: Rows) -> State:
+        (key, state), system, settled = self._draw(state, PRIOR), self.system, None
+        priors = system.prior(jnp.zeros(system.dim), row.t, system.values(self.params, row.held))
+        if any(isinstance(law, Stationary) for law in priors) and not self._sampler.gaussian:
+            u = np.linspace(-30, 30, 6001)[:, None]
+            x, log_density = jax.vmap(prior_chart(system, self.structure, self.region, self.params, row))(u)
+            mass = jax.nn.softmax(log_density)
+            levels = jax.random.uniform(self._split(fold(key, self.size))[0], (self.size, 1))
+            settled = jnp.interp(levels, jnp.cumsum(mass) - mass / 2, x[:, 0])
+        draw = jax.vmap(lambda key, settled: self._sampler.prior(self.params, row, key, settled))
+        return state._replace(X=draw(self._split(key), settled))
+
+    def _gathered(self, X: Array) -> Array:
+        """Angles on the turn that is centred on their mean, where a regression makes sense."""
+        if not self.region.circles.any():
+            return X
+        return self.region.wrap(X, jnp.nan_to_num(lax.stop_gradient(self._moments(X)[0]), posinf=0))
+
+    def _moments(self, X: Array) -> tuple[Array, Array]:
+        if not self.region.circles.any():
+            mean = X.mean(0)
+            return mean, jnp.sqrt(((X - mean) ** 2).sum(0) / (self.size - 1))
+        mean, sd = moments(X, jnp.full(self.size, 1 / self.size), self.region)
+        return mean, sd * (self.size / (self.size - 1)) ** 0.5
+
+    def _inflation(self, forecast: Array, X: Array) -> Array:
+        """By default a state is inflated only as far as the row shrank it, since sampling errs in proportion."""
+        if self.inflation is not None:
+            return self.inflation
+        before, after = forecast.var(0), X.var(0)
+        shrunk = (after < before) & (after > 0)
+        return 1 + self.relaxation * (1 - jnp.sqrt(jnp.where(shrunk, after, 1) / jnp.where(shrunk, before, 1)))
