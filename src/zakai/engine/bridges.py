@@ -1,4 +1,4 @@
-"""Whole paths of the state given all rows, drawn forwards in time.
+"""Whole paths of the state given all rows. The Gaussian smoothers' are drawn backwards, and the others forwards.
 
 Given its state x at one row, a path's law at the next is p(x' | x) g(x') β(x'), where g is that row's likelihood and β
 that of the later rows. The Kalman smoother has this law in closed form. On a grid, β is the ratio of the smoothed to
@@ -19,6 +19,8 @@ from scipy.special import logsumexp
 from zakai.engine.laws import RunLaws
 from zakai.engine.paths import resolved
 from zakai.engine.sweep import Run, pad, progress, take
+from zakai.errors import InputError
+from zakai.methods.gaussian.filter import Gaussian
 from zakai.methods.grid.common import Region, likelihood_at
 from zakai.methods.grid.nodes import OnNodes
 from zakai.methods.kalman import Kalman
@@ -40,10 +42,35 @@ UNSEEN = 40.0
 
 def draw_bridges(laws: RunLaws, table: Table, count: int, seed: int, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Paths × rows × states, from the laws of a smoother; and the rows that `most` candidates a path did not bridge."""
-    rng = np.random.default_rng(seed)
-    if isinstance(laws.run.method, Kalman):
-        return _exact(laws, count, rng), np.zeros(len(table), bool)
-    return _resampled(laws, table, count, rng, most)
+    rng, method, whole = np.random.default_rng(seed), laws.run.method, np.zeros(len(table), bool)
+    if own := getattr(method, "draw_paths", None):
+        return own(laws, table, count, rng), whole
+    if isinstance(method, Kalman):
+        return _exact(laws, count, rng), whole
+    if isinstance(method, Gaussian):
+        return _backwards(laws, count, rng), whole
+    if isinstance(method, OnNodes):
+        return _resampled(laws, table, count, rng, most)
+    raise InputError(
+        "This smoother gives the law at each row but not whole paths. Draw them with the method kalman, grid, "
+        "particle, ekf or ukf."
+    )
+
+
+def _backwards(laws: RunLaws, count: int, rng: np.random.Generator) -> np.ndarray:
+    """A Gaussian smoother's paths, from the last row to the first, as departures from its means."""
+    method: Any = laws.run.method
+    found, departure = [], np.zeros((count, method.system.dim))
+    for steps, _, _, notes, _ in laws.run.chunks(laws.params, notes=True):
+        spreads = np.sqrt(notes.rest.D)[..., None] * notes.rest.T
+        if steps.stop == len(laws.run.rows.t):
+            spreads[-1] = np.sqrt(notes.P.D[-1])[:, None] * notes.P.T[-1]
+        for k, real in reversed(list(enumerate(laws.run.rows.real[steps]))):
+            departure = departure @ notes.gain[k].T + rng.standard_normal(departure.shape) @ spreads[k]
+            if real:
+                found.append(notes.mean[k] + departure)
+    region = method.motion.region
+    return region.wrap(np.clip(np.stack(found[::-1], 1), region.low, region.high))
 
 
 def _exact(laws: RunLaws, count: int, rng: np.random.Generator) -> np.ndarray:

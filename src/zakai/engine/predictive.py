@@ -15,9 +15,14 @@ from zakai.laws import Custom, Law, Normal
 from zakai.laws.blend import Blend
 from zakai.laws.named import holds
 from zakai.methods import affine
+from zakai.methods.gaussian.filter import Gaussian
+from zakai.methods.gaussian.sensors import linear_reading
+from zakai.methods.grid.common import Region
 from zakai.methods.kalman import Kalman
+from zakai.model.structure import structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
+from zakai.numerics.jaxprs import degrees
 from zakai.numerics.matrices import Factor
 from zakai.numerics.precision import float64
 
@@ -25,14 +30,25 @@ Question = Callable[[Law, Array], Array]
 """From the law of a column and some numbers, to numbers. It is traced, so it should be one object on every call."""
 
 
-class Gaussian(NamedTuple):
+class Linear(NamedTuple):
+    """A Gaussian law, for the columns that are linear with Gaussian noise: exact however sharp or many they are."""
+
     mean: Array
     P: Factor
 
     def columns(self, system: System, t: Array, values: Values) -> list[Law | None]:
-        H, c, R = affine.sensor(system, t, values)
-        means, sds = H @ self.mean + c, jnp.sqrt(self.P.map(H).var + jnp.diag(R))
-        return [Normal(mean, sd) for mean, sd in zip(means, sds, strict=True)]
+        def read(x: Array, t: Array, values: Values) -> list[Law]:
+            return [law(x, t, values) for _, law in system.observations]
+
+        found: list[Law | None] = []
+        for (names, law), degree in zip(system.observations, degrees(read, self.mean, t, dict(values)), strict=True):
+            if not linear_reading(degree):
+                found += [None] * len(names)
+                continue
+            H = jax.jacfwd(lambda x, law=law: affine.joint_moments([law(x, t, values)])[0])(self.mean)
+            means, R = affine.joint_moments([law(self.mean, t, values)])
+            found += map(Normal, means, jnp.sqrt(self.P.map(H).var + jnp.diag(R)))
+        return found
 
 
 class Points(NamedTuple):
@@ -63,28 +79,30 @@ def ask(laws: RunLaws, question: Question, numbers: Any) -> np.ndarray:
     return np.concatenate(answers)
 
 
-def _batches(laws: RunLaws) -> Iterator[tuple[np.ndarray, int, Gaussian | Points]]:
-    """Rows padded to a fixed number, how many of them count, and the state's law at each."""
-    gaussian = isinstance(laws.run.method, Kalman)
-    size = 512 if gaussian else 4
+def _batches(laws: RunLaws) -> Iterator[tuple[np.ndarray, int, list[Linear | Points]]]:
+    """Rows padded to a fixed number, how many of them count, and the forms of the state's law at each, best first."""
+    system = laws.run.method.system
+    linear = isinstance(laws.run.method, Kalman | Gaussian) and not Region.of(system, laws.params).circles.any()
+    enough = linear and structure(system, laws.params).gaussian_observations
+    size = 512 if enough else 4
     for steps, method, _, notes, _ in laws.run.in_order(laws.params, laws.steps[0]):
         first, end = np.searchsorted(laws.steps, (steps.start, steps.stop))
         for start in range(first, end, size):
             rows = np.minimum(start + np.arange(size), end - 1)
             held, count = laws.steps[rows] - steps.start, min(size, end - start)
-            if gaussian:
-                yield rows, count, Gaussian(notes.mean[held], take(notes.P, held))
-            else:
+            forms: list[Linear | Points] = [Linear(notes.mean[held], take(notes.P, held))] if linear else []
+            if not enough:
                 found = (method.points(take(notes, step)) for step in held)
-                yield rows, count, Points(*map(np.stack, zip(*found, strict=True)))
+                forms.append(Points(*map(np.stack, zip(*found, strict=True))))
+            yield rows, count, forms
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _answer(system: System, question: Question, params: Values, states: Any, rows: Rows, numbers: Array) -> Array:
-    def at(state: Gaussian | Points, row: Rows, numbers: Array) -> Array:
-        laws = state.columns(system, row.t, system.values(params, row.inputs))
-        unknown = Normal(np.nan, 1.0)
-        return jnp.stack([question(law or unknown, numbers[i]) for i, law in enumerate(laws)])
+    def at(forms: list[Linear | Points], row: Rows, numbers: Array) -> Array:
+        each = zip(*(form.columns(system, row.t, system.values(params, row.inputs)) for form in forms), strict=True)
+        laws = [next(filter(None, known), Normal(np.nan, 1.0)) for known in each]
+        return jnp.stack([question(law, numbers[i]) for i, law in enumerate(laws)])
 
     return jax.vmap(at)(states, rows, numbers)
 

@@ -111,18 +111,31 @@ def root(var: Array) -> Array:
     return jnp.where(var == 0, 0, jnp.sqrt(jnp.where(var == 0, 1, var)))
 
 
+def dense(cov: Array) -> Array:
+    """The matrix for which a vector of variances stands."""
+    return jnp.where(np.eye(len(cov), dtype=bool), cov, 0) if cov.ndim == 1 else cov
+
+
 def repair(cov: Array) -> Factor:
     """`factorise` for a matrix that a truncation error may have made indefinite.
 
-    As in Gill and Murray's method, a pivot is raised until no correlation passes 1, so a small error stays small.
+    As in Gill and Murray's method, a pivot is raised until no correlation passes 1, or until it would be the smaller
+    change to raise the other variance; and then by as much again.
+    A vector stands for a diagonal matrix.
     """
-    index = jnp.arange(len(cov))
+    if cov.ndim == 1:
+        return parts(jnp.asarray(np.eye(len(cov))), cov)
+    index, diagonal, size = np.arange(len(cov)), np.eye(len(cov), dtype=bool), abs(lax.stop_gradient(cov))
+    if len(cov) == 1:
+        return parts(jnp.ones((1, 1)), jnp.where(cov[0] < 0, 0, cov[0]))
+    sd = jnp.sqrt(jnp.where(diagonal, size, 0).sum(0))
+    sd = jnp.where(sd > 0, divide(size, sd), 0).max(1)
 
     def pivot(rest: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
-        var = jnp.where(index[:, None] == index, rest, 0).sum(0)
-        line = jnp.where((index > j) & (var > 0), rest[j], 0)
-        least = lax.stop_gradient((line * divide(line, var)).max())
-        left = jnp.where(rest[j, j] < least, least, rest[j, j])
+        var, line = jnp.where(diagonal, rest, 0).sum(0), jnp.where((index > j) & (sd > 0), rest[j], 0)
+        ratio = jnp.minimum(jnp.where(var > 0, divide(abs(line), var), np.inf), divide(sd[j], sd))
+        least = lax.stop_gradient((abs(line) * ratio).max())
+        left = jnp.where(rest[j, j] < least, 2 * least - rest[j, j], rest[j, j])
         row = jnp.where(index == j, 1, divide(line, left))
         return rest - row[:, None] * line, (row, left)
 
@@ -138,3 +151,9 @@ def substitute(T: Array, B: Array, transposed: bool = False) -> Array:
         return B - line[:, None] * B[j], None
 
     return lax.scan(eliminate, B, (jnp.arange(len(T)), lines), reverse=not transposed)[0]
+
+
+def inverse(P: Factor) -> Array:
+    """A generalised inverse, for a T that is unit upper triangular."""
+    whiten = substitute(P.T, jnp.eye(len(P.D)))
+    return product(whiten * divide(1.0 * (P.D > 0), P.D), whiten.T)

@@ -23,11 +23,11 @@ SCAN = np.concatenate([-np.concatenate(_FAR)[::-1], np.linspace(-6, 6, 25) + 0.0
 """Off centre, so that the two modes of a symmetric g do not tie."""
 
 BULK = np.linspace(-9, 9, 7)
-CORNERS, RUNGS, ZOOMS, NEWTON = 4, 7, 40, 40
+CORNERS, RUNGS, ZOOMS, NEWTON = 4, 9, 40, 40
 
 
-def line(log_g: Function, corners: Function, points: int, flat: bool = False) -> tuple[Array, Array]:
-    """Nodes and weights for ds, that suit g(s) N(s; 0, 1), or g alone if `flat`.
+def line(log_g: Function, corners: Function, points: int, flat: bool = False) -> tuple[Array, Array, Array]:
+    """Nodes and weights for ds, that suit g(s) N(s; 0, 1), or g alone if `flat`; and the highest peak.
 
     `corners(s)` is a vector that changes sign wherever g is not smooth.
     """
@@ -69,14 +69,17 @@ def line(log_g: Function, corners: Function, points: int, flat: bool = False) ->
     rungs = width * jnp.exp(jnp.log(9 / width) * np.linspace(0, 1, RUNGS) ** 1.3)
     ends = _sorted(jnp.concatenate([*edges, centre[:, 0], (centre - rungs).ravel(), (centre + rungs).ravel()]))
     nodes, weights = panels(ends[:-1], ends[1:], points)
-    return nodes.ravel(), weights.ravel()
+    return nodes.ravel(), weights.ravel(), centre[0, 0]
 
 
-def posterior_rule(log_g: Function, corners: Function, dim: int, points: int) -> tuple[Array, Array]:
-    """Nodes (n, dim) and weights for du, that suit g(u) N(u; 0, I). `points` are those of each panel."""
+def posterior_rule(log_g: Function, corners: Function, dim: int, points: int) -> tuple[Array, Array, Array]:
+    """Nodes (n, dim) and weights for du that suit g(u) N(u; 0, I), and the peak of each node's line.
+
+    `points` are those of each panel.
+    """
     if dim == 1:
-        s, weights = line(lambda s: log_g(s[None]), lambda s: corners(s[None]), points)
-        return s[:, None], weights
+        s, weights, peak = line(lambda s: log_g(s[None]), lambda s: corners(s[None]), points)
+        return s[:, None], weights, jnp.full((len(s), 1), peak)
 
     def log_f(u: Array) -> Array:
         value = log_g(u) - (u * u).sum() / 2
@@ -103,13 +106,13 @@ def posterior_rule(log_g: Function, corners: Function, dim: int, points: int) ->
     feet = mode + product(offsets[which, index], spreads)
     feet -= product(feet, axes[0])[:, None] * axes[0]
 
-    def across(foot: Array) -> tuple[Array, Array]:
-        s, weights = line(lambda s: log_g(foot + s * axes[0]), lambda s: corners(foot + s * axes[0]), points)
-        return foot + s[:, None] * axes[0], weights
+    def across(foot: Array) -> tuple[Array, Array, Array]:
+        s, weights, peak = line(lambda s: log_g(foot + s * axes[0]), lambda s: corners(foot + s * axes[0]), points)
+        return foot + s[:, None] * axes[0], weights, foot + jnp.full((len(s), 1), peak) * axes[0]
 
-    nodes, weights = jax.vmap(across)(feet)
+    nodes, weights, peaks = jax.vmap(across)(feet)
     outer = outer[which, index].prod(1) * lax.rsqrt(jnp.maximum(D[1:], 1)).prod()
-    return nodes.reshape(-1, dim), (outer[:, None] * weights).ravel()
+    return nodes.reshape(-1, dim), (outer[:, None] * weights).ravel(), peaks.reshape(-1, dim)
 
 
 def orthonormal(vectors: Array, count: int) -> Array:

@@ -22,7 +22,7 @@ from zakai.methods.kalman import Kalman
 from zakai.methods.method import Method, Report, static
 from zakai.model.table import Rows
 from zakai.numerics.cubature import TANGENT, cloud
-from zakai.numerics.matrices import EPS, Factor, add, parts, product, repair, root, substitute
+from zakai.numerics.matrices import EPS, Factor, add, dense, parts, product, repair, root, substitute
 
 
 class Link(NamedTuple):
@@ -81,9 +81,9 @@ class Gaussian(Method):
         return row, affine.transition(self.system, self.motion.structure, self.params, row) if self.exact else None
 
     def init(self, row: Rows) -> State:
-        law = start(self.motion, self.params, row)
-        link = None if self.system.after_row is None else self._still
-        return State(Normal(law.mean, parts(law.P.T, law.P.D)), jnp.array(np.inf), link)
+        law, d = start(self.motion, self.params, row), self.system.dim
+        link = None if self.system.after_row is None else Link(jnp.eye(d), jnp.zeros((d, d)))
+        return State(Normal(law.mean, parts(law.P.T, law.P.D)), jnp.array(np.inf, float), link)
 
     def predict(self, state: State, terms: tuple[Rows, Any]) -> State:
         (row, move), law = terms, state.law
@@ -98,7 +98,8 @@ class Gaussian(Method):
             else:
                 found = self.motion.cross(law, row, values, self.accuracy, state.stride)
             slopes = product(law.P.T, found.A.T)
-        link = Link(found.A, found.Q) if state.link is None else state.link.then(found.A, found.Q)
+        link = Link(found.A, dense(found.Q))
+        link = link if state.link is None else state.link.then(*link)
         effort = jnp.asarray(found.steps, int), jnp.asarray(found.bound, float)
         return State(self._moved(law, found, slopes), jnp.asarray(found.stride, float), link, effort)
 
@@ -114,8 +115,8 @@ class Gaussian(Method):
         assert jump is not None
         values, linear = self.system.values(self.params, row.inputs), self.motion.structure.affine_after_row
         method = replace(self, motion=replace(self.motion, rule=TANGENT)) if linear else self
-        found, slopes = method._push(state.law, lambda x: (jump(x, row.t, values), jnp.zeros((d, d))), row.jumps)
-        return State(self._moved(state.law, found, slopes), state.stride, Link(found.A, found.Q))
+        found, slopes = method._push(state.law, lambda x: (jump(x, row.t, values), jnp.zeros(d)), row.jumps)
+        return State(self._moved(state.law, found, slopes), state.stride, Link(found.A, dense(found.Q)))
 
     def report(self, note: Note, terms: tuple[Rows, Any]) -> Report:
         (e, S, log_mass), gap, sd = note.evidence, terms[0].gap, root(note.P.var)
@@ -160,15 +161,11 @@ class Gaussian(Method):
         found = notes.mean[..., None] + np.sqrt(notes.P.var)[..., None] * np.vectorize(NormalDist().inv_cdf)(levels)
         return np.clip(found, np.array(self.motion.region.low)[:, None], np.array(self.motion.region.high)[:, None])
 
-    @property
-    def _still(self) -> Link:
-        return Link(jnp.eye(self.system.dim), jnp.zeros((self.system.dim,) * 2))
-
     def _push(self, law: Normal, f: Any, applies: Array) -> tuple[Crossing, Array]:
         """The stand-in for a random map where it applies, and its slopes along the parts of the law."""
         region = self.motion.region
         fit = regress(f, law, self.motion.rule, region, region.wrap)
-        moved, kept = (fit.value, fit.A, fit.noise + fit.misfit, fit.slopes), (law.mean, *self._still, law.P.T)
+        moved, kept = (fit.value, fit.A, fit.cov, fit.slopes), (law.mean, np.eye(len(law.mean)), 0, law.P.T)
         mean, A, Q, slopes = (jnp.where(applies, a, b) for a, b in zip(moved, kept, strict=True))
         return Crossing(mean, A, Q), slopes
 

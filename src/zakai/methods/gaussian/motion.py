@@ -12,13 +12,14 @@ A gap adds at most ∫ ½ (E R²)^½ dt to the Hellinger distance from the true 
 """
 
 from dataclasses import dataclass
+from functools import cache, reduce
+from math import erfc
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import ndtr
 
 from zakai.methods.gaussian.regression import Normal, average, on_nodes, regress
 from zakai.methods.grid.common import Region
@@ -27,7 +28,7 @@ from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.cubature import TANGENT, Rule
 from zakai.numerics.guarded import until
-from zakai.numerics.matrices import EPS, Factor, divide, product, repair, root, substitute
+from zakai.numerics.matrices import EPS, Factor, divide, inverse, product, repair, root
 
 CLASSICAL = np.array([[1 / 2, 0, 0, 0], [0, 1 / 2, 0, 0], [0, 0, 1, 0], [1 / 6, 1 / 3, 1 / 3, 1 / 6]])
 """Runge–Kutta tableaux. Line k leads from the first k + 1 slopes to the next stage, and the last line to the end."""
@@ -100,9 +101,8 @@ class Motion:
 
     def residual(self, x: Array, law: Normal, linear: Linear, t: Array, values: Values) -> Array:
         """R at one state."""
-        whiten = substitute(law.P.T, jnp.eye(len(x)))
-        inverse = product(whiten * divide(1.0 * (law.P.D > 0), law.P.D), whiten.T)
-        s, (b, a) = product(inverse, x - law.mean), self.coefficients(x, t, values)
+        precision = inverse(law.P)
+        s, (b, a) = product(precision, x - law.mean), self.coefficients(x, t, values)
         u = b - linear.f - product(linear.A, x - law.mean)
         R = (u * s).sum() + jnp.trace(linear.A - jax.jacfwd(lambda x: self.coefficients(x, t, values)[0])(x))
         if self.structure.constant_noise:
@@ -111,7 +111,7 @@ class Motion:
         def div_a(x: Array) -> Array:
             return jnp.trace(jax.jacfwd(lambda x: self.coefficients(x, t, values)[1])(x), axis1=1, axis2=2)
 
-        spread = ((a - linear.a) * (s[:, None] * s - inverse)).sum()
+        spread = ((a - linear.a) * (s[:, None] * s - precision)).sum()
         return R + (jnp.trace(jax.jacfwd(div_a)(x)) + spread) / 2 - (s * div_a(x)).sum()
 
     def norm(self, law: Normal, t: Array, values: Values) -> Array:
@@ -188,23 +188,37 @@ class Motion:
         return Crossing(jnp.where(done >= gap, y[0], jnp.nan), y[1 : d + 1], y[d + 1 :], stride, steps, bound)
 
     def _reflected(self, linear: Linear, law: Normal, t: Array, values: Values) -> Linear:
-        """Add each wall's push: the rate at which noise and drift carry the law's folded image into it.
+        """Add each wall's push, ½ a p, where p is the density there of the cut normal law with these moments.
 
-        A push leaves the second moment about the wall as it is, and is zero where both vanish there.
+        A push leaves the second moment about the wall as it is.
         """
         walls = np.array([self.region.low, self.region.high])
         side, state = np.nonzero(np.isfinite(walls))
         inward, own = 1 - 2 * side, np.eye(len(law.mean), dtype=bool)[state]
-        b, a = jax.vmap(lambda x: self.coefficients(x, t, values))(jnp.where(own, walls[side], law.mean))
-        outward = jnp.maximum(-inward * jnp.where(own, b, 0).sum(1), 0)
+        a = jax.vmap(lambda x: self.coefficients(x, t, values)[1])(jnp.where(own, walls[side], law.mean))
         noise, var = a[np.arange(len(state)), state, state], law.P.var[state]
         distance = jnp.maximum(inward * (law.mean[state] - walls[side, state]), 0)
         sd = jnp.sqrt(jnp.where(var > 0, var, 1))
-        z = jnp.minimum(distance / sd, 30)
-        push = 2 * ndtr(-z) * outward + noise * jnp.exp(-z * z / 2) / (sd * (2 * np.pi) ** 0.5)
-        push = jnp.where((var > 0) & (z < 30), push, (distance == 0) * outward)
+        push = jnp.where(var > 0, noise * _at_wall(distance / sd) / (2 * sd), 0)
         squeeze = ((push * distance / sd**2)[:, None] * own).sum(0)
         return Linear(linear.f + ((inward * push)[:, None] * own).sum(0), linear.A - jnp.diag(squeeze), linear.a)
+
+
+@cache
+def _overhang() -> np.ndarray:
+    """A polynomial in 1 / z: the log of how far a cut normal law's density at its wall exceeds the uncut one's."""
+    centre = np.linspace(-12, 8, 200)
+    ratio = np.exp(-(centre**2) / 2) / np.vectorize(erfc)(-centre / 2**0.5) * (2 / np.pi) ** 0.5
+    sd = np.sqrt(1 - ratio * (centre + ratio))
+    z = (centre + ratio) / sd
+    return np.polyfit(1 / z, np.log(ratio * sd) + z**2 / 2, 10)
+
+
+def _at_wall(z: Array) -> Array:
+    """The density at the wall, times the sd, if the mean is z sds from it. No cut normal law has z below 1."""
+    inverse = 1 / jnp.clip(z, 1, 8)
+    excess = reduce(lambda total, term: total * inverse + term, _overhang())
+    return jnp.exp(excess - jnp.clip(z, 1, 40) ** 2 / 2) / jnp.clip(z, 0.05, 1) ** 2
 
 
 def _inherited(first: Array, second: Array, P: Factor) -> Array:
@@ -214,7 +228,7 @@ def _inherited(first: Array, second: Array, P: Factor) -> Array:
 
 
 def _miss(y: Array, error: Array, P: Factor, accuracy: Array) -> Array:
-    """A step's error as a multiple of what is allowed: for a mean, in its sd, or in a hundredth of it if it has none."""
+    """A step's error as a multiple of what is allowed: in sds, or for a known mean in hundredths of it."""
     d, size = len(P.D), abs(y[0])
     sd = jnp.sqrt(abs(jnp.diag(_inherited(y, y, P) + y[d + 1 :])))
     mean = divide(abs(error[0]), accuracy * jnp.where(sd > 0, sd, size / 100) + 16 * EPS * size)

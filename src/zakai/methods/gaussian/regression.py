@@ -10,10 +10,12 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from zakai.laws import Law, Mixture, MultiNormal, MultiStudentT
+from zakai.laws import Normal as NormalLaw
 from zakai.methods.grid.common import Region
 from zakai.numerics.cubature import TANGENT, Rule
 from zakai.numerics.guarded import where_defined
-from zakai.numerics.matrices import Factor, product, root, substitute
+from zakai.numerics.matrices import Factor, dense, product, root, substitute
+from zakai.numerics.precision import namespace
 
 GRAIN = 1e-9
 """An sd below this fraction of its mean is too small for differences."""
@@ -44,7 +46,12 @@ class Fit(NamedTuple):
     A: Array
     slopes: Array  # T Aᵀ, the slope along each part of the covariance
     noise: Array  # the average of f's own covariance
-    misfit: Array  # the covariance of what the fit leaves
+    misfit: Array | None = None  # the covariance of what the fit leaves
+
+    @property
+    def cov(self) -> Array:
+        """All that the slope does not account for."""
+        return self.noise if self.misfit is None else dense(self.noise) + self.misfit
 
 
 def regress(
@@ -58,7 +65,7 @@ def regress(
     if rule == TANGENT or tangents:
         A, (value, noise) = jax.jacfwd(lambda x: ((found := f(x))[0], found), has_aux=True)(region.clamp(mean))
         if rule == TANGENT:
-            return Fit(value, A, product(T, A.T), noise, jnp.zeros((len(A), len(A))))
+            return Fit(value, A, product(T, A.T), noise)
     z, w = rule.nodes(len(mean))
     y, noise = on_nodes(f, region.clamp(mean + product(z, law.spread)), w)
     change = y - y[0] if wrap is None else wrap(y - y[0])
@@ -86,16 +93,17 @@ def average(w: np.ndarray, values: Array) -> Array:
 
 
 def moments(laws: Sequence[Law]) -> tuple[Array, Array]:
-    """The mean and covariance of independent laws; NaN where there is none."""
+    """The mean and covariance of independent laws, or their variances if these say all; NaN where there is none."""
     means, covs = zip(*map(_moments, laws), strict=True)
     if all(cov.ndim == 1 for cov in covs):
-        variances = jnp.concatenate(covs)
-        return jnp.concatenate(means), jnp.where(np.eye(len(variances), dtype=bool), variances, 0)
-    return jnp.concatenate(means), block_diag(*(jnp.diag(cov) if cov.ndim == 1 else cov for cov in covs))
+        return jnp.concatenate(means), jnp.concatenate(covs)
+    return jnp.concatenate(means), block_diag(*map(dense, covs))
 
 
 def _moments(law: Any) -> tuple[Array, Array]:
-    """Independent components have a vector of variances."""
+    if isinstance(law, NormalLaw):
+        var = namespace(law.scale).where(law.scale > 0, law.scale**2, np.nan)
+        return jnp.broadcast_to(law.loc, (law.size,)), jnp.broadcast_to(var, (law.size,))
     mean = jnp.broadcast_to(law.mean, (law.size,))
     if isinstance(law, MultiNormal):
         return mean, jnp.asarray(law.cov)
@@ -103,5 +111,6 @@ def _moments(law: Any) -> tuple[Array, Array]:
         return mean, law.cov * law.df / jnp.where(law.df > 2, law.df - 2, jnp.nan)
     if isinstance(law, Mixture) and law.size > 1:
         each = zip(law.weights, (moments([part]) for part in law.parts), strict=True)
-        return mean, jnp.asarray(sum(w * (P + jnp.outer(m - mean, m - mean)) for w, (m, P) in each) / sum(law.weights))
+        total = sum(w * (dense(P) + jnp.outer(m - mean, m - mean)) for w, (m, P) in each)
+        return mean, jnp.asarray(total / sum(law.weights))
     return mean, jnp.broadcast_to(law.sd**2, (law.size,))

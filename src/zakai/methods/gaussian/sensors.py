@@ -25,8 +25,10 @@ from zakai.model.table import Rows
 from zakai.numerics.cubature import TANGENT, UNSCENTED, Rule
 from zakai.numerics.guarded import where_defined
 from zakai.numerics.jaxprs import AFFINE, CONSTANT, degrees
-from zakai.numerics.matrices import add, condition, factorise, parts, product, repair, substitute
+from zakai.numerics.matrices import add, condition, factorise, inverse, parts, product, repair, substitute
 from zakai.numerics.peaks import orthonormal, posterior_rule
+
+GAUSSIAN = laws.Normal, laws.MultiNormal
 
 MOST_STATES = 3
 """A column that reads more is integrated along the two directions in which it changes most."""
@@ -74,12 +76,11 @@ class Sensors:
 
         found, linearised, angles, curved = degrees(read, x, *rest), [], [], False
         for index, law in enumerate(found):
-            gaussian = type(law) in (laws.Normal, laws.MultiNormal)
-            mean, spread = (np.max(a) for a in jax.tree.leaves(law)) if gaussian else (0, 0)
-            angles.append(bool(gaussian and (mean > AFFINE or region.circles.any())))
-            if gaussian and spread <= CONSTANT and (mean <= AFFINE or rule in (TANGENT, UNSCENTED)):
+            linear = linear_reading(law)
+            angles.append(type(law) in GAUSSIAN and bool(not linear or region.circles.any()))
+            if linear_reading(law, np.inf if rule in (TANGENT, UNSCENTED) else AFFINE):
                 linearised.append(index)
-                curved |= mean > AFFINE
+                curved |= not linear
         sensors = cls(system, region, tuple(linearised), rule if curved else TANGENT, tuple(angles))
         return sensors if len(linearised) == count else replace(sensors, blocks=sensors._blocks(read, rest))
 
@@ -198,10 +199,12 @@ class Sensors:
             return jnp.where(seen, read(x)[0], 0), jnp.zeros(())
 
         fit = regress(present, law, self.rule, self.region, wrap)
-        R = jnp.where(seen[:, None] & seen, read(self.region.clamp(law.mean))[1] + fit.misfit, np.eye(len(y)))
-        e, H, r = wrap(jnp.where(seen, y, 0) - fit.value), fit.A, jnp.diag(R)
-        if len(y) > 1 and (self.rule != TANGENT or len(y) > len(observations)):
-            T, r, _ = factorise(R)
+        e, H = wrap(jnp.where(seen, y, 0) - fit.value), fit.A
+        R = fit._replace(noise=read(self.region.clamp(law.mean))[1]).cov
+        if R.ndim == 1:
+            r = jnp.where(seen, R, 1)
+        else:
+            T, r, _ = factorise(jnp.where(seen[:, None] & seen, R, np.eye(len(y))))
             both = substitute(T, jnp.column_stack([e, H]), transposed=True)
             e, H = both[:, 0], both[:, 1:]
 
@@ -236,16 +239,21 @@ class Sensors:
         def log_g(u: Array) -> Array:
             return log_likelihood(place(u))
 
-        u, w = posterior_rule(log_g, lambda u: corners(self.region.clamp(place(u))), k, self.points)
+        u, w, peaks = posterior_rule(log_g, lambda u: corners(self.region.clamp(place(u))), k, self.points)
         prior, logs = -(u * u).sum(1) / 2 - k * np.log(2 * np.pi) / 2, where_defined(log_g, u)
         undefined = jnp.isnan(logs)
         lost = lax.stop_gradient(jnp.where(undefined, w * jnp.exp(prior), 0).sum())
         logs = jnp.where(undefined | (w <= 0), -jnp.inf, logs) + prior
         if self.region.circles.any():
-            logs += self._one_turn(product(u, V), logs, law.P.var, states)
+            logs += self._one_turn(product(u, V), product(peaks, V), law.P.var, states)
         top = lax.stop_gradient(logs.max())
         w = w * jnp.exp(logs - top)
         mass = w.sum()
+        if (self.region.bounded | self.region.circles).any() and len(states) <= MOST_STATES:
+            # Mass beyond a wall was read at the wall, and is counted there. Angles are counted near the mode.
+            x, own = jax.vmap(place)(u), V[:, states]
+            moves = self.region.wrap(self.region.clamp(x), x[w.argmax()]) - x
+            u += product(product(moves[:, states], inverse(repair(product(own.T, own)))), own.T)
         mean = (w[:, None] * u).sum(0) / mass
         cov = (w[:, None, None] * (u - mean)[:, :, None] * (u - mean)[:, None]).sum(0) / mass
         P = add(parts(S - product(E.T, V), jnp.ones(d)), repair(cov).map(V.T))
@@ -254,15 +262,22 @@ class Sensors:
         P = jax.tree.map(lambda new, old: jnp.where(possible, new, old), P, law.P)
         return jnp.where(possible, product(V.T, mean), 0), P, log_mass
 
-    def _one_turn(self, offsets: Array, logs: Array, var: Array, states: Array) -> Array:
-        """Log weights that keep one turn of each circle that is read, about the mode, with the wrapped normal law."""
+    def _one_turn(self, offsets: Array, peaks: Array, var: Array, states: Array) -> Array:
+        """Log weights that keep one turn of each circle that is read, about a peak, with the wrapped normal law."""
         read = self.region.circles & (states[:, None] == np.arange(len(var))).any(0) & (var > 0)
         period, var = np.where(self.region.circles, self.region.period, 1), jnp.where(read, var, 1)
         turns = np.arange(-6, 7)[:, None, None] * period
         folded = jax.nn.logsumexp(-turns * (2 * offsets + turns) / (2 * var), 0)
-        within = abs(offsets - offsets[logs.argmax()]) <= period / 2
+        within = abs(offsets - peaks) <= period / 2
         return jnp.where(read, jnp.where(within, folded, -jnp.inf), 0).sum(1)
 
 
 def _wrap(change: Array, period: Array) -> Array:
     return change - period * (change / jnp.where(period > 0, period, 1)).round()
+
+
+def linear_reading(law: Any, most: float = AFFINE) -> bool:
+    """From a law whose fields hold degrees: whether it is Gaussian, with a fixed spread and a mean of this degree."""
+    return type(law) in GAUSSIAN and all(
+        np.max(found) <= limit for found, limit in zip(jax.tree.leaves(law), (most, CONSTANT), strict=True)
+    )

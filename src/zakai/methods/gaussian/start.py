@@ -17,7 +17,7 @@ from zakai.model.system import Values
 from zakai.model.table import Rows
 from zakai.numerics.cubature import ladder
 from zakai.numerics.jaxprs import CONSTANT, degree
-from zakai.numerics.matrices import add, factorise, parts, product, repair, root
+from zakai.numerics.matrices import add, dense, factorise, parts, product, repair, root
 from zakai.numerics.peaks import line
 from zakai.numerics.precision import traced
 
@@ -26,17 +26,19 @@ SETTLING = 400
 
 def start(motion: Motion, params: Values, row: Rows) -> Normal:
     system, region, d = motion.system, motion.region, motion.system.dim
-    t, values, nothing = row.t - row.gap, system.values(params, row.held), parts(jnp.eye(d), jnp.zeros(d))
+    t, values = row.t - row.gap, system.values(params, row.held)
     blocks = system.prior(jnp.zeros(d), t, values)
     settles = any(isinstance(block, Stationary) for block in blocks)
     if settles and (region.bounded.any() or not motion.structure.affine_transition):
         return _equilibrium(motion, t, values)
-    laws = [law for law in blocks if not isinstance(law, Stationary)]
-    linked = degree(lambda x, t, values: system.prior(x, t, values), np.zeros(d), t, dict(values)) > CONSTANT
-    linked |= any(isinstance(law, Custom) for law in laws[1:])
-    if motion.structure.gaussian_prior and not region.bounded.any() and (linked or settles):
+    linked = degree(system.prior, np.zeros(d), t, dict(values)) > CONSTANT
+    linked |= any(isinstance(law, Custom) for law in blocks[1:])
+    if motion.structure.gaussian_prior and not region.bounded.any():
+        if not (linked or settles):
+            mean, cov = moments(blocks)
+            return Normal(mean, repair(cov))
         B, mean, cov = affine.prior(system, motion.structure, params, row)
-        return Normal(product(B, mean), add(factorise(cov).map(B), nothing))
+        return Normal(product(B, mean), add(factorise(cov).map(B), parts(jnp.eye(d), jnp.zeros(d))))
     ends = np.cumsum([0, *(block.size for block in blocks)])
     asked = np.repeat([isinstance(block, Stationary) for block in blocks], np.diff(ends))
 
@@ -60,7 +62,7 @@ def start(motion: Motion, params: Values, row: Rows) -> Normal:
     law = Normal(mean, repair(cov))
     for index in range(len(blocks)):
         fit = regress(partial(given, which=[index]), law, ladder(d)[1], region)
-        law = Normal(fit.value, add(law.P._replace(T=fit.slopes), repair(fit.noise + fit.misfit)))
+        law = Normal(fit.value, add(law.P._replace(T=fit.slopes), repair(fit.cov)))
     return law
 
 
@@ -75,6 +77,7 @@ def _cut(law: Law, region: Region) -> tuple[Array, Array]:
         mean, cov = _integrated(law, low[0], high[0])
     else:
         mean, cov = moments([law])
+        cov = dense(cov)
     if not (inside or law.discrete or isinstance(law, Custom | Point)):
         # Each state of a joint law is cut by itself, and the correlations are kept.
         each = [_integrated(law.marginal(i), low[i], high[i]) for i in range(law.size)]
@@ -104,7 +107,7 @@ def _integrated(law: Law, low: float, high: float) -> tuple[Array, Array]:
         x = centre + width * s
         return jnp.where((x > low) & (x < high), law.logpdf(x).sum(), -jnp.inf)
 
-    s, w = line(log_density, lambda s: centre + width * s - jnp.clip(limits, -1e300, 1e300), 12, flat=True)
+    s, w, _ = line(log_density, lambda s: centre + width * s - jnp.clip(limits, -1e300, 1e300), 12, flat=True)
     logs = jnp.where(w > 0, jax.vmap(log_density)(s), -jnp.inf)
     w = w * jnp.exp(logs - lax.stop_gradient(logs.max()))
     shift = w @ s / w.sum()
@@ -125,7 +128,7 @@ def _equilibrium(motion: Motion, t: Array, values: Values) -> Normal:
             loss, decay = -A[0], -2 * A[0]
         else:
             fit = regress(lambda x: moments(chain(x, t, values)), law, rule, region)
-            f, a, loss, decay = fit.value - law.mean, fit.noise + fit.misfit, 1 - fit.A[0], 1 - fit.A[0] ** 2
+            f, a, loss, decay = fit.value - law.mean, fit.cov, 1 - fit.A[0], 1 - fit.A[0] ** 2
         sd, holds = jnp.sqrt(law.P.D), decay > 0
         growth = jnp.where(holds, jnp.clip(a[0] / jnp.where(holds, decay * law.P.D, 1), 1e-3, 1e3), 2)
         move = jnp.clip(f / jnp.where(holds, loss, 1), -3 * sd, 3 * sd) * holds
