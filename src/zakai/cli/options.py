@@ -41,7 +41,7 @@ SHARED = {
     "degree": _option(int, "--degree", "K", "projection: 2 (Gaussian), 4, 6 or 8."),
     "update": _option(str, "--update", "NAME", "enkf: sqrt (the default) or stochastic."),
     "inflation": _option(float, "--inflation", "X", "enkf: multiply the spread by this after each update."),
-    "localisation": _option(float, "--localisation", "X", "enkf: the radius of a reading's reach, in states; inf for none."),
+    "localisation": _option(float, "--localisation", "X", "enkf: a reading's reach, in states; inf for no limit."),
     "scheme": _option(str, "--scheme", "NAME", "Random steps: weak2 (the default) or euler."),
     "substeps": _option(int, "--substeps", "N", "Fixed steps in each gap, with no step control."),
     "seed": _option(int, "--seed", "N", "The same seed gives the same draws."),

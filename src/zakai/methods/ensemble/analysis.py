@@ -14,6 +14,7 @@ from jax.scipy.linalg import cho_solve
 
 from zakai.methods.ensemble.noise import fold, normal
 from zakai.methods.ensemble.readings import Kind, Readings
+from zakai.numerics.matrices import divide, root
 from zakai.numerics.special import LOG_2PI
 
 _SEARCH, _ZOOM = np.sinh(np.linspace(-9, 9, 97)), np.linspace(0, 1, 48)
@@ -26,31 +27,35 @@ class Reach(NamedTuple):
     taper: Any
 
 
+def average(X: Array) -> Array:
+    """Over the members. A product with a vector is faster than a sum down the columns."""
+    return np.full(len(X), 1 / len(X)) @ X
+
+
 def at_once(X: Array, readings: Readings, key: Array | None) -> tuple[Array, Array]:
     """Gaussian readings, by one factorisation of their number's size or the members', whichever is less.
 
     The log-likelihood is NaN if their covariance is so near to singular that `in_turn` should be used.
     """
     count, seen, (sd,) = len(X), ~jnp.isnan(readings.y), readings.fixed
-    mean, weight, root = readings.linked[0].mean(0), seen / sd, (count - 1) ** 0.5
+    mean, weight, scale = average(readings.linked[0]), seen / sd, (count - 1) ** 0.5
     # In units of the readings' noise, S = I + YᵀY and the gain is AᵀY S⁻¹.
-    A, Y = (X - X.mean(0)) / root, (readings.linked[0] - mean) * (weight / root)
+    A, Y = (X - average(X)) / scale, (readings.linked[0] - mean) * (weight / scale)
     v = jnp.where(seen, readings.y - mean, 0) * weight
-    D = None if key is None else v - root * Y + _centred(key, Y.shape)
+    D = None if key is None else v - scale * Y + _centred(key, Y.shape)
     S = jnp.eye(min(Y.shape)) + (Y.T @ Y if len(v) <= count else Y @ Y.T)
     if len(v) > count:
         L = jnp.linalg.cholesky(S)
         w, pivots = cho_solve((L, True), Y @ v), jnp.diag(L) ** 2
-        T = w + root * (_inverse_root(S) - jnp.eye(count)) if D is None else cho_solve((L, True), Y @ D.T).T
+        T = w + scale * (_inverse_root(S) - jnp.eye(count)) if D is None else cho_solve((L, True), Y @ D.T).T
         change, square = T @ A, ((v - w @ Y) ** 2).sum() + w @ w
     elif D is None:
         L = lax.linalg.cholesky(S.T, symmetrize_input=False)
         z, pivots = _over(v[None], L)[0], jnp.diag(L) ** 2
-        change, square = (z - root * _over(Y, L + jnp.eye(len(L)))) @ _over(A.T @ Y, L).T, z @ z
+        change, square = (z - scale * _over(Y, L + jnp.eye(len(L)))) @ _over(A.T @ Y, L).T, z @ z
     else:
         inverse, pivots = _invert(S)
-        W = D @ inverse
-        change, square = W @ (Y.T @ A), (W.mean(0) * v).sum()
+        change, square = D @ inverse @ (Y.T @ A), inverse @ v @ v
     logs = jnp.where(seen, jnp.log(sd) + LOG_2PI / 2, 0).sum()
     logs += jnp.where(pivots > 1e-5 * jnp.diag(S), jnp.log(pivots) / 2, jnp.nan).sum()
     return X + change, readings.offset - square / 2 - logs
@@ -72,7 +77,7 @@ def in_turn(
             y, fixed, line, near, noise = reading
             a, change, loglik = _own_update(kind, lax.dynamic_slice_in_dim(table, line, kind.width), y, fixed, noise)
             part = table if near is None else table.at[near.lines].get(mode="clip")
-            slope = _ratio(((part - part[:, :1]) * a).sum(1), (a * a).sum())
+            slope = divide(((part - part[:, :1]) * a).sum(1), (a * a).sum())
             if near is None:
                 return table + slope[:, None] * change, loglik
             return table.at[near.lines].add((near.taper * slope)[:, None] * change, mode="drop"), loglik
@@ -95,12 +100,14 @@ def _own_update(kind: Kind, U: Array, y: Array, fixed: list[Array], noise: Array
         shift, kept = var / total * (y - centre[0]), fixed[0] ** 2 / total
         loglik = jnp.where(fixed[0] > 0, -((y - centre[0]) ** 2 / total + jnp.log(total) + LOG_2PI) / 2, jnp.nan)
     else:
-        along = _ratio((A * a).sum(1) / (len(a) - 1), _root(var))
+        along = divide((A * a).sum(1) / (len(a) - 1), root(var))
         shift, kept, loglik = _tilted(lambda z: kind.law(fixed, centre + z * along).logpdf(y))
-        shift *= _root(var)
-    change = shift + (_root(kept) - 1) * a
+        shift *= root(var)
+    change = shift + (root(kept) - 1) * a
     if noise is not None:
-        change = jnp.where(kept < 1, shift + (kept - 1) * a + _root(kept * (1 - kept) * var) * noise, change)
+        change = jnp.where(
+            kept < 1, shift + (kept - 1) * a + root(kept * jnp.maximum(1 - kept, 0) * var) * noise, change
+        )
     return a, jnp.where(seen & (loglik > -jnp.inf), change, 0), jnp.where(seen, loglik, 0)
 
 
@@ -129,7 +136,7 @@ def _tilted(log_likelihood: Any) -> tuple[Array, Array, Array]:
 def _centred(key: Array, shape: tuple[int, ...]) -> Array:
     """Perturbations that leave the members' mean alone."""
     noise = normal(key, shape)
-    return noise - noise.mean(0)
+    return noise - average(noise)
 
 
 def _invert(S: Array) -> tuple[Array, Array]:
@@ -138,29 +145,20 @@ def _invert(S: Array) -> tuple[Array, Array]:
     index = np.arange(size + size % 2)
 
     def sweep(M: Array, k: Array) -> tuple[Array, Array]:
-        r0, r1 = lax.dynamic_slice_in_dim(M, k, 2)
-        (p, q), (_, s) = lax.dynamic_slice(M, (k, k), (2, 2))
-        u0, pivot = r0 - (index == k), s - q * q / p
-        u1 = r1 - q / p * u0 - (index == k + 1)
-        return M - u0[:, None] * (u0 / p) - u1[:, None] * (u1 / pivot), jnp.stack([p, pivot])
+        (first, second), ((p, _), (q, s)) = lax.dynamic_slice_in_dim(M, k, 2), lax.dynamic_slice(M, (k, k), (2, 2))
+        a, c = jnp.sqrt(p), jnp.sqrt(s - q * q / p)
+        u = (first - (index == k)) / a
+        v = (second - (index == k + 1) - q / a * u) / c
+        return M - u[:, None] * u - v[:, None] * v, jnp.stack([a, c])
 
     unit = jnp.eye(len(index)).at[:size, :size].set(S * scale * scale[:, None])
-    swept, pivots = lax.scan(sweep, unit, index[::2])
-    return (2 * jnp.eye(size) - swept[:size, :size]) * scale * scale[:, None], pivots.ravel()[:size] / scale**2
+    swept, roots = lax.scan(sweep, unit, index[::2])
+    return (2 * jnp.eye(size) - swept[:size, :size]) * scale * scale[:, None], (roots.ravel()[:size] / scale) ** 2
 
 
 def _over(B: Array, L: Array) -> Array:
     """B L⁻ᵀ."""
     return lax.linalg.triangular_solve(L, B.T, left_side=True, lower=True).T
-
-
-def _ratio(a: Array, b: Array) -> Array:
-    return a / jnp.where(b > 0, b, 1)
-
-
-def _root(var: Array) -> Array:
-    """With a finite derivative at zero."""
-    return jnp.where(var <= 0, 0, jnp.sqrt(jnp.where(var <= 0, 1, var)))
 
 
 @jax.custom_jvp

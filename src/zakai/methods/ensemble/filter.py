@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from zakai.laws import Law, Stationary
 from zakai.methods import affine
-from zakai.methods.ensemble.analysis import Reach, at_once, in_turn
+from zakai.methods.ensemble.analysis import Reach, at_once, average, in_turn
 from zakai.methods.ensemble.law import Members, quantiles
 from zakai.methods.ensemble.motion import Gap
 from zakai.methods.ensemble.noise import fold, normal
@@ -24,7 +24,7 @@ from zakai.methods.method import Method, Report, static
 from zakai.methods.sampler import Sampler
 from zakai.model.structure import Structure
 from zakai.model.table import Rows
-from zakai.numerics.matrices import factorise
+from zakai.numerics.matrices import factorise, root
 
 PRIOR, MOTION, READINGS = range(3)
 
@@ -75,7 +75,7 @@ class Ensemble(Method):
             return row, None
         A, shift, Q = affine.transition(self.system, self.structure, self.params, row)
         T, D, _ = factorise(Q)
-        return row, (A, shift, jnp.where(D == 0, 0, jnp.sqrt(jnp.where(D == 0, 1, D)))[:, None] * T)
+        return row, (A, shift, root(D)[:, None] * T)
 
     def init(self, row: Rows) -> State:
         zero = jnp.zeros(())
@@ -91,8 +91,8 @@ class Ensemble(Method):
         def move() -> State:
             key, moved = self._draw(state, MOTION)
             if self.exact:
-                A, shift, root = transition
-                return moved._replace(X=state.X @ A.T + shift + normal(key, state.X.shape) @ root)
+                A, shift, loading = transition
+                return moved._replace(X=state.X @ A.T + shift + normal(key, state.X.shape) @ loading)
             if self.system.next is not None:
                 step = jax.vmap(lambda x, key: self._sampler.move(self.params, row, x, key)[0])
                 return moved._replace(X=step(state.X, self._split(key)))
@@ -122,7 +122,7 @@ class Ensemble(Method):
             else:
                 X, loglik = in_turn(forecast, self.kinds, groups, self.reach, noise)
             factor = jnp.where(row.jumps, self._inflation(forecast, X), jnp.ones(X.shape[1]))
-            return after._replace(X=self.region.clamp(X + (factor - 1) * (X - X.mean(0)))), factor, loglik
+            return after._replace(X=self.region.clamp(X + (factor - 1) * (X - average(X)))), factor, loglik
 
         idle = state._replace(X=forecast), jnp.ones(self.system.dim), jnp.zeros(())
         state, factor, loglik = lax.cond(observed(row), absorb, lambda: idle) if self.kinds else idle
@@ -202,8 +202,8 @@ class Ensemble(Method):
 
     def _moments(self, X: Array) -> tuple[Array, Array]:
         if not self.region.circles.any():
-            mean = X.mean(0)
-            return mean, jnp.sqrt(((X - mean) ** 2).sum(0) / (self.size - 1))
+            mean = average(X)
+            return mean, jnp.sqrt(average((X - mean) ** 2) * (self.size / (self.size - 1)))
         mean, sd = moments(X, jnp.full(self.size, 1 / self.size), self.region)
         return mean, sd * (self.size / (self.size - 1)) ** 0.5
 

@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from zakai.methods.ensemble.noise import fold, normal
 from zakai.methods.grid.common import Region
+from zakai.methods.sampler import inside
 from zakai.model.equations import compact
 from zakai.model.structure import Structure
 from zakai.model.system import System, Values
@@ -91,10 +92,7 @@ class Gap:
         return int(not (self.structure.noiseless or self.euler))
 
     def _at(self, field: Callable[..., Array], elapsed: Any) -> Callable[[Array], Array]:
-        # A jump in time lies at an end of the gap, and must be seen from inside.
-        row, values = self.row, self.system.values(self.params, self.row.held)
-        inset = jnp.minimum(4 * EPS * jnp.maximum(abs(row.t), row.gap), row.gap / 2)
-        t = row.t - jnp.clip(row.gap - elapsed, inset, row.gap - inset)
+        t, values = inside(self.row, self.row.gap - elapsed), self.system.values(self.params, self.row.held)
         return lambda x: field(self.region.clamp(x), t, values)
 
     def _drift(self, X: Array, elapsed: Any) -> Array:

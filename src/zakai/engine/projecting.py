@@ -1,0 +1,185 @@
+"""Plans for the projection filter. Without a tol, one run on nodes that resolve the law; with one, ever shorter steps."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from zakai import laws
+from zakai.engine import gaussians
+from zakai.engine.knots import resolve_time
+from zakai.engine.plan import Attempt, Plan, Problem, Undefined
+from zakai.engine.sweep import Run, join
+from zakai.errors import InputError, ModelError
+from zakai.methods.method import Report
+from zakai.methods.projection.families import Exponential, Family, General, Polynomials
+from zakai.methods.projection.filter import Account, Projection
+from zakai.methods.projection.window import Rule
+from zakai.methods.sampler import Sampler
+
+NODES = {1: (64, 128, 256, 512), 2: (32, 48, 72, 108)}
+"""Along a free axis. One with a wall has half as many again."""
+
+STRIDE = {1: 0.4, 2: 0.8}
+"""Rate × step × degree."""
+
+ROUGH = 1.5
+"""Nodes that leave a law rougher than this are refined."""
+
+LIMITS = (31, 255, 2**15)
+"""Steps in a gap. A gradient costs less under a lower limit."""
+
+MOST_PARTS = 64
+
+
+class Found(NamedTuple):
+    run: Run
+    report: Report
+    account: Account
+
+    @property
+    def failed(self) -> np.ndarray:
+        return ~np.isfinite(self.report.loglik + self.report.doubt)
+
+
+def attempts(problem: Problem) -> Iterator[Attempt]:
+    options, dim = problem.options, problem.system.dim
+    if (family := _family(problem)) is None:
+        yield from gaussians.attempts(problem)
+        return
+    _require_suitable(problem, family)
+    degree, rows = options.degree or 4, problem.table.rows
+    if problem.structure.timed and problem.system.next is None and not options.substeps:
+        points = np.clip(np.eye(dim + 1, dim, -1) + 0.5, problem.region.low, problem.region.high)
+        rows = resolve_time(problem.system, problem.params, rows, points, accuracy=1e-6)
+    walled, known = problem.region.bounded | problem.region.circles, dict[tuple[int, int], Found]()
+
+    def find(level: int, parts: int) -> Found:
+        if (level, parts) not in known:
+            method = Projection(
+                system=problem.system,
+                sampler=Sampler(problem.system, problem.structure, problem.region, substeps=options.substeps),
+                family=family,
+                rule=Rule(problem.region, tuple(NODES[dim][level] * (2 + int(wall)) // 2 for wall in walled)),
+                branching=degree // 2 + 1 if isinstance(family, Polynomials) else 5,
+                most=max(LIMITS[-1], options.substeps or 0),
+                measures=problem.system.next is None and not problem.repeated,
+                stride=np.float64(STRIDE[dim] / degree),
+                parts=np.float64(parts),
+                negligible=np.float64(options.tol or 1e-4),
+            )
+            known[level, parts] = _found(problem, Run(method, rows, 512))
+        return known[level, parts]
+
+    level, finest = 0, len(NODES[dim]) - 1
+    while level < finest - 1 and _unresolved(find(level, 1)):
+        level += 1
+    if options.tol is None or find(level, 1).failed.any():
+        yield _attempt(problem, [find(level, 1)], [1.0], [])
+        return
+
+    stepped, parts, before = problem.system.next is None and not options.substeps, 1, np.inf
+    while True:
+        # The nodes' error is taken at the longest steps, and the steps' is extrapolated from three lengths.
+        runs = [find(level, k * parts) for k in (4, 2, 1) if stepped] + [find(level + 1, 1), find(level, 1)]
+        value, checks = ([8 / 3, -2, 1 / 3, 1, -1], [[2 / 3, -1, 1 / 3, 0, 0]]) if stepped else ([1.0, 0], [])
+        checks.append([0] * (len(runs) - 2) + [1, -1])
+        yield (found := _attempt(problem, runs, value, checks))
+        misses = [problem.miss(_attempt(problem, runs, value, [check]).estimate) for check in checks]
+        more_nodes = misses[-1] > 0.5 and level + 1 < finest
+        shorter = stepped and misses[0] > 0.5 and 4 * parts < MOST_PARTS and misses[-1] < 1
+        if not (more_nodes or shorter) or not problem.miss(found.estimate) < before:
+            return
+        level, parts, before = level + more_nodes, parts * (1 + shorter), problem.miss(found.estimate) * 2
+
+
+def _family(problem: Problem) -> Family | None:
+    """None for the Gaussian one, which holds the law of a linear Gaussian model too."""
+    options, dim, region = problem.options, problem.system.dim, problem.region
+    if options.family == "gaussian" or options.degree == 2 or (dim > 2 and not (options.degree or options.family)):
+        return None
+    if isinstance(options.family, laws.Statistics | laws.Parametric):
+        return Exponential(options.family) if isinstance(options.family, laws.Statistics) else General(options.family)
+    if problem.structure.linear_gaussian and not (region.bounded | region.circles).any():
+        return None
+    return Polynomials(dim, options.degree or 4)
+
+
+def _require_suitable(problem: Problem, family: Family) -> None:
+    system, region = problem.system, problem.region
+    if system.dim > 2:
+        raise InputError(
+            f"The model has {system.dim} states, and beyond two the only family is the Gaussian: degree 2."
+        )
+    if problem.smoothed:
+        raise InputError(
+            "A projected law holds too little of its tails for later rows to reweight it, so only the Gaussian family "
+            "can smooth. Give degree 2, or use the grid."
+        )
+    x, found = np.ones(system.dim), list[laws.Law]()
+    args = x, np.zeros(()), dict(system.values(problem.params, np.zeros(len(system.inputs))))
+    jax.eval_shape(lambda *args: found.extend(law for f in (system.prior, system.next) if f for law in f(*args)), *args)
+    if any(law.discrete and not isinstance(law, laws.Point) for law in found):
+        raise ModelError("A family of densities cannot hold states that are whole numbers. Use the grid, or degree 2.")
+    known = (problem.structure.affine_transition and not region.bounded.any()) or (system.dim == 1 and not system.next)
+    if any(isinstance(law, laws.Stationary) for law in found) and (region.circles.any() or not known):
+        raise ModelError(
+            "The projection filter knows the stationary law only of linear dynamics without bounds, or of an SDE in "
+            "one state on a line. Give a prior, and a [data] start early enough for the model to forget it."
+        )
+    try:
+        if isinstance(family, General):
+            jax.eval_shape(lambda x: family.logs(jax.numpy.asarray(family.given.start(x, x)), x[:, None], None), x)
+        elif isinstance(family, Exponential):
+            jax.eval_shape(lambda x: family.scores(None, x[:, None], None)[0], x)
+    except Exception as error:
+        raise InputError(f"The family's functions raised {type(error).__name__}: {error}") from error
+
+
+def _found(problem: Problem, run: Run) -> Found:
+    chunks = list(run.chunks(problem.params, notes=True))
+    return Found(run, *join([(chunk.report, chunk.notes.account) for chunk in chunks]))
+
+
+def _unresolved(found: Found) -> bool:
+    failed = found.failed
+    sound = slice(failed.argmax() + 1 if failed.any() else None)
+    return bool((found.account.roughness[sound] > ROUGH).any())
+
+
+def _attempt(problem: Problem, runs: list[Found], value: Any, checks: Any) -> Attempt:
+    trouble = "The time steps and the quadrature were refined as far as they go: a looser tol, or none, gives a result."
+    if broken := next((found for found in runs if found.failed.any()), None):
+        loglik = np.where(broken.failed & (broken.report.loglik != -np.inf), np.nan, broken.report.loglik)
+        runs, value, checks = [broken._replace(report=broken.report._replace(loglik=loglik))], [1.0], []
+        trouble = _trouble(problem, broken)
+    limited = (_limited(found) if problem.repeated else found.run for found in runs)
+    plan = Plan("projection", tuple(limited), value, checks, problem.region.wrap)
+    return Attempt(plan, plan.combine([found.report for found in runs]), trouble)
+
+
+def _limited(found: Found) -> Run:
+    """The run under the lowest limit on steps that leaves the parameters room to move."""
+    method: Any = found.run.method
+    most = next((limit for limit in LIMITS if limit >= 3 * found.account.steps.max()), method.most)
+    return replace(found.run, method=replace(method, most=method.sampler.substeps or most))
+
+
+def _trouble(problem: Problem, found: Found) -> str:
+    """Why a run failed. Raises `Undefined` if a formula is to blame."""
+    step, method = int(found.failed.argmax()), found.run.method
+    account = Account(*(field[step] for field in found.account))
+    assert isinstance(method, Projection)
+    if account.steps >= method.most:
+        return (
+            f"The dynamics are too fast: this gap takes over {method.most:,} steps. Check the units, or use the grid."
+        )
+    if account.lost > method.negligible:
+        if abs(account.lost_at).max() > 1e10 * (1 + abs(found.report.mean[: max(step, 1)]).min()):
+            return "The SDE explodes."
+        raise Undefined(found.run.row_of(step), account.lost_at)
+    if isinstance(method.family, Polynomials):
+        return "The law does not exist, or no density of the family fits it. Use the grid."
+    return "No density of the family fits the law. It must be finite on the states' whole range, and able to follow it."

@@ -1,0 +1,297 @@
+"""The projection filter: move a probability measure, then refit the family to it.
+
+No equation for the parameters is integrated, so none can leave the family. As the steps shrink this tends to the filter
+of Brigo, Hanzon and LeGland (1999), at order one. Between rows, that filter's Hellinger distance from the true law
+grows by at most the integral of ‖R‖, where R is the part of d√q/dt that lies outside the family's tangent space.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.laws import Law, Point
+from zakai.methods import affine
+from zakai.methods.grid.chart import prior_chart
+from zakai.methods.grid.common import likelihood_at, moments, observed
+from zakai.methods.grid.law import Marginal, line_marginal
+from zakai.methods.grid.points import COUNT, fine_points
+from zakai.methods.method import Method, Report, static
+from zakai.methods.projection.families import Family, Polynomials, regress
+from zakai.methods.projection.law import Line, Surface
+from zakai.methods.projection.transport import Transport, branches
+from zakai.methods.projection.window import Rule, Window
+from zakai.methods.sampler import Sampler
+from zakai.model.system import System
+from zakai.model.table import Rows
+from zakai.numerics.guarded import until, where_defined
+from zakai.numerics.precision import float64, namespace
+
+SMOOTH = 0.3
+"""A posterior that is rougher than this on its nodes gets nodes of its own."""
+
+MOST_ZOOMS = 40
+
+
+class Density(NamedTuple):
+    window: Window
+    theta: Array
+    log_mass: Array
+
+
+class Account(NamedTuple):
+    """What has happened since the last row."""
+
+    time: Any = 0.0
+    bound: Any = 0.0  # the integral of the residual's norm
+    steps: Any = 0.0
+    degree: Any = np.inf  # the lowest that was fitted
+    misfit: Any = 0.0
+    roughness: Any = 0.0
+    lost: Any = 0.0  # mass that exploded, or lay where a formula is undefined
+    lost_at: Any = None
+
+
+class State(NamedTuple):
+    density: Density
+    x: Array  # its nodes
+    weights: Array
+    account: Account
+
+
+class Note(NamedTuple):
+    density: Density
+    account: Account
+    loglik: Array
+    mean: Array
+    sd: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Projection(Method):
+    sampler: Sampler = static()
+    family: Family = static()
+    rule: Rule = static()
+    branching: int = static()  # points for each noise
+    most: int = static()  # steps in a gap
+    measures: bool = static()  # the residual
+    stride: Any  # rate × step
+    parts: Any  # equal pieces of each such step
+    negligible: Any  # lost mass
+
+    def init(self, row: Rows) -> State:
+        x, weights = self._drawn(self.system, row, 8)
+        return self._refit(None, x.T, weights, self._blank())
+
+    def predict(self, state: State, row: Rows) -> State:
+        if self.system.next is not None:
+            return lax.cond(affine.chain_moves(row), self._chain, lambda state, _: state, state, row)
+        transport, substeps = Transport(self.sampler, self.params, row, self.branching), self.sampler.substeps
+
+        def move(state: State, left: Array, h: Array, count: Array) -> tuple[State, Array, Array]:
+            rates, rate = transport.rates(state.x, state.weights, left)
+            if substeps:
+                h = row.gap / substeps
+            else:
+                rate = jnp.maximum(rate / self.stride, (4 if self.sampler.structure.timed else 1) / row.gap)
+                h = jnp.where(count % self.parts == 0, jnp.minimum(1 / rate, left) / self.parts, h)
+            x, weights = transport.step(state.x, rates, left, h)
+            account = state.account._replace(steps=state.account.steps + 1, time=state.account.time + h)
+            moved = self._moved(state._replace(account=account), x, weights)
+            return moved, jnp.where(left - h > 1e-9 * h, left - h, 0), h
+
+        # The residual is read at both ends of every step, so the last pass takes none.
+        def advance(now: tuple[State, Array, Array, Array, Array]) -> tuple[State, Array, Array, Array, Array]:
+            state, left, h, count, before = now
+            if self.measures:
+                norm = self._residual(state, transport, left)
+                bound = state.account.bound + h * (before + norm) / 2
+                state, before = state._replace(account=state.account._replace(bound=bound)), norm
+                return (
+                    *lax.cond(left > 0, move, lambda *_: (state, left - 1, h), state, left, h, count),
+                    count + 1,
+                    before,
+                )
+            return *move(state, left, h, count), count + 1, before
+
+        def arrived(now: tuple[Any, ...]) -> Array:
+            return ~((now[1] >= 0) if self.measures else (now[1] > 0)) | (row.gap == 0) | jnp.isnan(now[0].weights[0])
+
+        zero = jnp.zeros(())
+        state, left, *_ = until(arrived, advance, (state, row.gap + zero, zero, zero, zero), self.most + 1)
+        return state._replace(weights=jnp.where(left > 0, jnp.nan, state.weights))
+
+    def update(self, state: State, row: Rows) -> tuple[State, Note]:
+        state, loglik = lax.cond(observed(row), self._weigh, lambda state, _: (state, jnp.zeros(())), state, row)
+        mean, sd = moments(state.x.T, state.weights, self.rule.region)
+        sd = jnp.where((state.density.window.root == 0).all(1), 0, sd)
+        note = Note(
+            state.density,
+            state.account,
+            jnp.where(jnp.isnan(mean + sd).any() & (loglik != -jnp.inf), jnp.nan, loglik),
+            mean,
+            sd,
+        )
+        return state._replace(account=jax.tree.map(partial(jnp.where, row.real), self._blank(), state.account)), note
+
+    def after_row(self, state: State, row: Rows) -> State:
+        def jump() -> State:
+            x = where_defined(partial(self.sampler.after_row, self.params, row), state.x.T)
+            return self._moved(state, x.T[..., None], np.ones(1))
+
+        return lax.cond(row.jumps, jump, lambda: state)
+
+    def report(self, note: Note, row: Rows) -> Report:
+        account = note.account
+        doubt = jnp.where((account.misfit < 1e-6) & (account.lost <= self.negligible), 0, jnp.inf)
+        extra = {"degree": account.degree} if isinstance(self.family, Polynomials) else {}
+        if self.measures:
+            mean = account.bound / jnp.where(account.time > 0, account.time, 1)
+            extra |= {"residual": mean, "hellinger_bound": jnp.minimum(account.bound, 2**0.5)}
+        return Report(note.loglik, note.mean, note.sd, doubt, extra)
+
+    @float64
+    def law(self, note: Note) -> Law:
+        window, region, dim = note.density.window, self.rule.region, self.system.dim
+        if not window.alive.any():
+            return Point(window.centre.squeeze())
+        rule = replace(self.rule, counts=tuple(max(count, 512 if dim == 1 else 64) for count in self.rule.counts))
+        nodes = rule.nodes(window)
+        logs = np.asarray(self.family.logs(note.density.theta, nodes.x, nodes.z)) + nodes.log_volume
+        log_mass = np.logaddexp.reduce(logs)
+        weights, density = np.exp(logs - log_mass), partial(self._on_host, note.density._replace(log_mass=log_mass))
+        if dim == 2:
+            return Surface(nodes.x.T, weights, rule.counts, region, density)
+        line = line_marginal(nodes.x[0], weights)
+        return Line(**vars(line), log_density=density) if isinstance(line, Marginal) else line
+
+    def points(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
+        law = self.law(note)
+        if isinstance(law, Point) and self.system.dim == 2:
+            return np.tile(law.value, (COUNT, 1)), np.ones(COUNT)
+        return fine_points(law, self.system.dim)
+
+    def log_density(self, density: Density, x: Any) -> Any:
+        """At points (states, n). Beyond its window, a density falls as the Gaussian of its mean and covariance does."""
+        window = density.window
+        z = window.whiten(self.rule.wrap(x, window.centre))
+        near = window.clip(z)
+        at = window.centre[:, None] + (window.root[:, :, None] * near).sum(1)
+        at = namespace(at).clip(at, *(np.array(end)[:, None] for end in self.rule.region[:2]))
+        return self.family.logs(density.theta, at, near) - (z**2 - near**2).sum(0) / 2 - density.log_mass
+
+    @float64
+    def _on_host(self, density: Density, x: np.ndarray) -> np.ndarray:
+        within = ((self.rule.region.low <= x.T) & (self.rule.region.high >= x.T) & np.isfinite(x.T)).all(1)
+        return np.where(within, self.log_density(density, np.where(within, x, density.window.centre[:, None])), -np.inf)
+
+    def _blank(self) -> Account:
+        return jax.tree.map(lambda a: jnp.asarray(a, float), Account(lost_at=np.zeros(self.system.dim)))
+
+    def _drawn(self, system: System, row: Rows, fineness: int) -> tuple[Array, Array]:
+        """That system's prior, as points (n, states) and weights."""
+        structure, dim, region = self.sampler.structure, system.dim, self.rule.region
+        if structure.gaussian_steps and not region.bounded.any() and fineness == 1:
+            u, weights = branches(dim, self.branching)
+            log_volume = np.log(weights) + (u**2).sum(1) / 2
+        else:
+            laws = system.prior(jnp.zeros(dim), row.t, system.values(self.params, row.held))
+            reach = 4.5 if any(law.heavy for law in laws) else (10 if dim == 1 else 7) * min(fineness, 2)
+            line = np.linspace(-reach, reach, int(self.rule.counts[0] * fineness ** (1 / dim) / dim))
+            u, log_volume = np.stack(np.meshgrid(*[line] * dim), -1).reshape(-1, dim), np.zeros(())
+        x, logs = jax.vmap(prior_chart(system, structure, region, self.params, row))(u)
+        return x, jax.nn.softmax(logs + log_volume)
+
+    def _chain(self, state: State, row: Rows) -> State:
+        onward: Any = self.system.next
+
+        def one(x: Array) -> Array:
+            system = replace(self.system, prior=lambda _, t, values: onward(self.rule.region.clamp(x), t, values))
+            return jnp.column_stack(self._drawn(system, row, 1))
+
+        found = jnp.moveaxis(where_defined(one, state.x.T), -1, 0)
+        return self._moved(state, found[:-1], found[-1])
+
+    def _moved(self, state: State, x: Array, shares: Any) -> State:
+        """Refit to each node's branches (states, nodes, branches), leaving out those that are lost."""
+        sound = ((abs(x) < 1e100).all(0) & jnp.isfinite(shares)).all(1)
+        weights = jnp.where(sound[:, None], state.weights[:, None] * jnp.where(sound[:, None], shares, 0), 0).ravel()
+        x = jnp.where(sound[:, None], x, state.density.window.centre[:, None, None]).reshape(len(x), -1)
+        account = _lose(state.account, state.x, jnp.where(sound, 0, state.weights))
+        return self._refit(state.density.theta, x, weights / weights.sum(), account)
+
+    def _refit(self, previous: Array | None, x: Array, weights: Array, account: Account) -> State:
+        window, x = self.rule.around(x, weights)
+        nodes = self.rule.nodes(window)
+        theta, degree, misfit = self.family.fit(window, nodes, x, weights, previous)
+        logs = self.family.logs(theta, nodes.x, nodes.z) + nodes.log_volume
+        log_mass = jax.nn.logsumexp(logs)
+        weights = jnp.exp(logs - log_mass)
+        account = account._replace(
+            degree=jnp.minimum(account.degree, degree),
+            misfit=jnp.maximum(account.misfit, misfit),
+            roughness=jnp.maximum(account.roughness, self.rule.roughness(weights)),
+        )
+        return State(Density(window, theta, log_mass), nodes.x, weights, account)
+
+    def _weigh(self, state: State, row: Rows) -> tuple[State, Array]:
+        """Bayes' rule, on the law's own nodes if they resolve the posterior, and else on nodes that close in on it."""
+        rule, own = self.rule, state.density.window
+        likelihood = likelihood_at(self.system, self.params, row)
+
+        def weigh(density: Density, window: Window) -> tuple[Any, Array, Array]:
+            nodes = rule.nodes(window)
+            found = where_defined(lambda x: likelihood(rule.region.clamp(x)), nodes.x.T)
+            prior = self.log_density(density, nodes.x) + nodes.log_volume
+            return (
+                nodes,
+                jnp.where(found < jnp.inf, prior + found, -jnp.inf),
+                jnp.where(jnp.isnan(found), prior, -jnp.inf),
+            )
+
+        def zoom(now: tuple[Any, ...]) -> tuple[Any, ...]:
+            count, _, window, rim = now
+            nodes, logs, _ = weigh(lax.stop_gradient(state.density), window)
+            weights = jax.nn.softmax(jnp.where(logs.max() > -jnp.inf, logs, 0))
+            closer = rule.around(nodes.x, weights, rule.cell(window))[0]
+            beyond = weights @ nodes.rim > rim
+            wider = window._replace(centre=closer.centre, root=3 * window.root)
+            gains = (closer.root.diagonal() * (closer.high - closer.low) * 1.5) < window.root.diagonal() * (
+                window.high - window.low
+            )
+            again = beyond | ((rule.roughness(weights) > SMOOTH) & gains.any())
+            onward = jax.tree.map(partial(jnp.where, beyond), wider, closer)
+            # The first window's rim may hold some of the family's own mass.
+            return count + 1, again, jax.tree.map(partial(jnp.where, again), onward, window), jnp.maximum(rim, 1e-4)
+
+        held = 1e-6 + 100 * state.weights @ rule.nodes(own).rim
+        start = lax.stop_gradient((0, jnp.array(True), own, jnp.minimum(held, 1e-2)))
+        count, _, window, _ = lax.while_loop(lambda now: now[1] & (now[0] < MOST_ZOOMS), zoom, start)
+        window = jax.tree.map(partial(jnp.where, count > 1), lax.stop_gradient(window), own)
+        nodes, logs, undefined = weigh(state.density, window)
+        loglik = jax.nn.logsumexp(logs)
+        weights = jnp.exp(logs - loglik)
+        account = _lose(state.account, nodes.x, jnp.exp(undefined))
+        account = account._replace(roughness=jnp.maximum(account.roughness, rule.roughness(weights)))
+        return self._refit(state.density.theta, nodes.x, weights, account), loglik
+
+    def _residual(self, state: State, transport: Transport, left: Array) -> Array:
+        """‖R‖ = ½ sd of what the scores do not explain of L*q / q."""
+        (window, theta, _), x, weights, _ = lax.stop_gradient(state)
+
+        def log_density(x: Array) -> Array:
+            return self.family.logs(theta, x[:, None], window.whiten(x[:, None]))[0]
+
+        growth = lax.stop_gradient(transport.growth(log_density, x, left))
+        return jnp.sqrt(regress(self.family.scores(theta, x, window.whiten(x)), growth, weights)[1]) / 2
+
+
+def _lose(account: Account, x: Array, masses: Array) -> Account:
+    x, masses = lax.stop_gradient((x, masses))
+    at = jnp.where(masses.sum() > account.lost, x[:, jnp.argmax(masses)], account.lost_at)
+    return account._replace(lost=account.lost + masses.sum(), lost_at=at)

@@ -1,0 +1,136 @@
+"""Where one short step of the dynamics takes each node: a few weighted branches that have the right moments.
+
+The noise is added between two halves of the drift's flow (Strang), at Gauss–Hermite points, with Platen's correction
+if it depends on the state. Walls reflect. The residual measures what the family cannot follow.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.polynomial.hermite_e import hermegauss
+
+from zakai.methods.sampler import Sampler, inside
+from zakai.model.system import Values
+from zakai.model.table import Rows
+from zakai.numerics.guarded import where_defined
+from zakai.numerics.matrices import divide, root
+
+STABLE = 1.5
+"""Rate × step beyond which a far node's clock is slowed, since Runge–Kutta would throw it about."""
+
+
+@cache
+def branches(dim: int, points: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss–Hermite nodes (n, dim) and weights."""
+    z, w = hermegauss(points)
+    index = np.array(list(product(range(points), repeat=dim)), int).reshape(points**dim, dim)
+    return z[index], (w / w.sum())[index].prod(1)
+
+
+@dataclass(frozen=True)
+class Transport:
+    """On the way to one row. Times are counted back from it."""
+
+    sampler: Sampler
+    params: Values
+    row: Rows
+    points: int  # for each noise
+
+    def b(self, x: Array, left: Array) -> Array:
+        return self.sampler.dynamics(self.params, self.row).b(x, inside(self.row, left))
+
+    def C(self, x: Array, left: Array) -> Array:
+        """With no more noises than states."""
+        C = self.sampler.dynamics(self.params, self.row).C(x, inside(self.row, left))
+        if C.shape[1] <= len(x):
+            return C
+        a = C @ C.T
+        first = divide(a[0], root(a[0, 0]))
+        return (
+            first[:, None]
+            if len(x) == 1
+            else jnp.array([[first[0], 0], [first[1], root(abs(a[1, 1] - first[1] ** 2))]])
+        )
+
+    def rates(self, x: Array, weights: Array, left: Array) -> tuple[Array, Array]:
+        """The drift's rate at each node, and the rate at which steps must follow the law as a whole."""
+        found = where_defined(lambda x: jnp.stack([jax.jacfwd(self.b)(x, left), self._a(x, left)]), x.T)
+        J, a = jnp.moveaxis(jnp.where(abs(found) < 1e100, found, 0), 0, -1)
+        each = abs(J[0, 0]) if len(x) == 1 else root(J[0, 0] ** 2 + J[1, 1] ** 2 + 2 * abs(J[0, 1] * J[1, 0]))
+        # The drift may have no bound at a wall.
+        rate = root(jnp.minimum(each, 10 * each @ weights) ** 2 @ weights)
+        var, noise = (x - (x @ weights)[:, None]) ** 2 @ weights, jnp.diagonal(a).T
+        gap, mean = jnp.where(self.row.gap > 0, self.row.gap, 1), noise @ weights
+        wide = var + mean * gap
+        if len(x) == 2:
+            # One state may drive the other with no feedback, as a velocity does a position.
+            pushed = jnp.stack([J[0, 1] ** 2 @ weights * wide[1], J[1, 0] ** 2 @ weights * wide[0]])
+            rate = jnp.maximum(rate, root(divide(pushed, wide + pushed * gap**2).max()))
+        if not self.sampler.structure.constant_noise:
+            rate += divide((noise - mean[:, None]) ** 2 @ weights, mean * var).max() / 4
+        if not (self.sampler.structure.affine_transition and not self.sampler.region.bounded.any()):
+            # A step should not spread a narrow law over features of the dynamics that it has not yet seen.
+            rate = jnp.maximum(rate, divide(mean, 4 * var + mean * gap).max())
+        return each, rate
+
+    def step(self, x: Array, rates: Array, left: Array, h: Array) -> tuple[Array, np.ndarray]:
+        """The branches (states, nodes, branches) a time h later, and their weights."""
+        noises = 0 if self.sampler.structure.noiseless else jax.eval_shape(self.C, x[:, 0], left).shape[1]
+        (z, weights), region = branches(noises, self.points), self.sampler.region
+
+        def one(node: Array) -> Array:
+            half = h / 2 / jnp.maximum(node[-1] * h / 2 / STABLE, 1)
+            middle = self._flow(list(node[:-1]), left, h / 2, half)
+            kicks = self._kicks(jnp.stack(middle), left - h / 2, 2 * half, z) if noises else np.zeros((len(x), 1))
+            ends = [self._reflect(i, y + kick) for i, (y, kick) in enumerate(zip(middle, kicks, strict=True))]
+            ends = jax.vmap(lambda y: self._flow(y, left - h / 2, h / 2, half))(ends)
+            return jnp.stack([jnp.clip(y, region.low[i], region.high[i]) for i, y in enumerate(ends)])
+
+        return where_defined(one, jnp.vstack([x, rates]).T).transpose(1, 0, 2), weights
+
+    def growth(self, log_density: Callable[[Array], Array], x: Array, left: Array) -> Array:
+        """L*q / q at the nodes, for the Fokker–Planck operator L*."""
+
+        def at(x: Array) -> Array:
+            here = log_density(x)
+
+            def flux(y: Array) -> Array:
+                spread = jax.jacfwd(lambda y: self._a(y, left) * jnp.exp(log_density(y) - here))(y)
+                return self.b(y, left) * jnp.exp(log_density(y) - here) - jnp.trace(spread, axis1=1, axis2=2) / 2
+
+            return -jnp.trace(jax.jacfwd(flux)(x))
+
+        return jnp.nan_to_num(jax.vmap(at, 1)(x), posinf=0, neginf=0)
+
+    def _a(self, x: Array, left: Array) -> Array:
+        C = self.C(x, left)
+        return (C[:, None] * C).sum(2)
+
+    def _flow(self, x: list[Array], left: Array, span: Array, h: Array) -> list[Array]:
+        """One Runge–Kutta step of length h, while the clock moves by `span`. Components stay apart, to vectorise."""
+        k, total = [jnp.zeros(())] * len(x), x
+        for reach, weight in ((0, 1 / 6), (0.5, 1 / 3), (0.5, 1 / 3), (1, 1 / 6)):
+            k = list(self.b(jnp.stack([y + reach * h * v for y, v in zip(x, k, strict=True)]), left - reach * span))
+            total = [y + weight * h * v for y, v in zip(total, k, strict=True)]
+        return total
+
+    def _kicks(self, x: Array, left: Array, h: Array, z: np.ndarray) -> Any:
+        """(states, branches) under dx = C dW."""
+        C = jnp.sqrt(h) * self.C(x, left)
+        if self.sampler.structure.constant_noise:
+            return (C[:, None] * z).sum(2)
+        plus, minus = (jnp.sqrt(h) * jax.vmap(self.C, (0, None))(x + side * C.T, left) for side in (1, -1))
+        pairs = z[:, :, None] * z[:, None] - np.eye(z.shape[1])
+        level = C + (plus + minus - 2 * C).sum(0) / 4
+        return (level[:, None] * z).sum(2) + ((plus - minus).transpose(1, 0, 2)[:, None] * pairs).sum((2, 3)) / 4
+
+    def _reflect(self, i: int, y: Array) -> Array:
+        region = self.sampler.region
+        return 2 * jnp.clip(y, region.low[i], region.high[i]) - y if region.bounded[i] else y
