@@ -10,6 +10,8 @@ from zakai.errors import AccuracyError, DataError, InputError, ModelError, Zakai
 
 if TYPE_CHECKING:
     from zakai import laws as laws
+    from zakai import selection as selection
+    from zakai import spde as spde
     from zakai.inference.check import Check as Check
     from zakai.inference.check import check as check
     from zakai.inference.diagnose import Diagnosis as Diagnosis
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from zakai.inference.fitted import Fit as Fit
     from zakai.inference.forecast import forecast as forecast
     from zakai.inference.likelihood import likelihood as likelihood
+    from zakai.inference.pathwise import Pathwise as Pathwise
+    from zakai.inference.pathwise import pathwise as pathwise
     from zakai.inference.prediction import Forecast as Forecast
     from zakai.inference.result import Result as Result
     from zakai.inference.simulate import simulate as simulate
@@ -34,6 +38,8 @@ if TYPE_CHECKING:
     from zakai.model.model import Parameter as Parameter
     from zakai.model.model import State as State
 
+_PACKAGES = ("laws", "selection", "spde")
+
 _HOMES = {
     "Check": "inference.check",
     "Diagnosis": "inference.diagnose",
@@ -42,6 +48,7 @@ _HOMES = {
     "Layout": "model.model",
     "Model": "model.model",
     "Parameter": "model.model",
+    "Pathwise": "inference.pathwise",
     "Result": "inference.result",
     "Simulation": "inference.simulation",
     "Smoothed": "inference.smooth",
@@ -55,17 +62,18 @@ _HOMES = {
     "forecast": "inference.forecast",
     "likelihood": "inference.likelihood",
     "load_model": "io.model_file",
+    "pathwise": "inference.pathwise",
     "simulate": "inference.simulate",
     "smooth": "inference.smooth",
     "stability": "inference.stability",
 }
 
-__all__ = ["AccuracyError", "DataError", "InputError", "ModelError", "ZakaiError", "laws", *_HOMES]
+__all__ = ["AccuracyError", "DataError", "InputError", "ModelError", "ZakaiError", *_PACKAGES, *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "laws":
-        return import_module("zakai.laws")
+    if name in _PACKAGES:
+        return import_module(f"zakai.{name}")
     if name in _HOMES:
         return getattr(import_module(f"zakai.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'zakai' has no attribute {name!r}")

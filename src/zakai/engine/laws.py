@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from zakai.engine.plan import Plan
 from zakai.engine.sweep import Chunk, Run, take
 from zakai.laws import Law
 from zakai.model.system import Values
@@ -14,21 +15,42 @@ from zakai.numerics.precision import float64
 class RunLaws:
     """Holds a few chunks of a run at a time, so rows are cheap in increasing order.
 
-    `rows` picks some of the run's rows, in increasing order, and counts them from 0.
+    `rows` picks some of the run's rows, in increasing order, and counts them from 0. `finer` is `Plan.finer`.
     """
 
-    def __init__(self, run: Run, params: Values, rows: Any = slice(None)) -> None:
-        self.run, self.params, self._rows = run, params, rows
+    def __init__(self, run: Run, params: Values, rows: Any = slice(None), finer: Any = None) -> None:
+        self.run, self.params, self._rows, self.finer = run, params, rows, finer
         self.steps = run.real[rows]
+        self._opens = np.append(0, self.steps[:-1] + 1)  # the first step that leads to each row
         self._rest: Iterator[Chunk] = iter(())
         self._held: Chunk | None = None
 
+    @classmethod
+    def of(cls, plan: Plan, params: Values) -> "RunLaws":
+        """At the rows of the table that the plan was made for."""
+        return cls(plan.runs[0], params, slice(None) if plan.rows is None else plan.rows, plan.finer)
+
     def pick(self, rows: Any) -> "RunLaws":
         """Some of these rows."""
-        return RunLaws(self.run, self.params, np.arange(len(self.run.real))[self._rows][rows])
+        some = RunLaws(self.run, self.params, np.arange(len(self.run.real))[self._rows][rows])
+        some._opens = self._opens[rows]
+        return some
+
+    @float64
+    def diagnostics(self) -> dict[str, np.ndarray]:
+        """A projection filter's mean residual and Hellinger bound, over the gap before each row."""
+        found, gap = self.run.reports(self.params).extra, self.run.rows.gap
+
+        def total(values: np.ndarray) -> np.ndarray:
+            return np.add.reduceat(np.append(values, 0), np.column_stack([self._opens, self.steps + 1]).ravel())[::2]
+
+        if not isinstance(found, dict):
+            return {}
+        residual = total(np.where(gap > 0, found["residual"], 0) * gap) / np.where(total(gap) > 0, total(gap), 1)
+        return {"residual": residual, "hellinger_bound": np.minimum(total(found["hellinger_bound"]), np.sqrt(2))}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RunLaws, (self.run, self.params, self._rows)
+        return RunLaws, (self.run, self.params, self._rows, self.finer), {"_opens": self._opens}
 
     @float64
     def __getitem__(self, row: int) -> Law:

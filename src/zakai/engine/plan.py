@@ -1,6 +1,6 @@
 """A plan: runs at several resolutions, and how they combine into an answer and its error."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -80,6 +80,7 @@ class Plan:
     checks: Sequence[Sequence[float]] = ()
     wrap: Callable[[Any], Any] | None = None  # takes a difference of means the short way round any circle
     rows: Any = None  # if the first run has more rows than the table, which of them stand for the table's
+    finer: tuple[Table, np.ndarray] | None = None  # a table that the first run was planned for instead, and the same
 
     def combine(self, reports: Sequence[Report], xp: Any = np) -> Estimate:
         """Join the runs' reports, with NumPy or `jax.numpy`."""
@@ -87,6 +88,10 @@ class Plan:
             report if len(run.real) == len(run.rows.t) else take(report._replace(extra=()), run.real)
             for run, report in zip(self.runs, reports, strict=True)
         ]
+        return self.join(rows, reports[0].doubt.sum(), xp)
+
+    def join(self, rows: Sequence[Report], doubt: Any, xp: Any = np) -> Estimate:
+        """`combine`, from reports that have one step for each row of the data."""
 
         def mix(weights: Sequence[float], field: str) -> Any:
             # Differences from the first run, so that a large common part adds no rounding.
@@ -103,7 +108,7 @@ class Plan:
             )
 
         loglik, mean, sd = (mix(self.value, field) for field in ("loglik", "mean", "sd"))
-        error, blame, moved = reports[0].doubt.sum(), rows[0].doubt, xp.zeros_like(mean)
+        error, blame, moved = doubt, rows[0].doubt, xp.zeros_like(mean)
         for check in self.checks:
             change = mix(check, "loglik")
             # The total can cancel by chance; its partial sums and its root sum of squares cannot.
@@ -123,3 +128,19 @@ class Attempt(NamedTuple):
     plan: Plan
     estimate: Estimate
     trouble: str = ""  # what limits it, for the message if nothing better follows
+
+
+Planner = Callable[[Problem], Iterator[Attempt]]
+
+
+def best_of(problem: Problem, planner: Planner) -> Attempt:
+    """The first attempt that meets the tolerance, or else the nearest."""
+    best = None
+    with np.errstate(all="ignore"):
+        for attempt in planner(problem):
+            if (miss := problem.miss(attempt.estimate)) <= 1:
+                return attempt
+            if best is None or miss <= problem.miss(best.estimate):
+                best = attempt
+    assert best is not None
+    return best

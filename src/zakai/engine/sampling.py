@@ -5,7 +5,7 @@ second run whose steps are three times as long. That run's own noise is divided 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,10 +28,10 @@ from zakai.model.table import Rows
 
 PILOT, RATIO = 2048, 3
 
-WORK = 3e9
-"""Particles × steps × states in a run: about half a minute. Six times that with a tol, and more past 2000 rows."""
+WORK = 5e9
+"""Plain steps of one state of one particle, in all runs: about 40 s. Six times that with a tol; more past 2000 rows."""
 
-ENTRIES = 2**24
+ENTRIES = 2**23
 """The most particles × states."""
 
 AIM = 0.75
@@ -88,6 +88,7 @@ class Search:
     problem: Problem
     guided: bool = False
     detours: dict[int, lookahead.Detour] = field(default_factory=dict)
+    spent: float = 0.0
     _done: dict[Job, tuple[Run, np.ndarray, Report]] = field(default_factory=dict)
 
     @cached_property
@@ -126,7 +127,20 @@ class Search:
             longest = 64 if 64 * 8 * job.count * (problem.system.dim + 2) <= MEMORY else 8
             run = Run(method, rows, longest, job.smoothed)
             self._done[job] = run, order, run.reports(problem.params)
+            self.spent += job.count * self._cost(job)
         return self._done[job]
+
+    def affordable(self, job: Job) -> int:
+        """How many particles the next run may have, if it is like this one."""
+        problem = self.problem
+        left = WORK * (6 if problem.insist else 1) * max(len(problem.table) / 2000, 1) - self.spent
+        return _rung(min(left / 2 / self._cost(job), ENTRIES / problem.system.dim / (4 if self.guided else 1)))
+
+    def _cost(self, job: Job) -> float:
+        signs, problem = self._done[job][2].extra, self.problem
+        plain = self.swarm.exact or problem.structure.constant_noise and not problem.region.bounded.any()
+        guided = self.guided * (signs.kept < 0.5) * (3 if self.swarm.alike else 20)
+        return float(((abs(signs.steps) * (1 if plain else 16) + 2) * (1 + guided)).sum() * problem.system.dim)
 
     def signs(self, job: Job) -> Report:
         """The reports of the steps of `rows`."""
@@ -142,7 +156,7 @@ class Search:
         value = [float(job == fine) for job in jobs]
         checks = [[((job == fine) - (job == coarse)) / (RATIO**order - 1) for job in jobs]] if coarse else []
         picked, wrap = np.searchsorted(runs[0].real, steps[0]), self.problem.region.wrap
-        return Sampled("particle", runs, value, checks, wrap, picked, steps), list(reports)
+        return Sampled("particle", runs, value, checks, wrap, picked, steps=steps), list(reports)
 
     def help(self, job: Job) -> bool:
         """Guide the particles, or look ahead to outliers, if this run shows that to be worth it."""
@@ -177,21 +191,21 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     for _ in range(ROUNDS):
         found, method = search.signs(fine), search.run(fine)[0].method
         signs, failed = found.extra, collapsed(found.extra, method)
-        if (signs.steps < 0).any():
+        if (signs.steps < 0).any() and not signs.escaped.any():
             trouble = "The dynamics are too fast for this gap to be crossed in steps. Check the units of time."
             break
-        if found.doubt.sum() > problem.tol / 2 and stepped and finer < 2:
+        if found.doubt.sum() > problem.tol / 2 and stepped and finer < 2 and (signs.steps >= 0).all():
             fine, finer = fine._replace(substeps=4 * fine.substeps), finer + 1
             continue
         if signs.undefined.sum() > problem.tol:
             step = int(signs.undefined.argmax())
             raise Undefined(_row(search, step), signs.undefined_at[step])
-        if signs.escaped.sum() > problem.tol:
+        if signs.escaped.sum() > problem.tol or (signs.steps < 0).any():
             failed, trouble = signs.escaped > 0, f"The SDE explodes for {signs.escaped.max():.2g} of the mass."
             break
         if search.help(fine):
             continue
-        most = options.particles or _affordable(search, signs)
+        most = options.particles or search.affordable(fine)
         if failed.any():
             if fine.count >= most or (fine.count >= 64 * PILOT and signs.effective.min() < 8):
                 trouble = _collapse(search, fine, signs.effective[failed.argmax()])
@@ -211,17 +225,21 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         coarse = Job(least if 16 * least >= fine.count else _rung(fine.count / 11), fine.substeps // RATIO)
         plan, reports = search.plan(fine, coarse if stepped else None)
         estimate, bias = plan.combine(reports), plan.bias(reports)
-        if stepped and not _fine_enough(problem, estimate, bias, noise) and finer < 4:
-            times = np.clip(np.nan_to_num(np.sqrt(3 * bias / max(noise, problem.tol / 2)), nan=2), 2, 4)
+        times = np.clip(np.nan_to_num(np.sqrt(3 * bias / max(noise, problem.tol / 2)), nan=2), 2, 4)
+        room = times * fine.count <= 2 * max(search.affordable(fine), 2 * PILOT)
+        if stepped and room and not _fine_enough(problem, estimate, bias, noise) and finer < 4:
             fine, finer = fine._replace(substeps=RATIO * int(np.ceil(times * coarse.substeps))), finer + 1
-        else:
-            rows = take(found, search.rows.real)
-            if (row := rival(problem, rows.mean, rows.sd, rows.extra.misfit, np.log(fine.count) + 3)) is None:
-                yield Attempt(plan, estimate, _advice(search, needed))
-                return
-            failed = np.arange(len(failed)) == np.flatnonzero(search.rows.real)[row]
-            trouble = "The rows up to here fit badly, and favour a far mode that no particle follows. Try the grid."
+            continue
+        rows = take(found, search.rows.real)
+        depths = rival(problem, rows.mean, rows.sd, rows.extra.misfit)
+        if depths.max() <= np.log(fine.count):
+            yield Attempt(plan, estimate, _advice(search, needed))
+            return
+        if depths.max() > np.log(most):
+            failed = np.arange(len(failed)) == np.flatnonzero(search.rows.real)[depths.argmax()]
+            trouble = "The rows up to here fit badly, and may favour a far mode that no particle follows. Try the grid."
             break
+        fine = fine._replace(count=_rung(np.exp(depths.max())))
     plan, reports = search.plan(fine, None)
     estimate, row = plan.combine(reports), _row(search, int(failed.argmax()))
     loglik = np.where(np.arange(len(estimate.loglik)) == row, np.nan, estimate.loglik)
@@ -242,13 +260,6 @@ def _rung(count: float) -> int:
     return 256 * int(2 ** (np.ceil(2 * np.log2(np.clip(count, PILOT, 1e15) / 256)) / 2))
 
 
-def _affordable(search: Search, signs: Any) -> int:
-    problem = search.problem
-    work = (signs.steps + 2).sum() * problem.system.dim * (4 if search.guided else 1)
-    allowed = WORK * (6 if problem.insist else 1) * max(len(problem.table) / 2000, 1)
-    return _rung(min(allowed / work, ENTRIES / problem.system.dim / (4 if search.guided else 1)) / 1.4)
-
-
 def _collapse(search: Search, job: Job, effective: float) -> str:
     what = f"{effective:.2g} of them hold the weight" if effective else "none fits it, so it may be impossible"
     more = "the guided proposal" if search.problem.options.proposal == "bootstrap" else "more particles"
@@ -266,9 +277,9 @@ def _instead(search: Search) -> str:
 def _require_drawable(search: Search) -> None:
     problem, row = search.problem, take(search.rows, 0)
     system, count = problem.system, problem.options.particles or 0
-    if count * system.dim > 4 * ENTRIES:
+    if count * system.dim > 8 * ENTRIES:
         raise InputError(
-            f"particles is {count:,}: with {system.dim} state(s) the limit is {4 * ENTRIES // system.dim:,}."
+            f"particles is {count:,}: with {system.dim} state(s) the limit is {8 * ENTRIES // system.dim:,}."
         )
     priors = jax.eval_shape(system.prior, np.zeros(system.dim), row.t, system.values(problem.params, row.held))
     if any(isinstance(law, Stationary) for law in priors) and not search.sampler.settles:

@@ -1,16 +1,18 @@
 """Choose a method, and follow its planners until the tolerance is met or nothing more can be tried."""
 
-from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 
 import numpy as np
 
 from zakai.engine.options import APPROXIMATE, Options
-from zakai.engine.plan import Attempt, Problem, Undefined
+from zakai.engine.plan import Attempt, Planner, Problem, Undefined, best_of
 from zakai.errors import ModelError
 from zakai.methods.grid.common import Region
+from zakai.model import signals
 from zakai.model.checks import check, explain
-from zakai.model.model import Model
+from zakai.model.model import Model, located
 from zakai.model.structure import structure
 from zakai.model.table import Table
 
@@ -26,8 +28,6 @@ PLANNERS = {
 """The module whose `attempts` plans each method."""
 
 DEFAULT_TOL = {1: 1e-6, 2: 1e-3, 3: 0.05}
-
-Planner = Callable[[Problem], Iterator[Attempt]]
 
 
 class Shortfall(Exception):
@@ -64,28 +64,34 @@ def choose(model: Model, method: str) -> str:
 
 def pose(model: Model, table: Table, options: Options, **asks: bool) -> tuple[Problem, Planner]:
     """Check the input, and state it as a problem for a planner. `asks` are further fields of `Problem`."""
-    name, tol = choose(model, options.method), options.tol
+    name, tol = choose(_as_readings(model), options.method), options.tol
     check(model, table)
     aim = DEFAULT_TOL[{"kalman": 1, "particle": 3}.get(name, min(model.system.dim, 3))] if tol is None else float(tol)
     problem = Problem(model.system, model.values, table, aim, options, insist=tol is not None, **asks)
-    return problem, import_module(f"zakai.engine.{PLANNERS[name]}").attempts
+    planner = import_module(f"zakai.engine.{PLANNERS[name]}").attempts
+    if signals.columns(model.system, model.values).any():
+        planner = partial(import_module("zakai.engine.continuous").attempts, name, planner)
+    return problem, planner
+
+
+def _as_readings(model: Model) -> Model:
+    """The model as its method will see it."""
+    if not signals.columns(model.system, model.values).any():
+        return model
+    with located(model.source):
+        return model.with_system(signals.as_readings(model.system, model.values))
 
 
 def solve(model: Model, problem: Problem, planner: Planner) -> Attempt:
     """The first attempt that meets the tolerance or, if the user set none, the best that can be trusted."""
-    best = None
     try:
-        with np.errstate(all="ignore"):
-            for attempt in planner(problem):
-                if (miss := problem.miss(attempt.estimate)) <= 1:
-                    return attempt
-                if best is None or miss <= problem.miss(best.estimate):
-                    best = attempt
+        best = best_of(problem, planner)
     except Undefined as found:
         at = ", ".join(f"{name} = {x:.6g}" for name, x in zip(model.system.states, found.x, strict=True))
         cause = _cause(model, problem.table, found.row, found.x)
         raise ModelError(cause or f"{problem.table.where(found.row)}: the model is undefined at {at}.") from None
-    assert best is not None
+    if problem.miss(best.estimate) <= 1:
+        return best
     # A coefficient may be undefined whatever the state, as the Kalman filter's are if at all.
     broken, anywhere = np.isnan(best.estimate.loglik), np.nan_to_num(best.estimate.mean[0])
     if broken.any() and (cause := _cause(model, problem.table, int(broken.argmax()), anywhere)):
@@ -97,7 +103,10 @@ def solve(model: Model, problem: Problem, planner: Planner) -> Attempt:
 
 def _cause(model: Model, table: Table, row: int, x: np.ndarray) -> str | None:
     """Which formula is undefined at x: on this row, or on the way to the next."""
-    return explain(model, table, row, x) or explain(model, table, min(row + 1, len(table) - 1), x)
+    if (plain := _as_readings(model)) is not model:
+        inputs, held = (np.column_stack([part, np.ones(len(table))]) for part in (table.rows.inputs, table.rows.held))
+        table = replace(table, rows=table.rows._replace(inputs=inputs, held=held))
+    return explain(plain, table, row, x) or explain(plain, table, min(row + 1, len(table) - 1), x)
 
 
 def _shortfall(problem: Problem, best: Attempt) -> Shortfall:

@@ -17,6 +17,8 @@ from zakai.io.export import Export
 from zakai.io.inserting import foreseen
 from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
 from zakai.io.tables import read_table
+from zakai.laws import Integrated, Normal
+from zakai.model import signals
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
@@ -69,6 +71,16 @@ class Diagnosis:
         known = {name: pit[~np.isnan(pit)] for name, pit in zip(self.columns, self.pit.T, strict=True)}
         return {name: float(kstest(pit, "uniform").pvalue) if pit.size else np.nan for name, pit in known.items()}
 
+    @cached_property
+    def innovations(self) -> np.ndarray:
+        """The PIT values as normal scores: white noise of sd 1 if the model is right."""
+        return Normal(0, 1).quantile(np.clip(self.pit, 1e-16, 1 - 1e-16))
+
+    @cached_property
+    def whiteness(self) -> dict[str, float]:
+        """For each column, the p-value of Ljung and Box's test that its innovations are uncorrelated."""
+        return {name: _ljung_box(z[~np.isnan(z)]) for name, z in zip(self.columns, self.innovations.T, strict=True)}
+
     def surprising(self, count: int = 5) -> list[Surprise]:
         """The rows furthest out in a tail of their prediction. Those whose tails are unknown follow, by density."""
         y, table = self.table.rows.y, self.table
@@ -94,6 +106,7 @@ class Diagnosis:
             "loglik": defined(self.loglik),
             "loglik_error": defined(self.loglik_error),
             "uniformity": {name: defined(p) for name, p in self.uniformity.items()},
+            "whiteness": {name: defined(p) for name, p in self.whiteness.items()},
             "surprising": [found._asdict() | {"tail": defined(found.tail)} for found in self.surprising()],
         }
 
@@ -147,6 +160,9 @@ def diagnose(
 
     def finish(laws: RunLaws, row_loglik: np.ndarray, **fields: Any) -> Diagnosis:
         logs = predictive.ask(laws.pick(slice(0, None, 2)), predictive.met, y[..., None])
+        if (continuous := signals.columns(model.system, model.values)).any():
+            scores = _innovations(model, table, laws.pick(slice(1, None, 2)))[..., None]
+            logs = np.where(continuous[:, None], Normal(0, 1).logcdf(scores * [1, 1, -1, -1]), logs)
         below, at_most, _, at_least = np.where(np.isnan(y), np.nan, np.moveaxis(logs, -1, 0))
         return Diagnosis(
             **{name: fields[name] for name in ("model", "method", "loglik", "loglik_error")},
@@ -157,3 +173,25 @@ def diagnose(
         )
 
     return infer(finish, "filtered", model, foreseen(table), Options.of(method=method, tol=tol, seed=seed, **options))
+
+
+def _innovations(model: Model, table: Table, laws: RunLaws) -> np.ndarray:
+    """Each change in a continuous record, less the one that the law at the row before expects, in sds."""
+    system, params, rows = model.system, model.values, table.rows
+    # A row's own reading stands for a unit of time, so its variance is that of h plus the noise's.
+    mean, sd = np.roll(predictive.ask(laws, predictive.moments, [0.0]), 1, 0).transpose(2, 0, 1)
+    noise, before = signals.noise_variances(system, params, rows), np.roll(rows.y, 1, 0)
+    known = ~rows.first[:, None] & ~(signals.columns(system, params, Integrated) & np.isnan(before))
+    with np.errstate(all="ignore"):
+        variance = np.maximum(sd**2 - np.roll(noise, 1, 0), 0) + noise / rows.gap[:, None]
+        return np.where(known, (signals.slopes(system, params, table) - mean) / np.sqrt(variance), np.nan)
+
+
+def _ljung_box(z: np.ndarray) -> float:
+    from scipy.stats import chi2
+
+    lags, z = np.arange(1, min(len(z) // 5, 10) + 1), z - z.sum() / max(len(z), 1)
+    if not lags.size or not z.any():
+        return np.nan
+    correlations = np.array([z[lag:] @ z[:-lag] for lag in lags]) / (z @ z)
+    return float(chi2.sf(len(z) * (len(z) + 2) * (correlations**2 / (len(z) - lags)).sum(), len(lags)))

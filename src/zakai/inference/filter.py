@@ -54,5 +54,5 @@ def _fields(kind: str, model: Model, table: Table, attempt: Attempt) -> dict[str
         row_loglik=estimate.loglik,
         mean=np.where(np.isinf(estimate.mean), np.nan, estimate.mean),
         sd=np.where(np.isinf(estimate.sd), np.nan, estimate.sd),
-        laws=RunLaws(plan.runs[0], model.values, slice(None) if plan.rows is None else plan.rows),
+        laws=RunLaws.of(plan, model.values),
     )

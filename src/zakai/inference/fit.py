@@ -6,10 +6,12 @@ from numbers import Real
 from typing import Any
 
 from zakai.engine.options import Options, whole
-from zakai.errors import InputError
+from zakai.errors import InputError, ModelError
 from zakai.inference.maximum import Starts, maximum
 from zakai.io.tables import read_table
 from zakai.model.model import Model
+from zakai.model.signals import noise_parameters, quadratic_variation
+from zakai.model.table import Table
 from zakai.numerics.precision import float64
 
 
@@ -44,6 +46,7 @@ def fit(
         starts = whole("starts", starts)
     asked = Options.of(method=method, tol=tol, seed=seed, **options)
     table = read_table(data, model.layout, model.system.columns)
+    _require_known_noise(model, table)
     if not bayes:
         return maximum(model, table, asked, starts, level if profile else None)
     if profile or starts != 1:
@@ -54,3 +57,15 @@ def fit(
 
     effort = Effort(whole("draws", draws, 10), whole("warmup", warmup, 10), whole("chains", chains), seed)
     return posterior(model, table, asked, effort, level)
+
+
+def _require_known_noise(model: Model, table: Table) -> None:
+    for name, columns in noise_parameters(model.system, model.values).items():
+        if not (model.parameters[name].fixed or model.parameters[name].min == model.parameters[name].max):
+            sds = quadratic_variation(model.system, model.values, table)[columns]
+            found = ", ".join(f"{sd:.4g} for {c}" for c, sd in zip(model.system.columns[columns], sds, strict=True))
+            raise ModelError(
+                f"{model.source}: {name} sets the sd of a continuous observation, which cannot be fitted: the "
+                f"likelihood is a ratio against noise of that sd. The record's quadratic variation gives an sd of "
+                f"{found}. Set {name} from that, with fixed = true."
+            )

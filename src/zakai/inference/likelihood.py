@@ -16,6 +16,7 @@ from zakai.engine.solve import Shortfall, pose, solve
 from zakai.errors import AccuracyError, InputError
 from zakai.io.tables import read_table
 from zakai.model.model import Model
+from zakai.model.signals import noise_parameters
 from zakai.model.structure import thresholds
 from zakai.model.system import Values
 from zakai.numerics.precision import float64
@@ -80,8 +81,9 @@ class Likelihood:
 def checked(model: Model, plan: Plan, tol: float) -> Callable[[Array], Array]:
     """From a vector of parameter values to the log-likelihood, NaN where the plan does not hold, and its error."""
     planned = np.array(list(model.values.values()))
-    # Bounds and periods are part of a plan, and so are a grid's cuts where the dynamics jump.
+    # Bounds and periods are part of a plan, and so are a grid's cuts where the dynamics jump and a record's sd.
     built_in = [*model.structural, *(thresholds(model.system, model.values) if plan.name == "grid" else ())]
+    built_in += noise_parameters(model.system, model.values)
     frozen = np.array([name in built_in for name in model.values], bool)
     low, high = np.array([(p.min, p.max) for p in model.parameters.values()]).reshape(-1, 2).T
 

@@ -15,6 +15,7 @@ from zakai.inference.result import LEVELS, Result, defined, read_levels, statist
 from zakai.inference.simulation import unused
 from zakai.io.export import Export
 from zakai.io.schedule import read_number
+from zakai.model import signals
 from zakai.model.names import suggest
 from zakai.model.system import System
 from zakai.numerics.precision import float64
@@ -73,7 +74,7 @@ class Forecast(Result):
     def observation_quantiles(self, levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
         """Each observed column's quantiles: rows × columns × levels, or rows × columns for one number."""
         asked = read_levels(levels)
-        found = predictive.ask(self.laws, predictive.quantiles, asked.ravel())
+        found = self._ask(predictive.quantiles, asked.ravel())
         return found.reshape(found.shape[:2] + asked.shape)
 
     @float64
@@ -82,7 +83,7 @@ class Forecast(Result):
         system = self.model.system
         name, side, bound = Event.read(event, system)
         if name not in system.states:
-            logs = predictive.ask(self.laws, predictive.chances, [bound])
+            logs = self._ask(predictive.chances, [bound])
             return np.exp(logs[:, system.columns.index(name), SIDES.index(side)])
         edge = predictive.just_below(bound) if side in ("<", ">=") else bound
         below = np.array([self.law(row).marginal(system.states.index(name)).cdf(edge) for row in range(len(self.sd))])
@@ -99,6 +100,11 @@ class Forecast(Result):
     def __repr__(self) -> str:
         return summarise_forecast(self)
 
+    def _ask(self, question: predictive.Question, numbers: Any) -> np.ndarray:
+        """A continuous record's value depends on the state's whole path, so its law at one time cannot give it."""
+        continuous = signals.columns(self.model.system, self.model.values)
+        return np.where(continuous[:, None], np.nan, predictive.ask(self.laws, question, numbers))
+
     def _draw(self, rows: np.ndarray) -> "Figure":
         from zakai.report.fans import draw_forecast
 
@@ -108,7 +114,7 @@ class Forecast(Result):
     def _observed_moments(self) -> np.ndarray:
         # Where a moment of the state does not exist, a sum over points would hide that the column's need not either.
         exists = np.isfinite(np.stack([self.mean, self.sd], 1)[:, None]).all(3)
-        return np.where(exists, predictive.ask(self.laws, predictive.moments, [0.0]), np.nan)
+        return np.where(exists, self._ask(predictive.moments, [0.0]), np.nan)
 
     @cached_property
     def _chances(self) -> dict[str, np.ndarray]:

@@ -37,6 +37,9 @@ class Laws(Protocol):
     def quantiles(self, levels: np.ndarray, /) -> np.ndarray:
         """Rows × states × levels, at the cost of a pass over the data."""
 
+    def diagnostics(self) -> dict[str, np.ndarray]:
+        """Further figures for each row, by name."""
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Result:
@@ -66,6 +69,17 @@ class Result:
     def times(self) -> np.ndarray:
         """Each row's time as the data gave it: a number or a datetime64."""
         return self.table.times
+
+    @property
+    def log_mass(self) -> np.ndarray:
+        """At each row, the log-likelihood of its series so far: the log of the unnormalised filter's integral."""
+        total, first = np.cumsum(self.row_loglik), self.table.rows.first
+        return total - (total - self.row_loglik)[first][np.cumsum(first) - 1]
+
+    @cached_property
+    def diagnostics(self) -> dict[str, np.ndarray]:
+        """A method's own figures for each row: the projection filter's `residual` and `hellinger_bound`."""
+        return self.laws.diagnostics() if self.method == "projection" else {}
 
     def law(self, row: int) -> Law:
         """The whole law at a row, counted from 0, or from the end if negative."""
@@ -145,7 +159,7 @@ class Result:
             "data": table.source,
             "zakai_version": version("zakai"),
         }
-        return Export(labels(table), values | {"loglik": self.row_loglik}, facts)
+        return Export(labels(table), values | {"loglik": self.row_loglik} | self.diagnostics, facts)
 
 
 def labels(table: Table) -> dict[str, np.ndarray]:

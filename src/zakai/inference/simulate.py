@@ -18,8 +18,9 @@ from zakai.io.tables import read_table
 from zakai.laws import Stationary
 from zakai.methods.grid.common import Region
 from zakai.methods.sampler import Sampler
+from zakai.model import signals
 from zakai.model.checks import check, explain
-from zakai.model.model import Model
+from zakai.model.model import Model, located
 from zakai.model.structure import structure
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
@@ -46,14 +47,18 @@ def simulate(
     paths, seed = whole("paths", paths), whole("seed", seed, 0)
     system, values, table = model.system, model.values, _table(model, data, until, every)
     steps = None if substeps is None else whole("substeps", substeps)
+    if signals.columns(system, values).any():
+        with located(model.source):
+            system = signals.recording(system, values)
     sampler = Sampler(system, structure(system, values), Region.of(system, values), scheme, steps)
     check(model, table)
     try:
         found = draw_paths(sampler, values, table.rows, paths, seed, _settled(model, table, sampler, paths, seed))
     except Broke as broke:
-        raise _diagnosis(model, table, broke.row, broke.x) from None
+        raise _diagnosis(model.with_system(system), table, broke.row, broke.x) from None
     method = "exact" if sampler.exact else scheme
-    return Simulation(model=model, table=table, method=method, seed=seed, x=found.states, y=found.observations)
+    x, y = found.states[..., : model.system.dim], signals.recorded(model.system, values, table, found.observations)
+    return Simulation(model=model, table=table, method=method, seed=seed, x=x, y=y)
 
 
 def _table(model: Model, data: Any, until: Any, every: float | None) -> Table:
@@ -75,12 +80,12 @@ def _settled(model: Model, table: Table, sampler: Sampler, paths: int, seed: int
     system, rows = model.system, take(table.rows, np.flatnonzero(table.rows.first))
     values = system.values(model.values, rows.held[0])
     priors = jax.eval_shape(lambda x: system.prior(x, rows.t[0], values), np.zeros(system.dim))
-    if (sampler.gaussian and not sampler.region.circles.any()) or not any(isinstance(p, Stationary) for p in priors):
+    if sampler.settles or not any(isinstance(p, Stationary) for p in priors):
         return None
     rows = rows._replace(t=rows.t - rows.gap, gap=0 * rows.gap)
     starts = Table(table.source, rows, table.time_name, rows.t, table.numbers[table.rows.first])
     try:
-        laws = RunLaws(solve(model, *pose(model, starts, Options("grid"))).plan.runs[0], model.values)
+        laws = RunLaws.of(solve(model, *pose(model, starts, Options("grid"))).plan, model.values)
     except Shortfall as short:
         raise AccuracyError(f"The stationary law could not be found. {short}") from None
     seeds = np.random.default_rng(seed).integers(2**31, size=len(starts))

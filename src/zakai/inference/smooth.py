@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from zakai.engine.genealogy import draw_ancestors
 from zakai.engine.laws import RunLaws
 from zakai.engine.options import Options, whole
 from zakai.errors import AccuracyError, InputError
@@ -52,9 +53,13 @@ class Smoothed(Result):
     def _bridges(self, count: int, seed: int, budgets: tuple[int, ...]) -> np.ndarray:
         from zakai.engine.bridges import draw_bridges
 
-        x, broken = draw_bridges(self.laws, self.table, count, seed, budgets[0])
-        if not broken.any():
-            return x
+        table, rows = self.laws.finer or (self.table, np.arange(len(self.table)))
+        laws = RunLaws(self.laws.run, self.laws.params)
+        if self.method == "particle":
+            return draw_ancestors(laws, count, seed)[:, rows]
+        x, broken = draw_bridges(laws, table, count, seed, budgets[0])
+        if not (broken := np.diff(np.cumsum(broken)[rows], prepend=0) > 0).any():
+            return x[:, rows]
         if len(budgets) == 1:
             raise AccuracyError(
                 f"{self.table.where(int(broken.argmax()))}: paths cannot be drawn through this row, as too few of the "

@@ -132,7 +132,7 @@ class Swarm:
         """`step(x, key, z)` for each particle. A guide sees it as `smooth`, followed by `rest` unless that is None."""
         count, log_g, dim = x.shape[1], self.log_g, 0 if rest is None else len(x)
         first, second = jax.random.split(key)
-        keys, z, steered = jax.random.split(first, count), normals(second, (size, count)), jnp.zeros(())
+        keys, z, steered = jax.random.split(_fast(first), count), normals(second, (size, count)), jnp.zeros(())
         if log_g is not None:
 
             def end(x: Array, key: Array) -> guides.End:
@@ -166,6 +166,8 @@ class Swarm:
                 self.log_g and self._rest(_centre(moved.x), after),
                 self.alike,
             )
+            # What overflows must not pass for undefined.
+            x = jnp.where(jnp.isnan(x) & (abs(moved.x) > 1e30), jnp.inf, x)
             return Moved(x, moved.steered + steered, moved.steps + 1)
 
         def piece(state: tuple[Moved, Array, Array]) -> tuple[Moved, Array, Array]:
@@ -198,9 +200,12 @@ class Swarm:
 
 def normals(key: Array, shape: tuple[int, ...]) -> Array:
     """Standard normal draws from the fastest generator. They have 24 bits, which is harmless, at a quarter of the cost."""
-    fast = jax.random.wrap_key_data(jax.random.bits(key, (1,), jnp.uint32), impl="philox2x32")
     # Without the barrier, every use of the draws would make them again.
-    return lax.optimization_barrier(jax.random.normal(fast, shape, jnp.float32)).astype(float)
+    return lax.optimization_barrier(jax.random.normal(_fast(key), shape, jnp.float32)).astype(float)
+
+
+def _fast(key: Array) -> Array:
+    return jax.random.wrap_key_data(jax.random.bits(key, (1,), jnp.uint32), impl="philox2x32")
 
 
 def _probes(x: Array) -> Array:

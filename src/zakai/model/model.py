@@ -164,6 +164,12 @@ class Model:
             model._check_limits()
         return model
 
+    def with_system(self, system: System) -> "Model":
+        """A copy with other equations, which are not checked."""
+        model = copy.copy(self)
+        vars(model)["system"] = system
+        return model
+
     def _check_limits(self) -> tuple[str, ...]:
         """Refuse a range that is empty at these values. Returns the parameters that the ranges read."""
         values = _Recorder(self.values)

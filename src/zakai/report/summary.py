@@ -39,15 +39,15 @@ def summarise_forecast(forecast: "Forecast") -> str:
 
 def summarise_diagnosis(diagnosis: "Diagnosis") -> str:
     """Whether each column's PIT values look uniform, and the most surprising rows."""
-    tests = [(name, _chance(p)) for name, p in diagnosis.uniformity.items()][:MOST_STATES]
+    tests = [(name, _chance(p), _chance(diagnosis.whiteness[name])) for name, p in diagnosis.uniformity.items()]
     rows = [
         (row.where, row.time, row.column, f"{row.value:.10g}", _chance(row.tail), f"{row.loglik:.2f}")
         for row in diagnosis.surprising()
     ]
     lines = [
         *_heading(diagnosis, {}),
-        "Are the PIT values uniform? A small p-value speaks against the model.",
-        *_aligned([("column", "p-value"), *tests]),
+        "Are the PIT values uniform, and uncorrelated? A small p-value speaks against the model.",
+        *_aligned([("column", "p-value: uniform", "uncorrelated"), *tests[:MOST_STATES]]),
         "",
         "The most surprising rows, given those before them:",
         *_aligned([("", diagnosis.table.time_name, "column", "value", "tail probability", "log density"), *rows]),

@@ -1,0 +1,248 @@
+"""Plans for a law that is weighted all along each gap, by any method.
+
+Between samples Y is straight, so Zakai's equation is ∂ρ = L*ρ + Vρ with V = hᵀR⁻¹Y' - hᵀR⁻¹h / 2. A gap is cut into n
+pieces, and each piece's weight is applied at its middle, as an ordinary reading of Y'. That is Strang's splitting: it
+keeps the law positive, and its error is a series in 1/n², which is removed by extrapolating over n.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from zakai.engine.options import APPROXIMATE, SMALLEST_TOL
+from zakai.engine.plan import Attempt, Estimate, Plan, Planner, Problem, Undefined, best_of
+from zakai.engine.sweep import CHUNKS, pad, take
+from zakai.methods.method import Report
+from zakai.model import signals
+from zakai.model.structure import structure
+from zakai.model.system import System, Values
+from zakai.model.table import Rows, Table
+
+LEVELS = (1, 2, 3, 4, *(k * 2**j for j in range(1, 14) for k in (3, 4)))
+"""Pieces in a gap."""
+
+WINDOW = 4
+"""The most levels in one extrapolation."""
+
+CAUTION = 3.0
+
+STEPS = {False: (30_000, 3), True: (500_000, 8)}
+"""Without and with a tol of the user's, a level may have so many steps, or else so many pieces."""
+
+TOO_SHARP = "The record tells too much within each gap, or the dynamics are too fast: sample it more finely."
+
+
+class Level(NamedTuple):
+    """A plan for the table with readings at the middles of so many pieces."""
+
+    pieces: int
+    plan: Plan
+    last: np.ndarray  # for each row of the table, the last of its rows that leads to it
+    noise: np.ndarray  # and the log-likelihood of those if the record were pure noise
+
+    def gathered(self, found: Estimate, xp: Any = np) -> Estimate:
+        """From its own rows to the table's."""
+        owner = np.searchsorted(self.last, np.arange(len(found.loglik)))
+        if xp is np:
+            loglik, blame = (np.bincount(owner, a, len(self.last)) for a in (found.loglik, found.blame))
+        else:
+            loglik, blame = (jax.ops.segment_sum(a, owner, len(self.last)) for a in (found.loglik, found.blame))
+        mean, sd, error = (a[self.last] for a in (found.mean, found.sd, found.moment_error))
+        return Estimate(loglik - self.noise, mean, sd, found.loglik_error, error, blame)
+
+
+@dataclass(frozen=True)
+class Split(Plan):
+    """`across` combines the levels, finest first, as a plan does its runs."""
+
+    levels: tuple[Level, ...] = ()
+    across: Plan = Plan("", ())
+
+    @classmethod
+    def of(cls, levels: Sequence[Level], across: Plan, table: Table) -> "Split":
+        first, pairs = levels[0], zip(levels, across.value, strict=True)
+        runs = tuple(run for level in levels for run in level.plan.runs)
+        value = [weight * part for level, weight in pairs for part in level.plan.value]
+        rows = first.last if first.plan.rows is None else first.plan.rows[first.last]
+        return cls(across.name, runs, value, rows=rows, finer=(table, first.last), levels=tuple(levels), across=across)
+
+    def combine(self, reports: Sequence[Report], xp: Any = np) -> Estimate:
+        rest = iter(reports)
+        found = [lv.gathered(lv.plan.combine([next(rest) for _ in lv.plan.runs], xp), xp) for lv in self.levels]
+        return _across(self.across, found, xp)
+
+
+def _across(plan: Plan, found: Sequence[Estimate], xp: Any = np) -> Estimate:
+    """Extrapolate, and add each level's own error to that of the splitting."""
+    joined = plan.join([Report(part.loglik, part.mean, part.sd, 0 * found[0].blame) for part in found], 0.0, xp)
+
+    def total(field: str) -> Any:
+        own = sum(abs(weight) * getattr(part, field) for weight, part in zip(plan.value, found, strict=True) if weight)
+        return own + getattr(joined, field)
+
+    if plan.name != "particle":
+        return joined._replace(**{field: total(field) for field in ("loglik_error", "moment_error", "blame")})
+    bias = sum(abs(sum(w * part.loglik.sum() for w, part in zip(c, found, strict=True))) for c in plan.checks)
+    errors = xp.hypot(found[0].loglik_error, bias), xp.hypot(found[0].moment_error, joined.moment_error)
+    return found[0]._replace(loglik_error=errors[0], moment_error=errors[1])
+
+
+def attempts(name: str, planner: Planner, problem: Problem) -> Iterator[Attempt]:
+    """`planner` is the named method's, and is asked for each level."""
+    ladder, fixed = Ladder(name, planner, problem), problem.options.substeps
+    if not ladder.weighted.any() or (fixed and name not in ("kalman", "grid")):
+        yield ladder.attempt([ladder.solve(fixed or 1, problem.tol)], [1.0], [])
+    elif name == "enkf" or not (ladder.symmetric or problem.insist):
+        yield ladder.roughly()
+    elif name == "particle":
+        yield from ladder.sampled()
+    else:
+        yield from ladder.extrapolated()
+
+
+class Solved(NamedTuple):
+    level: Level
+    table: Table
+    estimate: Estimate  # on the rows of the problem's table
+    trouble: str
+    wobble: float  # how far a law's sd moves between a reading and the end of its piece
+
+
+class Ladder:
+    """One problem at several levels."""
+
+    def __init__(self, name: str, planner: Planner, problem: Problem) -> None:
+        self.name, self.planner, self.problem = name, planner, problem
+        self.system = signals.as_readings(problem.system, problem.params)
+        self.marked = signals.columns(problem.system, problem.params)
+        self.y = signals.slopes(problem.system, problem.params, problem.table)
+        self.weighted = ~np.isnan(self.y[:, self.marked]).all(1)
+        # An approximate filter's update is not symmetric in time, so its series has odd powers too.
+        self.symmetric = name not in APPROXIMATE or structure(self.system, problem.params).linear_gaussian
+
+    def extrapolated(self) -> Iterator[Attempt]:
+        problem, power, done = self.problem, 2 if self.symmetric else 1, list[Solved]()
+        for pieces in filter(self.allows, LEVELS):
+            done = [self.solve(pieces, problem.tol / (8 if power == 2 else 100)), *done[: WINDOW - 1]]
+            if not np.isfinite(done[0].estimate.loglik).all():
+                yield self.attempt(done[:1], [1.0], [])
+                return
+            if len(done) > 1:
+                steps = np.array([1 / solved.level.pieces for solved in done]) ** power
+                value = _to_zero(steps)
+                attempt = self.attempt(done, value, [CAUTION * (value - np.append(_to_zero(steps[:-1]), 0))])
+                own = problem.miss(_across(Plan(self.name, (), value), [solved.estimate for solved in done]))
+                stuck = own > 1 and own > problem.miss(attempt.estimate) / 2
+                yield attempt._replace(trouble=done[0].trouble if stuck else TOO_SHARP)
+                if stuck:
+                    return
+            if not problem.repeated:
+                # Only the finest level's runs are needed again, and a long table's are large.
+                attempt = None
+                done[0] = done[0]._replace(level=done[0].level._replace(plan=Plan("", (), ())), table=problem.table)
+
+    def sampled(self) -> Iterator[Attempt]:
+        """Noise is not extrapolated. A level with pieces three times as long, and fewer particles, shows the bias."""
+        tol = self.problem.tol
+        for pieces in filter(self.allows, (1, 2, 4, 8, 16, 32, 64, 128)):
+            pair = [self.solve(3 * pieces, 0.85 * tol), self.solve(pieces, min(2.5 * tol, 1))]
+            fine = pair[0].estimate
+            attempt = self.attempt(pair, [1.0, 0.0], [[1 / 8, -1 / 8]])
+            yield attempt._replace(trouble=pair[0].trouble)
+            if not attempt.estimate.loglik_error > 1.2 * fine.loglik_error:
+                return
+
+    def roughly(self) -> Attempt:
+        """With pieces so short that the law hardly changes in one."""
+        solved = self.solve(1, self.problem.tol)
+        for _ in range(3):
+            pieces = max(
+                filter(self.allows, (n for n in LEVELS if n <= 1 + solved.level.pieces * solved.wobble / 0.02))
+            )
+            if pieces <= solved.level.pieces:
+                break
+            solved = self.solve(pieces, self.problem.tol)
+        return self.attempt([solved], [1.0], [])
+
+    def allows(self, pieces: int) -> bool:
+        steps, anyway = STEPS[self.problem.insist]
+        return pieces <= anyway or pieces * self.weighted.sum() <= steps * (10 if self.system.dim == 1 else 1)
+
+    def attempt(self, done: Sequence[Solved], value: Any, checks: Any) -> Attempt:
+        across = Plan(self.name, (), value, checks, self.problem.region.wrap)
+        plan = Split.of([solved.level for solved in done], across, done[0].table)
+        return Attempt(plan, _across(across, [solved.estimate for solved in done]), done[0].trouble)
+
+    def solve(self, pieces: int, tol: float) -> Solved:
+        problem, (rows, owner) = self.problem, self._rows(pieces)
+        source, options = problem.table, problem.options
+        table = replace(source, rows=rows, times=rows.t, numbers=source.numbers[owner], lines=None, series=None)
+        options = replace(options, substeps=options.substeps and 1)
+        inner = replace(problem, system=self.system, table=table, tol=max(tol, SMALLEST_TOL), options=options)
+        try:
+            plan, found, trouble = best_of(inner, self.planner)
+        except Undefined as error:
+            raise Undefined(int(owner[error.row]), error.x) from None
+        last = np.searchsorted(owner, np.arange(len(source)), "right") - 1
+        level = Level(pieces, plan, last, np.bincount(owner, self._noise(rows), len(source)))
+        ends = last[self.weighted]
+        wobble = np.nan_to_num(abs(found.sd[ends - 1] / found.sd[ends] - 1), posinf=0).max(1)
+        return Solved(level, table, level.gathered(found), trouble, np.quantile(wobble, 0.9) if ends.size else 0.0)
+
+    def _rows(self, pieces: int) -> tuple[Rows, np.ndarray]:
+        """Readings at the middles of the pieces, then the row itself; and the row that each leads to."""
+        problem, rows, marked = self.problem, self.problem.table.rows, self.marked
+        counts = 1 + pieces * self.weighted
+        owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        left = (np.cumsum(counts, dtype=np.int32) - 1)[owner] - np.arange(len(owner), dtype=np.int32)
+        ends, opens, length = left == 0, np.diff(owner, prepend=-1) > 0, rows.gap[owner] / pieces
+        gap = np.where(ends & opens, rows.gap[owner], length / (1 + (ends | opens)))
+        y = np.where(ends[:, None] != marked, self.y[owner], np.nan)
+        inputs = np.where(ends[:, None], rows.inputs[owner], rows.held[owner])
+        finer = Rows(
+            t=rows.t[owner] - np.maximum(left - 0.5, 0) * length,
+            gap=gap,
+            first=rows.first[owner] & opens,
+            opening=rows.opening[owner],
+            real=np.ones(len(owner), bool),
+            y=y,
+            inputs=np.column_stack([inputs, np.where(ends, 1, length)]),
+            held=np.column_stack([rows.held[owner], length]) if inputs.size else np.broadcast_to(1.0, (len(owner), 1)),
+            inserted=~(ends & rows.jumps[owner]),
+        )
+        if not problem.repeated or problem.system.after_row or problem.structure.driven or self.name in APPROXIMATE:
+            return finer, owner
+        # A likelihood needs no law at a row, so a row that reads nothing need not be a step.
+        idle = ends & ~opens & np.isnan(y).all(1) & np.append(~finer.first[1:], False)
+        gap[1:] += (gap * idle)[:-1]
+        return take(finer, ~idle), owner[~idle]
+
+    def _noise(self, rows: Rows) -> np.ndarray:
+        system, params, size = self.problem.system, self.problem.params, CHUNKS[-1 if len(rows.t) > CHUNKS[3] else 3]
+        sensors = tuple((law, (part.start, part.stop)) for (_, law), part in signals.signals(system, params))
+        parts = (pad(take(rows, slice(start, start + size)), size) for start in range(0, len(rows.t), size))
+        return np.concatenate([_pure_noise(system, sensors, params, part) for part in parts])[: len(rows.t)]
+
+
+def _to_zero(steps: np.ndarray) -> np.ndarray:
+    """The weights that give a polynomial's value at 0 from its values at the steps."""
+    return np.array([np.prod([b / (b - a) for b in steps if b != a]) for a in steps])
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _pure_noise(system: System, sensors: tuple[tuple[Callable[..., Any], Any], ...], params: Values, rows: Rows) -> Any:
+    def at(row: Rows) -> Array:
+        total = jnp.zeros(())
+        for function, part in sensors:
+            law = function(jnp.zeros(system.dim), row.t, system.values(params, row.inputs))
+            silent = type(law)(jnp.zeros(law.shape), law.matrix if law.scale is None else law.scale)
+            total += silent.over(row.inputs[-1]).log_likelihood(row.y[slice(*part)])
+        return total
+
+    return jax.vmap(at)(rows)

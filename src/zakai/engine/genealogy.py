@@ -1,0 +1,30 @@
+"""Whole paths from a particle smoother: the ancestors of particles drawn at the end of each series."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from zakai.engine.laws import RunLaws
+
+MOST_RUNS = 24
+
+
+def draw_ancestors(laws: RunLaws, count: int, seed: int) -> np.ndarray:
+    """Paths × rows × states. A run gives about as many as it has distinct ones, and fresh runs give the rest."""
+    rng, found, left = np.random.default_rng(seed), [], count
+    while left:
+        method: Any = laws.run.method
+        run = replace(laws.run, method=replace(method, seed=rng.integers(2**32, dtype=np.uint32)))
+        ends, path, distinct = np.append(run.rows.first[1:], True), [], left
+        for steps, _, _, _, notes in run.chunks(laws.params, notes=True):
+            for k in range(steps.stop - steps.start - 1, -1, -1):
+                if ends[steps.start + k]:
+                    picked = rng.choice(method.count, left, p=notes.weights[k] / notes.weights[k].sum())
+                if run.rows.real[steps.start + k]:
+                    path.append(notes.x[k][:, picked].T)
+                distinct, picked = min(distinct, len(np.unique(picked))), notes.parents[k][picked]
+        kept = left if 2 * distinct >= left else min(max(distinct, -(-count // MOST_RUNS)), left)
+        found.append(np.stack(path[::-1], 1)[:kept])
+        left -= kept
+    return np.concatenate(found)

@@ -1,0 +1,188 @@
+"""The filter for a continuous record as a mutation–selection flow, with no stochastic integral.
+
+With Z = ∫R⁻¹dY and ψ = Z · h(x, t), the function u = e^(-ψ) ρ turns Zakai's equation into ∂u = L_Y* u + σ_Y u, where
+
+    L_Y = L - (a∇ψ) · ∇        σ_Y = -hᵀR⁻¹h / 2 - Lψ + ∇ψᵀ a ∇ψ / 2 - Z · ∂h/∂t.
+
+Only Y enters, and not its derivative. That is why the filter is continuous in the record (Clark, 1978; Davis, 1980).
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import block_diag
+
+from zakai.engine.options import Options, whole
+from zakai.errors import InputError, ModelError
+from zakai.inference.filter import infer
+from zakai.inference.result import Result
+from zakai.io.inserting import pick
+from zakai.io.tables import read_table
+from zakai.laws.paths import Potential, Signal, Weight
+from zakai.methods.grid.common import Region
+from zakai.model import signals
+from zakai.model.checks import check
+from zakai.model.model import Model, located
+from zakai.model.system import Observation, System, Values
+from zakai.model.table import Table
+from zakai.numerics.jaxprs import CONSTANT, degree
+from zakai.numerics.precision import float64
+
+
+class Record(NamedTuple):
+    """One straight piece of the record. Each field but `start` has an entry for each channel."""
+
+    start: Any  # its time
+    Z: Any  # at that time
+    slope: Any  # of Z
+    seen: Any
+
+
+@float64
+def pathwise(model: Model, data: Any) -> "Pathwise":
+    """The pathwise form of the filter for one record of a model with `Integrated` or `Increments` columns."""
+    return Pathwise(model, read_table(data, model.layout, model.system.columns))
+
+
+class Pathwise:
+    """See `pathwise`. Its functions take one state, of shape (states,), and the time as formulas see it."""
+
+    def __init__(self, model: Model, table: Table) -> None:
+        self.model, self.table, system, params = model, table, model.system, model.values
+        self._sensors = [law for (_, law), _ in signals.signals(system, params)]
+        with located(model.source):
+            self._require_smooth()
+        if table.rows.first[1:].any():
+            raise InputError(f"{table.source}: the pathwise form is for one record, and this has several series.")
+        check(model, table)
+        slopes = signals.slopes(system, params, table)[:, signals.columns(system, params, Signal)]
+        seen, rows = ~np.isnan(slopes), table.rows
+        R = np.asarray(self._channels(np.zeros(system.dim), rows.t[0], system.values(params, rows.held[0]))[1])
+        slope = np.linalg.solve(_among(R, seen, np), np.nan_to_num(slopes)[..., None])[..., 0]
+        change = slope * rows.gap[:, None]
+        self._record = Record(rows.t - rows.gap, np.cumsum(change, 0) - change, slope, seen)
+        self._flow = self._as_flow()
+
+    def tilt(self, x: Any, t: float) -> float:
+        """ψ. The unnormalised filter is e^ψ u."""
+        return self._at(x, t)[0]
+
+    def drift(self, x: Any, t: float) -> np.ndarray:
+        """That of the tilted generator L_Y, whose diffusion is the model's."""
+        return self._at(x, t)[1]
+
+    def potential(self, x: Any, t: float) -> float:
+        """The fitness σ_Y."""
+        return self._at(x, t)[2]
+
+    @float64
+    def solution(self, *, tol: float | None = None, **options: Any) -> Result:
+        """u at each row: its law, and in `log_mass` the log of its integral. It is not the filter."""
+        result = self._solve(np.zeros(len(self.table), bool), Options.of(tol=tol, **options))
+        return replace(result, kind="pathwise")
+
+    @float64
+    def filter(self, *, restart: int = 1, tol: float | None = None, **options: Any) -> Result:
+        """The filter, as e^ψ u, at every `restart`-th row and the last.
+
+        Y is measured anew from each of those rows. Otherwise e^ψ would grow until the filter lay in u's far tail.
+        """
+        ends = np.arange(len(self.table)) % whole("restart", restart) == 0
+        ends[-1] = True
+        found, rows = self._solve(ends, Options.of(tol=tol, **options)), np.flatnonzero(ends)
+        laws: Any = found.laws
+        return replace(
+            found,
+            table=pick(self.table, rows),
+            row_loglik=np.diff(found.log_mass[rows], prepend=0),
+            mean=found.mean[rows],
+            sd=found.sd[rows],
+            laws=laws.pick(rows),
+        )
+
+    def _solve(self, ends: np.ndarray, options: Options) -> Result:
+        rows, record = self.table.rows, self._record
+        opens = np.maximum.accumulate(np.where(np.roll(ends, 1), np.arange(len(ends)), 0))
+        extra = np.column_stack(record._replace(Z=record.Z - record.Z[opens]))
+        others = rows.y[:, ~signals.columns(self.model.system, self.model.values)]
+        rows = rows._replace(
+            y=np.column_stack([np.ones(len(ends)), np.where(ends, 1, np.nan), others]),
+            inputs=np.hstack([rows.inputs, extra]),
+            held=np.hstack([rows.held, extra]),
+        )
+        found = infer(Result, "filtered", self.model.with_system(self._flow), replace(self.table, rows=rows), options)
+        return replace(found, model=self.model, table=self.table)
+
+    @float64
+    def _at(self, x: Any, t: float) -> Any:
+        rows, system = self.table.rows, self.model.system
+        if not self._record.start[0] <= t <= rows.t[-1]:
+            raise InputError(f"t is {t!r}, but the record runs from {self._record.start[0]:g} to {rows.t[-1]:g}.")
+        row = np.searchsorted(rows.t, t)
+        values, record = system.values(self.model.values, rows.held[row]), Record(*(a[row] for a in self._record))
+        found = self._terms(jnp.reshape(jnp.asarray(x, float), system.dim), jnp.float64(t), values, record)
+        return [np.asarray(part)[()] for part in found]
+
+    def _channels(self, x: Any, t: Any, values: Values) -> tuple[Array, Array]:
+        laws: list[Any] = [law(x, t, values) for law in self._sensors]
+        return jnp.concatenate([law.rate for law in laws]), block_diag(*(law.cov for law in laws))
+
+    def _terms(self, x: Array, t: Array, values: Values, record: Record) -> tuple[Array, Array, Array]:
+        """ψ, the tilted drift and the potential."""
+        system, Z = self.model.system, record.Z + record.slope * (t - record.start)
+
+        def psi(x: Array, t: Array) -> Array:
+            return Z @ self._channels(x, t, values)[0]
+
+        (h, R), b, C = self._channels(x, t, values), system.drift(x, t, values), system.diffusion(x, t, values)
+        (slope, change), a, h = jax.grad(psi, (0, 1))(x, t), C @ C.T, h * record.seen
+        generated = b @ slope + (a * jax.hessian(psi)(x, t)).sum() / 2
+        energy = h @ jnp.linalg.solve(_among(R, record.seen > 0, jnp), h)
+        return psi(x, t), b - a @ slope, (slope @ a @ slope - energy) / 2 - generated - change
+
+    def _as_flow(self) -> System:
+        system, count = self.model.system, self._record.Z.shape[1]
+        names = tuple(f"record {i}" for i in range(1 + 3 * count))
+
+        def terms(x: Array, t: Array, values: Values) -> tuple[Array, Array, Array]:
+            given = jnp.stack([values[name] for name in names])
+            return self._terms(x, t, values, Record(given[0], *given[1:].reshape(3, count)))
+
+        return replace(
+            system,
+            inputs=(*system.inputs, *names),
+            drift=lambda *args: terms(*args)[1],
+            observations=(
+                Observation(("potential",), lambda *args: Potential(terms(*args)[2])),
+                Observation(("tilt",), lambda *args: Weight(terms(*args)[0])),
+                *(other for other in system.observations if other.law not in self._sensors),
+            ),
+        )
+
+    def _require_smooth(self) -> None:
+        system, params = self.model.system, self.model.values
+        if not self._sensors:
+            raise ModelError("the pathwise form needs an Integrated or Increments column")
+        signals.as_readings(system, params)
+        x, t, inputs = np.zeros(system.dim), np.zeros(()), np.zeros(len(system.inputs))
+
+        def read(t: Any, inputs: Any, x: Any) -> tuple[Array, Array]:
+            return self._channels(x, t, system.values(params, inputs))
+
+        faults = {
+            "a state has a bound": Region.of(system, params).bounded.any(),
+            "it has an after_row": system.after_row is not None,
+            "a sensor reads an input": degree(lambda u, t, x: read(t, u, x), inputs, t, x) > CONSTANT,
+            "a sensor's sd changes with time": degree(lambda *args: read(*args)[1], t, inputs, x) > CONSTANT,
+        }
+        for fault in filter(faults.get, faults):
+            raise ModelError(f"the model has no pathwise form, as {fault}. zk.filter takes it as it is")
+
+
+def _among(R: Any, seen: Any, xp: Any) -> Any:
+    """R, with the channels that are not seen made independent."""
+    return xp.where(seen[..., :, None] & seen[..., None, :], R, np.eye(len(R)))

@@ -1,0 +1,1 @@
+"""Mutation–selection flows."""
