@@ -4,6 +4,7 @@ The three filters differ only in their `Rule`: the tangent, the unscented rule, 
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from zakai import laws
 from zakai.methods import affine
 from zakai.methods.gaussian.motion import Crossing, Motion
 from zakai.methods.gaussian.regression import Normal, moments, regress
-from zakai.methods.gaussian.sensors import Sensors
+from zakai.methods.gaussian.sensors import Sensors, Weighted
 from zakai.methods.gaussian.start import start
 from zakai.methods.kalman import Kalman
 from zakai.methods.method import Method, Report, static
@@ -34,6 +35,18 @@ class Link(NamedTuple):
     def then(self, A: Array, Q: Array) -> "Link":
         return Link(product(A, self.A), product(A, product(self.Q, A.T)) + Q)
 
+    def reversed(self, P: Factor) -> tuple[Array, Factor]:
+        """For an x of covariance P, the gain and the covariance in x - m = gain (x' - m') + noise.
+
+        They come from factorising the joint law of x' and x, which inverts nothing that may be singular.
+        """
+        noise, d = repair(self.Q), len(P.D)
+        T, D, _ = add(
+            parts(jnp.concatenate([product(P.T, self.A.T), P.T], 1), P.D),
+            parts(jnp.concatenate([noise.T, 0 * P.T], 1), noise.D),
+        )
+        return substitute(T[:d, :d], T[:d, d:]).T, parts(T[d:, d:], D[d:])
+
 
 class State(NamedTuple):
     law: Normal
@@ -48,9 +61,8 @@ class Note(NamedTuple):
     mean: Array
     P: Factor
     predicted: Normal
-    shift: Array  # from the predicted mean
     link: Link
-    evidence: tuple[Array, Array, Array]  # e, S and log_mass, as in `Weighted`
+    evidence: Weighted
     steps: Array
     bound: Array
     gain: Array | None = None
@@ -105,9 +117,9 @@ class Gaussian(Method):
 
     def update(self, state: State, terms: tuple[Rows, Any]) -> tuple[State, Note]:
         assert state.link is not None and state.effort is not None
-        shift, P, *evidence = self.sensors.absorb(state.law, terms[0], self.params)
-        mean = self._confined(state.law.mean + shift)
-        note = Note(mean, P, state.law, shift, state.link, tuple(evidence), *state.effort)
+        found = self.sensors.absorb(state.law, terms[0], self.params)
+        mean, P = self._confined(state.law.mean + found.shift), found.P
+        note = Note(mean, P, state.law, state.link, found._replace(P=None), *state.effort)
         return State(Normal(mean, P), state.stride), note
 
     def after_row(self, state: State, terms: tuple[Rows, Any]) -> State:
@@ -119,32 +131,25 @@ class Gaussian(Method):
         return State(self._moved(state.law, found, slopes), state.stride, Link(found.A, dense(found.Q)))
 
     def report(self, note: Note, terms: tuple[Rows, Any]) -> Report:
-        (e, S, log_mass), gap, sd = note.evidence, terms[0].gap, root(note.P.var)
-        loglik = log_mass - (e * e / S + jnp.log(2 * np.pi * S)).sum() / 2
-        loglik = jnp.where(jnp.isnan(terms[0].y).all(), 0, loglik)
+        gap, sd = terms[0].gap, root(note.P.var)
+        loglik = jnp.where(jnp.isnan(terms[0].y).all(), 0, note.evidence.loglik)
         loglik = jnp.where(jnp.isfinite(note.mean + sd).all(), loglik, jnp.nan)
         extra = residuals(note.bound, gap) if self.motion.squares else ()
         return Report(loglik, note.mean, sd, lax.stop_gradient(16 * EPS * (1 + abs(loglik))), extra)
 
-    def silence(self, state: State) -> Later:
+    def silence(self, state: State | None) -> Later:
         d = self.system.dim
         return Later(Link(jnp.zeros((d, d)), jnp.eye(d)), Normal(jnp.zeros(d), parts(jnp.eye(d), jnp.zeros(d))))
 
     def recall(self, later: Later, notes: Note, memo: None, rows: Rows) -> tuple[Later, Note]:
-        d = self.system.dim
+        silence = self.silence(None)
 
         def step(later: Later, inputs: tuple[Array, Note]) -> tuple[Later, Note]:
-            (first, note), ((A, Q), (ahead, P)) = inputs, later
-            # Factorising the joint law of the next state and this one inverts nothing that may be singular.
-            noise, T = repair(Q), note.P.T
-            T, D, _ = add(
-                parts(jnp.concatenate([product(T, A.T), T], 1), note.P.D),
-                parts(jnp.concatenate([noise.T, 0 * T], 1), noise.D),
-            )
-            gain, rest = substitute(T[:d, :d], T[:d, d:]).T, parts(T[d:, d:], D[d:])
+            (first, note), (link, (ahead, P)) = inputs, later
+            gain, rest = link.reversed(note.P)
             shift, P = product(gain, ahead), add(P.map(gain), rest)
-            earlier = Later(note.link, Normal(note.shift + shift, P))
-            earlier = jax.tree.map(lambda a, b: jnp.where(first, a, b), self.silence(None), earlier)  # type: ignore[arg-type]
+            earlier = Later(note.link, Normal(note.evidence.shift + shift, P))
+            earlier = jax.tree.map(partial(jnp.where, first), silence, earlier)
             return earlier, note._replace(mean=self._confined(note.mean + shift), P=P, gain=gain, rest=rest)
 
         return lax.scan(step, later, (rows.first, notes), reverse=True)

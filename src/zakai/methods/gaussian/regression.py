@@ -14,7 +14,7 @@ from zakai.laws import Normal as NormalLaw
 from zakai.methods.grid.common import Region
 from zakai.numerics.cubature import TANGENT, Rule
 from zakai.numerics.guarded import where_defined
-from zakai.numerics.matrices import Factor, dense, product, root, substitute
+from zakai.numerics.matrices import Factor, dense, divide, product, root, substitute
 from zakai.numerics.precision import namespace
 
 GRAIN = 1e-9
@@ -37,6 +37,15 @@ class Normal(NamedTuple):
     def spread(self) -> Array:
         """S, for which the law is that of mean + z S with z standard normal."""
         return root(self.P.D)[:, None] * self.P.T
+
+    def whiten(self, x: Array) -> Array:
+        """That z, with 0 for a part of no variance."""
+        sd = root(self.P.D)
+        return product(substitute(self.P.T, jnp.eye(len(sd))).T, x - self.mean) * divide(1.0 * (sd > 0), sd)
+
+    def logpdf(self, x: Array) -> Array:
+        """On the subspace that holds the law."""
+        return -(self.whiten(x) ** 2 + jnp.log(jnp.where(self.P.D > 0, 2 * np.pi * self.P.D, 1))).sum() / 2
 
 
 class Fit(NamedTuple):

@@ -50,6 +50,10 @@ class Weighted(NamedTuple):
     S: Array
     log_mass: Array
 
+    @property
+    def loglik(self) -> Array:
+        return self.log_mass - (self.e**2 / self.S + jnp.log(2 * np.pi * self.S)).sum() / 2
+
 
 @dataclass(frozen=True)
 class Sensors:
@@ -61,6 +65,7 @@ class Sensors:
     rule: Rule  # that linearises them
     angles: tuple[bool, ...]  # for each observation, whether its mean may be an angle
     blocks: tuple[Block, ...] = ()
+    curved: bool = False  # some linearised reading is not linear
     points: int = 8  # in each panel of the quadrature
 
     @classmethod
@@ -81,7 +86,7 @@ class Sensors:
             if linear_reading(law, np.inf if rule in (TANGENT, UNSCENTED) else AFFINE):
                 linearised.append(index)
                 curved |= not linear
-        sensors = cls(system, region, tuple(linearised), rule if curved else TANGENT, tuple(angles))
+        sensors = cls(system, region, tuple(linearised), rule if curved else TANGENT, tuple(angles), curved=curved)
         return sensors if len(linearised) == count else replace(sensors, blocks=sensors._blocks(read, rest))
 
     def absorb(self, law: Normal, row: Rows, params: Values) -> Weighted:
@@ -266,8 +271,8 @@ class Sensors:
         """Log weights that keep one turn of each circle that is read, about a peak, with the wrapped normal law."""
         read = self.region.circles & (states[:, None] == np.arange(len(var))).any(0) & (var > 0)
         period, var = np.where(self.region.circles, self.region.period, 1), jnp.where(read, var, 1)
-        turns = np.arange(-6, 7)[:, None, None] * period
-        folded = jax.nn.logsumexp(-turns * (2 * offsets + turns) / (2 * var), 0)
+        images = self.region.wrap(offsets) + np.arange(-6, 7)[:, None, None] * period
+        folded = jax.nn.logsumexp((offsets - images) * (offsets + images) / (2 * var), 0)
         within = abs(offsets - peaks) <= period / 2
         return jnp.where(read, jnp.where(within, folded, -jnp.inf), 0).sum(1)
 

@@ -1,0 +1,179 @@
+"""How far an approximate filter is from the optimal one, on the user's own data."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from zakai.engine.checking import bounds, probe
+from zakai.engine.checking.ceiling import ceilings
+from zakai.engine.checking.judge import LOST, MISSING, SHARP, Errors, judge
+from zakai.engine.checking.scout import Frame, scout
+from zakai.engine.checking.trace import Trace
+from zakai.engine.laws import RunLaws
+from zakai.engine.options import APPROXIMATE, Options, one_of, whole
+from zakai.engine.plan import Problem
+from zakai.engine.solve import choose
+from zakai.engine.sweep import take
+from zakai.errors import AccuracyError, InputError, ModelError
+from zakai.inference.checked import Check, Proven
+from zakai.inference.divergence import by_row
+from zakai.inference.filter import infer
+from zakai.inference.result import Result
+from zakai.io.tables import read_table
+from zakai.methods.gaussian.filter import Gaussian
+from zakai.methods.kalman import Kalman
+from zakai.model.model import Model
+from zakai.numerics.precision import float64
+
+__all__ = ["Check", "check"]
+
+GRID_TOL = {1: 1e-3, 2: 1e-2}
+"""Three states take the grid's default."""
+
+DISTANCES = {1: 2000, 2: 100, 3: 20}
+"""Rows at which a grid's law is compared with the filter's as a whole."""
+
+
+@float64
+def check(
+    model: Model,
+    data: Any,
+    *,
+    method: str,
+    tol: float | None = None,
+    reference: str = "auto",
+    probes: int | None = None,
+    scouts: int | None = None,
+    simulated: int | None = None,
+    **options: Any,
+) -> Check:
+    """Run an approximate filter, with `tol` and `options` as in `filter`, and measure its error.
+
+    The `reference` is the Kalman filter or the "grid" where one serves, and otherwise the "probe" with its scout;
+    "projection" is a projection filter of higher degree. Three numbers cap the cost: the rows that are probed, the
+    scout's particles, and the rows that are simulated for the budget. With `simulated=0` there is no budget.
+    """
+    asked = Options.of(method=one_of("approximate method", method, (*APPROXIMATE, "particle")), tol=tol, **options)
+    one_of("reference", reference, ("auto", "grid", "probe", "projection"))
+    for name, value, least in (("probes", probes, 0), ("scouts", scouts, 256), ("simulated", simulated, 0)):
+        if value is not None:
+            whole(name, value, least)
+    name = choose(model, "grid" if reference == "grid" else "auto") if reference in ("auto", "grid") else reference
+    if name == "projection" and (model.system.dim > 2 or (asked.degree or 0) >= 8):
+        raise InputError('The reference "projection" needs one or two states, and a filter of degree below 8.')
+    table = read_table(data, model.layout, model.system.columns)
+    subject, errors, notes = _Subject(infer(Result, "filtered", model, table, asked), asked), None, []
+    if name not in ("probe", "particle"):
+        try:
+            errors = subject.compared(name, probes)
+        except AccuracyError as error:
+            if reference != "auto":
+                raise
+            notes.append(f"The {name} filter could not serve as the reference. {error}")
+    if errors is None:
+        name, errors = subject.probed(probes, scouts)
+    return Check(subject.result, name, errors, subject.proven(simulated), tuple(notes))
+
+
+class _Subject:
+    """The filter under test. Its run may have more rows than the table, and a system of its own."""
+
+    def __init__(self, result: Result, options: Options) -> None:
+        assert isinstance(result.laws, RunLaws)
+        self.result, self.options, self.laws = result, options, result.laws
+        run = self.laws.run
+        # A particle filter may take some steps twice.
+        self.rows = run.rows if run.rows.pivot is None else result.table.rows
+        self.picked = np.searchsorted(run.real, self.laws.steps) if self.rows is run.rows else np.arange(len(result.sd))
+        self.problem = Problem(run.method.system, self.laws.params, replace(result.table, rows=self.rows), 1.0, options)
+
+    @cached_property
+    def trace(self) -> Trace | None:
+        return Trace.of(self.problem, self.laws) if isinstance(self.laws.run.method, Gaussian | Kalman) else None
+
+    @cached_property
+    def frame(self) -> Frame:
+        whiten = None
+        if self.trace is not None:
+            T, D, _ = take(self.trace.nodes.after.P, self.trace.picked)
+            whiten = np.linalg.inv(T) / np.sqrt(np.where(D > 0, D, np.inf))[:, None]
+        return Frame(self.result.mean, self.result.sd, whiten, self.problem.region)
+
+    def in_sds(self, mean: np.ndarray, rows: Any = slice(None)) -> np.ndarray:
+        own, sd = self.result.mean[rows], self.result.sd[rows]
+        return np.asarray(self.problem.region.wrap(mean - own)) / np.where(sd > 0, sd, np.inf)
+
+    def compared(self, name: str, probes: int | None) -> Errors:
+        """With a better filter."""
+        result, dim = self.result, len(self.result.states)
+        better = Options(name, GRID_TOL.get(dim) if name == "grid" else None)
+        if name == "projection":
+            # Both would share the error of their steps, unless the tol shortened these.
+            own = 2 if self.trace is not None or result.method != name else self.options.degree or 4
+            better = Options(name, 0.01 if own > 2 else None, degree=own + 2)
+        try:
+            best = infer(Result, "filtered", result.model, result.table, better)
+        except AccuracyError as error:
+            if error.result is None or not (error.result.moment_error or 0) < 0.1:
+                raise
+            best = error.result
+        assert isinstance(best.laws, RunLaws)
+        shift, hellinger = self.in_sds(best.mean), np.full(len(best.sd), np.nan)
+        if result.method != "particle":
+            rows = probe.spread_out(len(hellinger), DISTANCES.get(dim, 1000) if probes is None else probes)
+            try:
+                values, doubts = by_row(best, result, "hellinger", rows)
+                hellinger[rows] = np.where(doubts < 0.1 + values / 2, values, np.nan)
+            except ModelError:
+                pass  # an ensemble with fewer members than states has no density
+        outside = self.frame.mass_outside(best.laws)
+        if self.trace is None and (outside > LOST).any():
+            outside -= self.frame.mass_outside(self.laws)
+        varies = (result.sd > 0) & np.isfinite(shift)
+        error = float(np.sqrt(np.mean(shift[varies] ** 2))) if varies.any() else 0.0
+        lost, se = outside > LOST, np.nan if best.loglik_error is None else best.loglik_error
+        status = np.where(lost, MISSING, SHARP).astype(object)
+        found = shift, hellinger, outside.clip(0, 1), lost, status, best.row_loglik, best.loglik, se, error
+        return Errors(*found, noise=best.moment_error or 0.0)
+
+    def probed(self, probes: int | None, scouts: int | None) -> tuple[str, Errors]:
+        """By the probe, where that applies, and the scout."""
+        trace, found, seed, (rows, dim) = self.trace, None, self.options.seed, self.result.sd.shape
+        with np.errstate(all="ignore"):
+            if trace is not None and probes != 0 and probe.applies(trace):
+                found = probe.probe(trace, probes, seed)
+                shift = self.in_sds(trace.nodes.after.mean[trace.picked[found.rows]] + found.shift, found.rows)
+                found = found._replace(shift=shift, loglik=found.loglik + trace.nodes.loglik.sum())
+            most = scouts or 3 * 2 ** int(np.log2(np.clip(min(2048 * (1 + dim), 2e8 / (rows * dim)), 1024, 16384)))
+            problem = replace(self.problem, options=Options("particle", seed=seed))
+
+            def send(confirm: bool) -> Any:
+                return scout(problem, self.picked, self.frame, most if confirm else most // 3, seed)
+
+            errors = judge(found, send, self.result.sd > 0)
+        if self.result.method == "particle":
+            errors = errors._replace(hellinger=np.full(rows, np.nan))
+        return "scout" if found is None else "probe and scout", errors
+
+    def proven(self, simulated: int | None) -> Proven:
+        trace, result, system = self.trace, self.result, self.problem.system
+        unknown = np.full(len(result.sd), np.nan)
+        local, stepping, evidence = unknown, unknown, result.row_loglik
+        budget: bounds.Budget | str = "it is proven only for Gaussian filters"
+        if trace is not None:
+            stepping, evidence = bounds.apart(trace, result.mean, result.sd), bounds.evidence(trace)
+            if system.next is None:
+                local = np.where(trace.by_row(~trace.smooth), np.nan, bounds.local(trace))
+            effort = int(np.clip(20_000 / system.dim, 800, None)) if simulated is None else simulated
+            budget = bounds.budget(trace, effort, self.options.seed) if effort else "it was not asked for"
+        elif result.method == "projection" and system.next is None and not self.problem.region.bounded.any():
+            extra = self.laws.run.reports(self.laws.params, notes=True).extra
+            local = np.add.reduceat(extra["hellinger_bound"], np.append(0, self.laws.steps[:-1] + 1))
+        elif result.method == "enkf" and not self.problem.structure.gaussian_observations:
+            evidence = unknown
+        tops = ceilings(system, self.laws.params, take(self.rows, self.rows.real))
+        with np.errstate(over="ignore"):
+            factor = np.maximum(np.exp(np.add.reduceat(tops, np.append(0, self.picked[:-1] + 1)) - evidence), 1)
+        return Proven(np.minimum(local, 2**0.5), stepping, factor, budget)

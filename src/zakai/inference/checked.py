@@ -1,0 +1,223 @@
+"""What `check` found, and the forms that it can take."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from zakai.engine.checking.bounds import Budget
+from zakai.engine.checking.judge import UNRESOLVED, Errors
+from zakai.inference.result import Result, defined, labels
+from zakai.io.export import Export
+from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
+from zakai.report.verdict import CONDITIONS, summarise_check, verdict
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+    from matplotlib.figure import Figure
+
+CLOSE, EXACT = 0.1, 1e-3
+"""Errors of the mean in sds, or Hellinger distances, below which a filter has these grades."""
+
+
+class Proven(NamedTuple):
+    """At each row, NaN where a condition fails; and the budget, or why there is none."""
+
+    local: np.ndarray
+    stepping: np.ndarray
+    factor: np.ndarray
+    budget: Budget | str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Check:
+    """An approximate filter's distance from the optimal one. What is unknown is NaN.
+
+    `hellinger_bound`, `bayes_factor` and `budget` are proven bounds, under `conditions`. All else is an estimate.
+    """
+
+    result: Result  # of the filter itself
+    reference: str
+    _errors: Errors
+    _proven: Proven
+    notes: tuple[str, ...] = ()
+
+    conditions = CONDITIONS
+
+    @property
+    def method(self) -> str:
+        return self.result.method
+
+    @property
+    def loglik(self) -> float:
+        """The filter's own."""
+        return self.result.loglik
+
+    @property
+    def optimal_loglik(self) -> float:
+        return self._errors.loglik
+
+    @property
+    def optimal_loglik_error(self) -> float:
+        """The reference's own error: the grid's cautious one, or a standard error."""
+        return self._errors.loglik_se
+
+    @property
+    def loglik_error(self) -> float:
+        return abs(self.optimal_loglik - self.loglik)
+
+    @property
+    def mean_error(self) -> float:
+        """The root mean square over rows and states, in the filter's own sds."""
+        return float(self._errors.mean_error)
+
+    @property
+    def resolution(self) -> float:
+        """A `mean_error` below this is within the reference's own error."""
+        return float(self._errors.noise)
+
+    @property
+    def hellinger_error(self) -> float:
+        """The root mean square of `hellinger`."""
+        known = self.hellinger[~np.isnan(self.hellinger)]
+        return float(np.sqrt(np.mean(known**2))) if known.size else np.nan
+
+    @property
+    def shift(self) -> np.ndarray:
+        """Rows × states: the optimal mean less the filter's, in the filter's sds."""
+        return self._errors.shift
+
+    @property
+    def hellinger(self) -> np.ndarray:
+        """Each row's distance, from 0 to √2."""
+        return self._errors.hellinger
+
+    @property
+    def mass_outside(self) -> np.ndarray:
+        """The optimal law's mass where the filter's has next to none."""
+        return self._errors.outside
+
+    @property
+    def lost_rows(self) -> np.ndarray:
+        """The rows, from 0, at which that is over 2%."""
+        return np.flatnonzero(self._errors.lost)
+
+    @property
+    def status(self) -> np.ndarray:
+        """How well each row's error is known: sharp, coarse, mass missing, not probed or unresolved."""
+        return self._errors.status
+
+    @property
+    def hellinger_bound(self) -> np.ndarray:
+        """On the distance that the gap before each row adds."""
+        return self._proven.local
+
+    @property
+    def time_step_error(self) -> np.ndarray:
+        """In sds, between a Gaussian filter as it was run and its equations, to which the bounds apply."""
+        return self._proven.stepping
+
+    @property
+    def bayes_factor(self) -> np.ndarray:
+        """Each row multiplies an inherited error in total variation by at most this."""
+        return self._proven.factor
+
+    @property
+    def budget(self) -> Budget | None:
+        return None if isinstance(self._proven.budget, str) else self._proven.budget
+
+    @property
+    def no_budget(self) -> str | None:
+        """Why there is none."""
+        return self._proven.budget if isinstance(self._proven.budget, str) else None
+
+    @property
+    def grade(self) -> str:
+        """The verdict's first word: lost, poor, unresolved, close or exact."""
+        if self.lost_rows.size:
+            return "lost"
+        if self.mean_error > max(CLOSE, self.resolution) or self.hellinger_error > 2 * CLOSE * self._width:
+            return "poor"
+        if np.isnan(self.mass_outside).mean() > 0.05 or not self.resolution < CLOSE or np.isnan(self.mean_error):
+            return UNRESOLVED
+        return "close" if np.fmax(self.mean_error + self.resolution, self.hellinger_error) > EXACT else "exact"
+
+    @property
+    def _width(self) -> float:
+        """The same small error in every state gives a distance that grows as this."""
+        return min(len(self.result.states), 9) ** 0.5
+
+    @property
+    def verdict(self) -> str:
+        """One line, which says what to use instead if anything."""
+        return verdict(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints. What is undefined is None."""
+        numbers = "loglik loglik_error optimal_loglik optimal_loglik_error mean_error hellinger_error resolution"
+        return {
+            "method": self.method,
+            "reference": self.reference,
+            "rows": len(self.status),
+            **{name: defined(getattr(self, name)) for name in numbers.split()},
+            "lost_rows": self.lost_rows.tolist(),
+            "grade": self.grade,
+            "verdict": self.verdict,
+            "bounds": {
+                "hellinger_bound": _span(self.hellinger_bound),
+                "time_step_error": _span(self.time_step_error),
+                "bayes_factor": _span(self.bayes_factor),
+                "budget": self.budget and self.budget._asdict(),
+                "no_budget": self.no_budget,
+                "conditions": CONDITIONS,
+            },
+            "notes": list(self.notes),
+        }
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each row of the data: time, series, each state's mean, sd and error, the estimates, the bounds."""
+        return self._export.frame()
+
+    def to_xarray(self) -> "xr.Dataset":
+        """The columns of `to_frame`."""
+        return self._export.dataset().copy(deep=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
+        check_output(Path(path), TABLE_SUFFIXES, [Path(self.result.table.source)])
+        self._export.save(Path(path))
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the filter beside the optimal mean, and each row's errors and bounds."""
+        from zakai.report.distances import draw_check
+
+        if path is not None:
+            check_output(Path(path), PLOT_SUFFIXES, [Path(self.result.table.source)])
+        figure = draw_check(self)
+        if path is not None:
+            save_figure(figure, Path(path))
+        return figure
+
+    def __repr__(self) -> str:
+        return summarise_check(self)
+
+    @property
+    def _export(self) -> Export:
+        result, values = self.result, {}
+        for name, mean, sd, shift in zip(result.states, result.mean.T, result.sd.T, self.shift.T, strict=True):
+            values |= {f"{name}_mean": mean, f"{name}_sd": sd, f"{name}_shift": shift}
+        values |= {"loglik": result.row_loglik, "optimal_loglik": self._errors.row_loglik}
+        values |= {"mean_error": np.sqrt((self.shift**2).mean(1)), "lost": self._errors.lost.astype(int)}
+        for name in ("hellinger", "mass_outside", "status", "hellinger_bound", "time_step_error", "bayes_factor"):
+            values[name] = getattr(self, name)
+        values["bayes_factor"] = np.where(np.isinf(self.bayes_factor), np.nan, self.bayes_factor)
+        facts = {name: fact for name, fact in self.to_dict().items() if not isinstance(fact, list)}
+        return Export(labels(result.table), values, facts)
+
+
+def _span(values: np.ndarray) -> dict[str, Any] | None:
+    known = values[np.isfinite(values)]
+    return {"median": float(np.median(known)), "max": float(known.max()), "rows": known.size} if known.size else None
