@@ -26,6 +26,9 @@ SHARED = {1: (128, 448, 1536), 2: (32, 48, 64, 100), 3: (24, 32)}
 COMPILING = 1e11
 """Compiling for one more size takes about as long as so many floating-point operations."""
 
+USES = 60
+"""A fit costs about as much as so many runs."""
+
 MEMORY = 1e9
 """The most bytes for a step's kernels, which keeps a whole run under 2 GB."""
 
@@ -99,7 +102,8 @@ class Ladder:
             raise ModelError(reason)
         self.cut(1.5 * gaps.sum() / np.count_nonzero(gaps) if gaps.any() else np.inf)
         limit = WORK[problem.insist] * max(1, len(problem.table) / 2000)
-        at = Position(base=np.log(max(len(problem.table), 20) / problem.tol) - 0.3, dim=problem.system.dim)
+        base = np.log(max(len(problem.table), 20) / problem.tol) - 0.3
+        at = Position(base, problem.system.dim, heavy_observations(problem))
 
         for tried in count():
             design = at.design(self.splits)
@@ -154,6 +158,8 @@ class Ladder:
                 raise AccuracyError(self._explosion(row, design.settings[0]))
         # Beside a wall the error may fall only as the root of the step.
         checks = (np.array(design.checks) * (1 + self.walled)).tolist()
+        if problem.repeated:
+            runs = tuple(self._run(setting, self._lasting_size(setting, design)) for setting in design.settings)
         plan = Plan("grid", runs, list(design.value), checks, problem.region.wrap)
         misses = [problem.miss(replace(plan, checks=[check]).combine(reports)) for check in checks]
         return Attempt(plan, plan.combine(reports), _trouble(design.settings[0], misses)), misses
@@ -170,15 +176,14 @@ class Ladder:
 
     def _report(self, setting: Setting) -> Report:
         if setting not in self.done:
-            run = self._run(setting)
+            run = self._run(setting, self._size(setting))
             self.done[setting] = run, run.reports(self.problem.params)
         return self.done[setting][1]
 
-    def _run(self, setting: Setting) -> Run:
+    def _run(self, setting: Setting, size: int) -> Run:
         nodes, depth, pieces, points = setting
         dim, rows, method = self.problem.system.dim, self.rows, self.template
         rows = gauss_steps(subdivide(rows, pieces), points) if self.splits else rows._replace(pivot=0 * rows.t)
-        size = nodes if self.problem.repeated else self._size(setting)
         if method.motion.noiseless and not method.corners:
             # Nodes that are never spread again cost little, and must serve every row.
             nodes, size = (n * {1: 16, 2: 4, 3: 2}[dim] for n in (nodes, size))
@@ -198,9 +203,22 @@ class Ladder:
         own, shared = self._work(setting), SHARED[self.problem.system.dim]
         waste = {n: self._work(setting._replace(nodes=n)) - own for n in {*shared, *self.wasted} if n >= setting.nodes}
         compiled = [n for n in sorted(waste) if n in self.wasted and self.wasted[n] + waste[n] < COMPILING]
-        size = compiled[0] if compiled else max((n for n in waste if waste[n] < COMPILING / 8), default=setting.nodes)
+        # A problem that has outgrown one size will likely need more nodes yet.
+        outgrown = setting.nodes > max(self.wasted, default=np.inf)
+        allowed = COMPILING * (0.7 if outgrown else 1 / USES if self.problem.roomy else 1 / 8)
+        size = compiled[0] if compiled else max((n for n in waste if waste[n] < allowed), default=setting.nodes)
         self.wasted[size] = self.wasted.get(size, 0) + waste.get(size, 0)
         return size
+
+    def _lasting_size(self, setting: Setting, design: Design) -> int:
+        """The size for a run that will be repeated. In a fit, one program serves all the runs of a plan."""
+        if not self.problem.roomy:
+            return setting.nodes
+        fine = design.settings[0]
+        cheap = (
+            n for n in self.wasted if 0 <= self._work(fine._replace(nodes=n)) - self._work(fine) < COMPILING / USES
+        )
+        return min(cheap, default=fine.nodes)
 
     def _span(self, depth: float) -> Range:
         if self.problem.system.dim == 1 or depth > Range.DOUBLE.value:

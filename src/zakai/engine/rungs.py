@@ -58,6 +58,8 @@ class Position(NamedTuple):
 
     base: float  # the depth that the tolerance needs
     dim: int
+    power_law: bool = False  # the laws' tails may be, so that each nat of depth widens the lattice by a like factor
+    missed: float = np.inf  # the miss that led here
     extra: float = 0.0  # the further depth that surprising rows need
     guessed: bool = False  # `extra` is a guess from a posterior that the lattice cut off
     barren: bool = False  # some row has had no likelihood anywhere, so only depth is worth adding
@@ -108,12 +110,16 @@ class Position(NamedTuple):
         """One rung up, so that the finer run serves again as the coarser; or two after a wide miss.
 
         With several states a wide miss is seldom for want of depth, which costs resolution. With three, each rung costs
-        too many times the last to skip one.
+        too many times the last to skip one. Under a power law the usual depth would use up all of a rung's new nodes,
+        so less is added for as long as the miss keeps falling.
         """
-        far = self._replace(rungs=self.rungs + 2, steps=self.steps + (2 if self.dim == 1 else 0.5), barren=False)
+        steps = self.steps - 0.5 * (self.power_law and self.dim > 1 and miss < 0.6 * self.missed)
+        far = self._replace(
+            rungs=self.rungs + 2, steps=steps + (2 if self.dim == 1 else 0.5), barren=False, missed=miss
+        )
         if miss > 30 and self.dim < 3 and far.design(False):
             return far
-        return far._replace(rungs=self.rungs + 1, steps=self.steps + 1)
+        return far._replace(rungs=self.rungs + 1, steps=steps + 1)
 
     def quickened(self, miss: float) -> "Position":
         return self._replace(level=self.level + 1 + (miss > 300))

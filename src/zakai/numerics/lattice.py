@@ -62,31 +62,33 @@ class Kernel(NamedTuple):
     is exact for the Gaussian at any depth.
     """
 
-    width: Array
-    polynomial: Array
+    variance: Any
+    hermite: Any
+    coarseness: Any
     centre: Any  # of that Gaussian
     precision: Any  # 0 for none
-    shrink: Any  # the part of its variance that is there before the smoothing
 
     @classmethod
     def of(cls, variance: Any, order: int, coarseness: Any = 1.0, centre: Any = 0.0, precision: Any = 0.0) -> "Kernel":
         """For lattices on either side whose squared spacing is at most `coarseness`."""
+        return cls(variance, _hermite(order), coarseness, centre, precision)
+
+    def scaled(self, source: Any, target: Any) -> Scaled:
+        (variance, hermite, coarseness, centre, precision), order = self, len(self.hermite) - 1
         # Both widths put the lattice's alias of a constant near exp(-2 order).
         resolved = variance >= coarseness * order / 8
         precision = jnp.where(resolved, 0, jnp.minimum(precision, 0.16 / coarseness))
-        shrink = 1 - variance * precision
+        shrink = 1 - variance * precision  # the part of the Gaussian's variance that is there before the smoothing
         wide = jnp.where(resolved, variance, coarseness * 2.42 * order / np.pi**2)
         ratio = jnp.where(resolved, 0, (shrink * variance / wide - 1) / 2)
         powers = jnp.cumprod(jnp.where(np.arange(order + 1) > 0, ratio, 1))
-        polynomial = powers @ _hermite(order) * jnp.sqrt(shrink / (2 * np.pi * wide))
-        return cls(jnp.sqrt(wide), polynomial, centre, precision, shrink)
+        polynomial = powers @ hermite * jnp.sqrt(shrink / (2 * np.pi * wide))
 
-    def scaled(self, source: Any, target: Any) -> Scaled:
-        source, target, per_width = source - self.centre, target - self.centre, 1 / self.width
-        square = (source * per_width - target * (self.shrink * per_width)) ** 2
-        tilt = self.precision / (2 * self.shrink) * source**2 - self.precision / 2 * target**2
+        source, target, per_width = source - centre, target - centre, 1 / jnp.sqrt(wide)
+        square = (source * per_width - target * (shrink * per_width)) ** 2
+        tilt = precision / (2 * shrink) * source**2 - precision / 2 * target**2
         # Beyond the clip the Gaussian has long won; it only keeps the polynomial finite.
-        power, terms = jnp.minimum(square, 400), list(self.polynomial)
+        power, terms = jnp.minimum(square, 400), list(polynomial)
         while len(terms) > 1:  # Estrin's scheme, whose short chains let the processor overlap them
             pairs = [low + power * high for low, high in zip(terms[::2], terms[1::2], strict=False)]
             power, terms = power * power, pairs + terms[2 * len(pairs) :]
@@ -95,6 +97,35 @@ class Kernel(NamedTuple):
     def __call__(self, source: Any, target: Any = 0.0, dtype: Any = float) -> Array:
         factor, log = self.scaled(source, target)
         return factor.astype(dtype) * jnp.exp(log.astype(dtype))
+
+
+def _pairs(kernel: Kernel, points: Array, layout: tuple[int, int], dtype: Any) -> Array:
+    """The kernel between points (blocks, 1, n) and a line of nodes. `layout` is (size, way): see `_factors`."""
+    size, way = layout
+    source, target = (points, jnp.arange(size)[:, None])[::way]
+    return kernel(source, target, dtype)
+
+
+_factor = jax.custom_jvp(_pairs, nondiff_argnums=(2, 3))
+
+
+@_factor.defjvp
+def _(layout: Any, dtype: Any, primals: tuple[Kernel, Array], tangents: tuple[Kernel, Array]) -> tuple[Array, Array]:
+    """Reverse mode then sums over all pairs twice, and not once for each term of the polynomial."""
+    (kernel, points), total = primals, jnp.zeros((), dtype)
+
+    def slope(k: int, at: tuple[Array, Array]) -> Array:
+        def values(moved: Array) -> Array:
+            variance, points = (at[0], moved) if k else (moved, at[1])
+            return _pairs(kernel._replace(variance=variance), points, layout, dtype)
+
+        return jax.jvp(values, (at[k],), (jnp.ones_like(at[k]),))[1]
+
+    for k, change in enumerate((tangents[0].variance + 0 * tangents[1], tangents[1])):
+        # The barriers keep each slope in one loop of its own, which is faster than sharing whole arrays.
+        at = lax.optimization_barrier((kernel.variance, points, k))[:2]
+        total += lax.optimization_barrier(slope(k, at)) * change.astype(dtype)
+    return _factor(kernel, points, layout, dtype), total
 
 
 def indices(size: int, dim: int) -> Array:
@@ -163,10 +194,8 @@ def blocks(points: Array, size: int, dim: int) -> Array:
 
 def _factors(points: Array, kernels: list[Kernel], size: int, span: Range, way: int = 1) -> list[Array]:
     """Each axis's kernel from the points to the lattice or, with `way` = -1, back."""
-    dtype, nodes = jnp.float32 if span is Range.SINGLE else float, jnp.arange(size)[:, None]
-    points = blocks(points, size, len(kernels))
-    pairs = ((points[:, None, :, a], nodes)[::way] for a in range(len(kernels)))
-    return [kernel(source, target, dtype) for kernel, (source, target) in zip(kernels, pairs, strict=True)]
+    dtype, points = jnp.float32 if span is Range.SINGLE else float, blocks(points, size, len(kernels))
+    return [_factor(kernel, points[:, None, :, a], (size, way), dtype) for a, kernel in enumerate(kernels)]
 
 
 def _all_pairs(sources: Array, masses: Scaled, targets: Array, kernels: list[Kernel]) -> Scaled:
