@@ -5,10 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from closed_forms import benes, cir_poisson, kalman
+from scipy import stats
 from test_grid_one_state import BENES, CIR, OU, table
 
 import zakai as zk
-from zakai.laws import Normal, Uniform
+from zakai.laws import LogNormal, Normal, Uniform
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 RNG = np.random.default_rng(0)
 Y, COUNTS = RNG.normal(size=30), RNG.poisson(2, 30)
@@ -50,6 +53,47 @@ def test_the_gradient_at_a_wall_with_an_infinite_density():
     expected = slopes(lambda **values: cir_poisson(gaps=gaps, y=COUNTS, **values)[0], values)
 
     assert gradient(loglik, values) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_state_that_keeps_off_its_bound_is_trimmed_to_a_mesh_in_its_log():
+    """The log of the state is a random walk, to which each row adds b."""
+    model = zk.Model(
+        {"x": zk.State(min=0)},
+        parameters={"s": 0.2, "b": 0.002},
+        drift=lambda x, t, p: p.s**2 / 2 * x,
+        diffusion=lambda x, t, p: p.s * x[0],
+        prior=LogNormal(0, 0.3),
+        after_row=lambda x, t, p: x * jnp.exp(p.b),
+        observations={"y": lambda x, t, p: Normal(jnp.log(x[0]), 1)},
+    )
+    gaps = np.append(0, GAPS["regular"][1:])
+
+    def exact(s, b):
+        return kalman(0, s, 1, 1, 0, 0.09, gaps, Y - b * np.arange(30))[0]
+
+    loglik = zk.likelihood(model, table(gaps, Y))
+
+    assert loglik.plan.runs[0].method.mesh.stretch.centre == 0
+    for values in (model.values, {"s": 0.2, "b": 0.0}):  # with no jump, every target is a node
+        assert abs(loglik(values) - exact(**values)) <= loglik.error <= 1e-6
+        assert gradient(loglik, values) == pytest.approx(slopes(exact, values), abs=1e-4)
+
+
+def test_a_trimmed_plan_renormalises_a_prior_that_comes_to_cross_a_bound():
+    model = zk.Model(
+        {"x": zk.State(min=0)},
+        parameters={"w": 1.0},
+        diffusion=0.3,
+        prior=lambda x, t, p: Normal(10, p.w),
+        observations={"y": lambda x, t, p: Normal(x[0], 0.3)},
+    )
+    gaps, y = np.array([0, 1, 1]), Y[:3] / 3 + 10
+    loglik = zk.likelihood(model, table(gaps, y))
+    plan = loglik.plan
+
+    exact = kalman(0, 0.3, 1, 0.09, 10, 100, gaps, y)[0] - stats.norm.logcdf(1)
+    assert abs(loglik({"w": 10.0}) - exact) <= loglik.error
+    assert loglik.plan is plan and plan.runs[0].method.lean
 
 
 def test_far_from_its_plan_a_traced_call_gives_nan_and_a_plain_call_plans_anew():

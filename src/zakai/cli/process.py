@@ -17,6 +17,8 @@ def main() -> NoReturn:
     # Importing JAX makes half a million objects that all stay alive; by default the collector scans them many times.
     gc.set_threshold(200_000, 20, 20)
     _cache_compilations()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("XLA_FLAGS", compiler_flags(cores))
     warnings.filterwarnings("ignore", "Glyph .* missing from")  # one for each letter of a name that the font lacks
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -71,6 +73,18 @@ def _fail(status: int, message: str) -> int:
     with suppress(OSError):
         print(f"zakai: {message}", file=sys.stderr)
     return status
+
+
+def compiler_flags(cores: int) -> str:
+    """XLA's flags for a process that spends most of its time compiling. XLA stops at any flag that it does not know."""
+    from jaxlib import __version__
+
+    release, flags = __version__.split(".")[:2], []
+    if release in (["0", "10"], ["0", "11"], ["0", "12"]):
+        flags.append(f"--xla_cpu_parallel_codegen_split_count={min(cores, 32)}")  # each part has its overhead
+    if release == ["0", "10"]:
+        flags.append("--xla_cpu_use_fusion_emitters=false")  # a third less time to compile, and a tenth more to run
+    return " ".join(flags)
 
 
 def _cache_compilations() -> None:

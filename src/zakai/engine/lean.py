@@ -1,7 +1,7 @@
 """The cheapest plan that matches a mesh's answer, for a likelihood that will be called often or a very long table.
 
-A smooth law on the open line needs far fewer nodes on one stretched element than on many plain ones. No indicator
-predicts how few, so a handful of stretches are tried against the answer already known.
+A smooth law that keeps off any wall needs far fewer nodes on one stretched element than on many plain ones. No
+indicator predicts how few, so a handful of stretches are tried against the answer already known.
 """
 
 from bisect import bisect_left
@@ -25,6 +25,9 @@ CHECK = (-1.0, 1.0)
 SHAPES = ((1.5, 0.97), (2.2, 0.97), (1.0, 0.97), (1.5, 0.99), (2.2, 0.9), (4.0, 0.99), (0.7, 0.9))
 """A stretch's core, in half-widths of the law's bulk, and its evenness."""
 
+LOGARITHMIC = (0.0, 0.97)
+"""The shape that spaces nodes evenly in the log of their distance from a state's only bound."""
+
 COUNTS = range(24, 121, 2)
 MARGIN = 6
 """The fine mesh has so many more nodes than the coarse one, whose error is what the check sees."""
@@ -33,8 +36,8 @@ FLOOR = 0.25
 """The search favours a coarse mesh whose errors happen to cancel. So the fine one is held to this part of the
 tolerance, which is always counted as error."""
 
-ROOMY = 96
-"""Every roomy mesh has this size, so that none but the first is compiled."""
+ROOMY = (96, 160)
+"""Every roomy mesh has one of these sizes, so that few are compiled."""
 
 
 def economise(problem: Problem, found: Round, rows: Rows, slack: float) -> Attempt:
@@ -42,7 +45,8 @@ def economise(problem: Problem, found: Round, rows: Rows, slack: float) -> Attem
     assert found.attempt is not None
     meshing, estimate = Meshing(problem, rows), found.attempt.estimate
     if (pair := _stretched(problem, found, slack)) and problem.roomy:
-        plan = _plan(problem, meshing.run(pair[0], ROOMY, True), meshing.run(pair[1], ROOMY, True, coarse=True))
+        size = pair[0].size
+        plan = _plan(problem, meshing.run(pair[0], size, True), meshing.run(pair[1], size, True, coarse=True))
         return Attempt(plan, plan.estimate(problem.params))
     if pair:
         plan = _plan(problem, _trimmed(meshing, pair[0], False), _trimmed(meshing, pair[1], True))
@@ -71,8 +75,8 @@ def _trimmed(meshing: Meshing, mesh: Mesh, coarse: bool) -> Run:
 def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh] | None:
     """A fine and a coarse mesh of one element, if the model allows them and they pay."""
     assert found.attempt is not None
-    survey, system = found.survey, problem.system
-    if problem.structure.varies or system.after_row or not survey.mesh.open.all() or survey.report.sd[0, 0] == 0:
+    survey, bounds = found.survey, np.append(problem.region.low, problem.region.high)
+    if problem.structure.varies or survey.mesh.circle or survey.report.sd[0, 0] == 0:
         return None
     reference = take(survey.report._replace(extra=()), found.attempt.plan.runs[0].real)
     meshing = Meshing(problem, take(problem.table.rows, slice(len(reference.loglik))))
@@ -84,27 +88,46 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
         tails = np.log(np.maximum.accumulate(abs(below))), np.log(np.maximum.accumulate(abs(above[::-1])))
         return np.array([np.interp(np.log(mass), tail, ends) for tail, ends in zip(tails, (x, x[::-1]), strict=True)])
 
-    bulk, ends = span(0.01 * below[-1]), span(0.1 * slack * problem.tol)
+    def touches(ends: np.ndarray) -> np.ndarray:
+        return np.array(survey.mesh.walls) & ((ends - x[[2, -3]]) * (1, -1) <= 0)
+
+    faint, walls = 0.1 * slack * problem.tol / below[-1], bounds[np.isfinite(bounds)]
+    bulk, tails, ends = (span(share * below[-1]) for share in (0.01, 1e-5, faint))
+    if touches(tails if len(walls) == 1 else ends).any():
+        return None
+    if touches(ends).any():
+        # Ripples hide the faintest mass beside a wall. Extend the tail as if it were log-normal.
+        middle = np.sqrt(np.prod(bulk - walls))
+        power = np.sqrt(np.log(faint) / np.log(1e-5))
+        ends = np.where(touches(ends), walls + (tails - walls) * (abs(tails - walls) / middle) ** (power - 1), ends)
+    shapes = (LOGARITHMIC,) * (len(walls) == 1) + SHAPES
 
     def mesh(count: int, shape: tuple[float, float], room: float) -> Mesh:
+        if shape == LOGARITHMIC:
+            edges = walls + (ends - walls) * ((ends - walls) ** 2 / np.prod(bulk - walls)) ** (room / 2)
+            return Mesh(edges, count - 1, stretch=Stretch(walls[0], 0.01 * abs(edges - walls).min(), shape[1]))
         edges = ends + room * (ends - bulk.mean())
         return Mesh(edges, count - 1, stretch=Stretch(bulk.mean(), shape[0] * np.ptp(bulk) / 2, shape[1]))
 
     @cache
     def holds(count: int, shape: tuple[float, float], room: float = 0.03, most: float = slack) -> bool:
-        run = meshing.run(mesh(count, shape, room), ROOMY if problem.roomy else 128, lean=True)
+        tried = mesh(count, shape, room)
+        if ((tried.edges - bounds) * (1, -1) <= 0).any():
+            return False
+        run = meshing.run(tried, min(n for n in ROOMY if n >= count) if problem.roomy else 128, lean=True)
         reports: list[Report] = [reference, run.reports(problem.params)]
         return problem.miss(Plan("grid", (run, run), (1, 0), [CHECK]).combine(reports)) <= min(most, slack)
 
     if problem.roomy:
-        for room, shape in product((0.4, 0.1), SHAPES[:3]):
-            fine, coarse = (ROOMY, shape, room + 0.1), (ROOMY - 2 * MARGIN, shape, room)
+        sizes = (size for size in ROOMY if size == ROOMY[0] or 1.5 * size < survey.mesh.size)
+        for size, room, shape in product(sizes, (0.4, 0.1), shapes[:3]):
+            fine, coarse = (size, shape, room + 0.1), (size * 7 // 8, shape, room)
             if holds(*coarse) and holds(*fine, FLOOR):
                 return mesh(*fine), mesh(*coarse)
         return None
 
     best = None
-    for shape in SHAPES:
+    for shape in shapes:
         counts = COUNTS if best is None else range(COUNTS[0], best[0], COUNTS.step)
         if counts and holds(counts[-1], shape):
             best = counts[bisect_left(counts, True, key=partial(holds, shape=shape))], shape

@@ -18,12 +18,14 @@ from jax import Array
 from zakai.engine.edges import DEGREE, Survey, fitted_mesh
 from zakai.engine.knots import resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
+from zakai.engine.score import Scored
 from zakai.engine.signs import require_defined
 from zakai.engine.sweep import Run, take
 from zakai.errors import ModelError
 from zakai.laws import Point, Stationary
 from zakai.methods.grid.common import Region, extent
 from zakai.methods.grid.fixed import FixedGrid, coefficients, prior_law
+from zakai.methods.method import Report
 from zakai.model.structure import structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -42,9 +44,19 @@ At a wall it may fall as slowly as degree^-0.5, so there the check counts four t
 SIZES = (128, 208, 336, 528, 832, 1264)
 """Meshes are padded to these numbers of nodes."""
 
+SCORED = 2e7
+"""If a run makes fewer multiplications, a fit's needless gradients cost less than one more compilation."""
+
 ROUNDS = 40
 WORK = {False: 3e11, True: 2e12}
 """The most floating-point operations of one run, without and with a tol of the user's; more for long tables."""
+
+
+class Surveyed(Run):
+    """A run whose reports come from the program that its survey has compiled."""
+
+    def reports(self, params: Values, notes: bool = True) -> Report:
+        return super().reports(params, notes)
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,9 @@ class Meshing:
             rounding=1e-13 + (digits.blur(self.rows.gap) if digits else 0),
         )
         longest = 64 if problem.structure.varies else 4096 if size <= 336 else 512
-        return Run(method, self.rows, longest, problem.smoothed)
+        cheap = problem.roomy and len(self.rows.t) * size**2 * (digits.places if digits else 1) < SCORED
+        kind = Scored if lean and cheap else Surveyed if not lean and len(self.rows.t) <= 4096 else Run
+        return kind(method, self.rows, longest, problem.smoothed)
 
     def rate(self, operators: Operators) -> float:
         """The norm of the generator."""

@@ -4,10 +4,12 @@ A measure is held by what it gives to each node's cardinal function. That is acc
 integrated against are smooth, even if the measure has an atom or an infinite density.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -54,6 +56,10 @@ class Stretch(NamedTuple):
         slope = rate * self.evenness / np.sqrt(1 - (self.evenness * u) ** 2)
         return self.centre + self.core * np.sinh(v), self.core * np.cosh(v) * slope
 
+    def inverse(self, x: Array, edges: Array) -> Array:
+        (low, high), v = (jnp.arcsinh((points - self.centre) / self.core) for points in (edges, x))
+        return jnp.sin((2 * v - low - high) / (high - low) * jnp.arcsin(self.evenness)) / self.evenness
+
 
 class Operators(NamedTuple):
     """A mesh as traced code needs it, padded with idle nodes and elements so that meshes share compiled code."""
@@ -67,7 +73,7 @@ class Operators(NamedTuple):
     sides: Any  # (2, nodes) points just left and right of each node, for coefficients that jump there
     left_share: Any  # (nodes,) the part of a node's weight that lies to its left
     edges: Any  # (elements + 1,)
-    modal: Any  # (elements, terms, nodes) the Legendre coefficients of each cardinal function
+    modal: Any  # (elements, terms, nodes) cardinal functions' Legendre coefficients; if stretched, barycentric weights
     degree: Any
     stretch: Stretch | None
 
@@ -78,6 +84,8 @@ class Operators(NamedTuple):
 
     def deposit(self, points: Array, masses: Array) -> Array:
         """The measure with these masses at these points, which must lie within the edges."""
+        if self.stretch:
+            return jax.checkpoint(_barycentric)(self, points, masses)
         element = (points[:, None] > self.edges[1:-1]).sum(1)
         left, right = self.edges[element], self.edges[element + 1]
         u = (2 * (points - left) - (right - left)) / (right - left)
@@ -91,6 +99,28 @@ class Operators(NamedTuple):
         return jnp.tensordot(moments, self.modal, 2)
 
 
+def _interpolation(mesh: Operators, points: Array) -> Callable[[Array], Array]:
+    """The map from masses at these points to masses at the nodes of a stretched mesh, by the barycentric formula."""
+    assert mesh.stretch is not None
+    apart = mesh.stretch.inverse(points, mesh.edges)[:, None] - mesh.stretch.inverse(mesh.x, mesh.edges)
+    poles = 1 / jnp.where(apart == 0, 1e-50, apart)
+    totals = poles @ mesh.modal
+    return lambda masses: (masses / totals) @ poles * mesh.modal
+
+
+@jax.custom_jvp
+def _barycentric(mesh: Operators, points: Array, masses: Array) -> Array:
+    return _interpolation(mesh, points)(masses)
+
+
+@_barycentric.defjvp
+def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    # The formula's own derivative cancels badly beside a node, which is where a small jump lands.
+    (mesh, points, masses), (_, moves, changes) = primals, tangents
+    spread = _interpolation(mesh, points)
+    return spread(masses), spread(changes) + spread(masses * moves) @ mesh.first
+
+
 @dataclass(frozen=True, eq=False)
 class Mesh:
     """Elements of one degree between `edges`. Each end is a wall or open, unless the two are joined in a circle."""
@@ -99,7 +129,7 @@ class Mesh:
     degree: int
     walls: tuple[bool, bool] = (False, False)
     circle: bool = False
-    stretch: Stretch | None = None  # for a mesh of one element, on which nothing is deposited
+    stretch: Stretch | None = None  # for a mesh of one element
 
     @property
     def size(self) -> int:
@@ -172,9 +202,11 @@ class Mesh:
         x += inward * hair
         scale = np.divide(1, weights, out=np.zeros(size), where=weights > 0)[:, None]
 
-        elements = max(count, size // degree)
-        cardinal = np.zeros((elements, degree + 1, size))
-        if not self.stretch:
+        if self.stretch:
+            elements, cardinal = 1, np.pad((-1.0) ** np.arange(self.size) * np.sqrt(rule), (0, size - self.size))
+        else:
+            elements = max(count, size // degree)
+            cardinal = np.zeros((elements, degree + 1, size))
             np.add.at(cardinal, (np.arange(count)[:, None, None], np.arange(self.degree + 1)[:, None], pairs[1]), modal)
         edges = np.pad(self.edges, (0, elements - count), mode="edge")
         sides = x + np.outer((-4, 4), hair * (inward == 0))

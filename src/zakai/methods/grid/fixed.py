@@ -25,7 +25,7 @@ from zakai.methods.grid.common import (
 )
 from zakai.methods.grid.equilibrium import Equilibrium
 from zakai.methods.grid.law import Marginal, invert
-from zakai.methods.grid.measure import law_nodes
+from zakai.methods.grid.measure import law_nodes, log_share
 from zakai.methods.grid.nodes import OnNodes
 from zakai.methods.method import Report, static
 from zakai.model.structure import Structure
@@ -232,7 +232,7 @@ class FixedGrid(OnNodes):
     def _measure(self, law: Law, keep: bool = False) -> Array:
         """A law's masses. What lies beyond the mesh is dropped or, with `keep`, put at its ends."""
         if self.lean:
-            return self.mesh.weights * jnp.exp(law.logpdf(self.mesh.x))
+            return self.mesh.weights * jnp.exp(law.logpdf(self.mesh.x) - log_share(law, self.region))
         x, masses = law_nodes(law, self.region, self.mesh.edges, self.spacing)
         inside = keep | self.region.circles[0] | ((x >= self.mesh.edges[0]) & (x <= self.mesh.edges[-1]))
         return self.mesh.deposit(self._onto_mesh(x), jnp.where(inside, masses, 0))

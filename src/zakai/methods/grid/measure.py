@@ -7,6 +7,7 @@ from jax import Array, lax
 from zakai.laws import Law, Point
 from zakai.methods.grid.common import Region, extent
 from zakai.numerics.guarded import where_defined
+from zakai.numerics.precision import traced
 from zakai.numerics.quadrature import panels
 
 _OUTWARDS = np.concatenate([[0, 1, 2, 3, 4.5, 6, 8, 11, 16, 24], 40 * 4.0 ** np.arange(20)])
@@ -15,13 +16,28 @@ _POINTS = 16
 
 
 def law_nodes(law: Law, region: Region, edges: Array, spacing: float) -> tuple[Array, Array]:
-    """Points and masses of the law, cut to the region and renormalised.
+    """Points and masses of the law, cut to the region and renormalised."""
+    if isinstance(law, Point):
+        return jnp.reshape(law.value, 1) + 0.0, jnp.ones(1)
+    x, masses, _ = _within(law, region, edges, spacing)
+    return x, masses / masses.sum()
+
+
+def log_share(law: Law, region: Region) -> Array | float:
+    """The log of the law's mass within the region."""
+    low, high = law.support
+    if not region.bounded[0] or not traced(low, high) and np.all((low >= region.low[0]) & (high <= region.high[0])):
+        return 0.0
+    _, masses, top = _within(law, region, jnp.zeros(0), 1.0)
+    return jnp.log(masses.sum()) + top
+
+
+def _within(law: Law, region: Region, edges: Array, spacing: float) -> tuple[Array, Array, Array]:
+    """Points of the region, the law's masses there divided by exp(top), and top.
 
     Panels grow away from each of the law's bumps, and shrink towards the ends of its support, where the density may
     be a power of the distance. The mass between such an end and the last panel follows from that power.
     """
-    if isinstance(law, Point):
-        return jnp.reshape(law.value, 1) + 0.0, jnp.ones(1)
 
     def logpdf(x: Array) -> Array:
         return jnp.reshape(law.logpdf(x), ())
@@ -42,7 +58,8 @@ def law_nodes(law: Law, region: Region, edges: Array, spacing: float) -> tuple[A
     last = graded[:, -1]
     near = lax.stop_gradient(abs(last - ends))
     log_density = where_defined(logpdf, jnp.concatenate([x, last, 2 * last - ends]))
-    density = jnp.exp(log_density[:-2] - lax.stop_gradient(log_density.max()))
+    top = lax.stop_gradient(log_density.max())
+    density = jnp.exp(log_density[:-2] - top)
     power = jnp.where(jnp.isfinite(log_density[-4:-2] + log_density[-2:]), log_density[-2:] - log_density[-4:-2], 0)
     masses = density * jnp.concatenate([dx, jnp.where(closed, near / jnp.maximum(1 + power / np.log(2), 1e-6), 0)])
-    return jnp.concatenate([x, last]), masses / masses.sum()
+    return jnp.concatenate([x, last]), masses, top

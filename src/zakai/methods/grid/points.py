@@ -3,8 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import map_coordinates
-from scipy.special import ndtr
 
 from zakai.laws import Law
 from zakai.methods.grid.law import Atoms, Joint
@@ -28,11 +26,15 @@ def fine_points(law: Any, dim: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _on_line(law: Law) -> tuple[np.ndarray, np.ndarray]:
+    from scipy.special import ndtr
+
     return np.reshape(law.quantile(ndtr(SCORES)), (-1, 1)), np.exp(-(SCORES**2) / 2)
 
 
 def _on_lattice(law: Joint) -> tuple[np.ndarray, np.ndarray]:
     """Positions and weights are smooth functions of a node's indices, so both can be interpolated."""
+    from scipy.ndimage import map_coordinates
+
     weights, x = law.weights.reshape(law.lattice), law.nodes.T.reshape(-1, *law.lattice)
     box = tuple(slice(held.min(), held.max() + 1) for held in np.nonzero(weights > 1e-7 * weights.max()))
     unit = (np.outer(GENERATORS[len(box)], np.arange(COUNT)) % COUNT + 0.5) / COUNT
