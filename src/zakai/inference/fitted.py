@@ -60,7 +60,7 @@ class Estimates:
     table: Table
     method: str
     loglik: float
-    loglik_error: float
+    loglik_error: float | None  # None for an approximate filter
     parameters: Mapping[str, Estimate]
     names: tuple[str, ...]  # the fitted parameters, along both axes of `covariance`
     covariance: np.ndarray  # NaN for a parameter without a standard error

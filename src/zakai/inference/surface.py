@@ -127,9 +127,11 @@ class Surface:
         return found
 
     def answer(self, u: np.ndarray) -> Height:
-        """The height as a plan made for this very point gives it, to the user's tol or the default."""
+        """The height to the user's tol or the default, by a plan made for this very point if the last one misses."""
         model = self.at(u)
         problem, planner = pose(model, self.table, self._asked, repeated=True)
+        if self.holds(found := self.height(u), problem.tol):
+            return found
         try:
             attempt = solve(model, replace(problem, roomy=True), planner)
         except Shortfall as short:

@@ -50,7 +50,7 @@ def search(terrain: Terrain, start: np.ndarray, free: np.ndarray, tell: Callable
     goal, inner, blur = GOAL, start.copy(), 0.0
     for _ in range(ROUNDS):
         tell(point)
-        enough = max(goal, point.height.error * goal / GOAL / 10)
+        enough = max(goal, point.height.error * (0.1 if goal == GOAL else 1e-4))
         before, point = point, ascend(terrain, point, enough, 12 + 3 * point.free.sum())
         terrain.height(point.u)
         near = promise(terrain, point) <= enough or point is before
@@ -61,7 +61,7 @@ def search(terrain: Terrain, start: np.ndarray, free: np.ndarray, tell: Callable
             continue
         if (moved := _off_plateau(terrain, point, start, ends, inner) or _off_saddle(terrain, point, blur)) is not None:
             point = moved
-        elif goal > FINE_GOAL and (abs(point.modes()[0]) < 10 * blur).any():
+        elif goal > FINE_GOAL and (abs(point.modes()[0]) < 4 * blur).any():
             goal = FINE_GOAL
         elif promise(terrain, point) > max(LEVEL, point.noise):
             break
