@@ -8,8 +8,9 @@ import numpy as np
 import zakai.methods.grid.density  # noqa: F401 (it registers the grids' laws)
 from zakai.errors import AccuracyError, InputError
 from zakai.inference.result import Result
-from zakai.laws import Law
+from zakai.laws import Law, MultiNormal
 from zakai.laws.divergences import Found, between, read_kind
+from zakai.methods.ensemble.law import Members
 from zakai.methods.grid.common import Region
 from zakai.numerics.precision import float64
 
@@ -42,7 +43,7 @@ def divergence(p: Law | Result, q: Law | Result, kind: str | Callable[[Any], Any
         )
     for law in (p, q):
         _require_valid(law)
-    value, error = between(p, q, kind)
+    value, error = between(_plain(p), _plain(q), kind)
     if not resolved(value, error, kind):
         raise AccuracyError(f"The divergence {UNRESOLVED} Each density must also integrate to 1.")
     return value
@@ -59,7 +60,7 @@ def by_row(p: Result, q: Result, kind: Any, rows: Iterable[int] | None = None) -
         raise InputError("Particles have no density, so no divergence. Compare the results' means or quantiles.")
     kind, periods = read_kind(kind), Region.of(p.model.system, p.model.values).period
     picked = range(len(p.table)) if rows is None else rows
-    found: list[Found] = [between(p.law(row), q.law(row), kind, periods) for row in picked]
+    found: list[Found] = [between(_plain(p.law(row)), _plain(q.law(row)), kind, periods) for row in picked]
     values, errors = np.reshape(found, (-1, 2)).T
     return values, errors
 
@@ -68,6 +69,15 @@ def resolved(value: Any, error: Any, kind: Any) -> Any:
     """Whether the estimated error is within 2% of the value, or negligible on the divergence's own scale."""
     negligible = {"hellinger": 0.02, "tv": 0.01}.get(kind if isinstance(kind, str) else "", 1e-4)
     return np.isfinite(error) & (error <= 0.02 * abs(value) + negligible)
+
+
+def _plain(law: Law) -> Law:
+    """An ensemble's density is the Gaussian of its members."""
+    if not isinstance(law, Members):
+        return law
+    if law.size >= len(law.nodes):
+        raise InputError("An ensemble has no density unless it has more members than states.")
+    return MultiNormal(np.ravel(law.mean), np.atleast_2d(np.cov(law.nodes.T)))
 
 
 def _require_valid(law: Law) -> None:

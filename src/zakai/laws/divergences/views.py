@@ -150,7 +150,8 @@ def normal_rule(dim: int, level: int) -> Rule:
         from scipy.stats import qmc
 
         z = ndtri(qmc.Sobol(dim, seed=level).random_base2(12 + level) + 2.0**-31)
-        return z, np.full(len(z), 1 / len(z))
+        z -= z.mean(0)  # so that quadratics come out exactly
+        return np.linalg.solve(np.linalg.cholesky(z.T @ z / len(z)), z.T).T, np.full(len(z), 1 / len(z))
     radius, step = 6 + level / 2, (0.5 if dim == 2 else 0.8) * 0.7**level
     line = step * np.arange(-(radius // step), radius // step + 1)
     z = np.stack(np.meshgrid(*[line] * dim), -1).reshape(-1, dim)

@@ -1,0 +1,1 @@
+"""How fast a filter forgets: what can be proven of the model, and what can be measured on the data."""

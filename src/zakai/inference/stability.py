@@ -1,0 +1,268 @@
+"""How fast the filter forgets its prior, and how far a wrong model takes it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zakai.engine.forgetting.guarantee import Guarantee, guarantee
+from zakai.engine.forgetting.schedule import Schedule
+from zakai.engine.options import Options
+from zakai.errors import InputError, ModelError
+from zakai.io.export import Export
+from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
+from zakai.io.schedule import read_number
+from zakai.model import signals
+from zakai.model.checks import check
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.numerics.precision import float64
+from zakai.report.verdicts import summarise_stability
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+    from matplotlib.figure import Figure
+
+    from zakai.inference.comparison import Comparison
+
+FADED = 0.01
+"""The share of a change in the first row's law that no longer matters."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Stability:
+    """Rates are per unit of time: distances between filters fall as exp(-rate · t), and KL twice as fast."""
+
+    model: Model
+    proof: Guarantee
+    table: Table | None = None
+    method: str | None = None
+    measured_rate: float | None = None  # an estimate, on the data
+    measured_error: float | None = (
+        None  # infinite if the rate is too fast to follow, and only known to be at least that
+    )
+    forgotten_after: int | None = None  # rows of a series, after which a change at its first has shrunk to 1%
+    log_perturbation: np.ndarray | None = None  # (rows,) the log of what is left of that change
+    priors: "Comparison | None" = None
+    wrong: "Comparison | None" = None
+
+    @property
+    def guaranteed_rate(self) -> float | None:
+        """Proven. None means no conclusion, for the `reason` given."""
+        return self.proof.rate
+
+    @property
+    def sharper_rate(self) -> float | None:
+        """κ/√2, where the guaranteed rate is the published κ/2."""
+        return self.proof.sharper_rate
+
+    @property
+    def kappa_squared(self) -> float | None:
+        return self.proof.kappa_squared
+
+    @property
+    def theorem(self) -> str | None:
+        return self.proof.theorem
+
+    @property
+    def checks(self) -> dict[str, str]:
+        """Each hypothesis, and what was found of it."""
+        return self.proof.checks
+
+    @property
+    def reason(self) -> str | None:
+        return self.proof.failed
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        """The stationary covariance of a linear model's filter: just after a reading, if they are discrete."""
+        return self.proof.steady and self.proof.steady.covariance
+
+    @property
+    def gain(self) -> np.ndarray | None:
+        """The stationary Kalman gain, states × columns."""
+        return self.proof.steady and self.proof.steady.gain[:, : len(self.model.system.columns)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints. What is undefined or infinite is None."""
+        rates = "guaranteed_rate", "sharper_rate", "kappa_squared", "measured_rate", "measured_error"
+        numbers = {name: getattr(self, name) for name in rates}
+        return {
+            **{name: value if value is not None and np.isfinite(value) else None for name, value in numbers.items()},
+            **{name: getattr(self, name) for name in ("theorem", "checks", "reason", "method", "forgotten_after")},
+            **{name: None if (a := getattr(self, name)) is None else a.tolist() for name in ("covariance", "gain")},
+            **{name: (pair := getattr(self, name)) and pair.to_dict() for name in ("priors", "wrong")},
+        }
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each row of the data: what is left of a perturbation, and any divergences and their accounts."""
+        return self._export.frame()
+
+    def to_xarray(self) -> "xr.Dataset":
+        """The columns of `to_frame`."""
+        return self._export.dataset().copy(deep=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
+        check_output(Path(path), TABLE_SUFFIXES, [Path(self._table.source)])
+        self._export.save(Path(path))
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the perturbation's decay beside the rates, and any divergences."""
+        from zakai.report.forgetting import draw_stability
+
+        if path is not None:
+            check_output(Path(path), PLOT_SUFFIXES, [Path(self.table.source)] if self.table else [])
+        figure = draw_stability(self, self._table)
+        if path is not None:
+            save_figure(figure, Path(path))
+        return figure
+
+    def __repr__(self) -> str:
+        return summarise_stability(self)
+
+    @property
+    def _table(self) -> Table:
+        if self.table is None:
+            raise InputError("A table or a plot of the stability needs data.")
+        return self.table
+
+    @cached_property
+    def _export(self) -> Export:
+        from zakai.inference.result import labels
+
+        values = {"log_perturbation": self.log_perturbation, "contraction_bound": self.proof.contraction}
+        for name in ("priors", "wrong"):
+            if pair := getattr(self, name):
+                values |= {f"{name}_{kind}": getattr(pair, kind) for kind in ("hellinger", "tv", "kl", "loglik_loss")}
+        if self.wrong and self.wrong.accounts:
+            values |= {"gap_" * (key != "additive_bound") + key: a for key, a in vars(self.wrong.accounts).items()}
+        facts = {name: fact for name, fact in self.to_dict().items() if name not in ("covariance", "gain")}
+        return Export(labels(self._table), {name: a for name, a in values.items() if a is not None}, facts)
+
+
+@float64
+def stability(
+    model: Model,
+    data: Any = None,
+    *,
+    every: float | None = None,
+    priors: Sequence[Any] | None = None,
+    wrong: Model | Mapping[str, Any] | None = None,
+    method: str = "auto",
+    tol: float | None = None,
+    **options: Any,
+) -> Stability:
+    """The proven rate of forgetting and, with `data`, the measured one. Without data, `every` is the rows' spacing.
+
+    `priors` lists two priors whose filters are compared, or one to compare with the model's. `wrong` is a second model,
+    or a dict of changes to this one: parameters' values, `drift`, `diffusion` or `prior`. `method`, `tol` and `options`
+    are as in `filter`, except that "auto" takes the unscented filter where that would take particles.
+    """
+    asked, system = Options.of(method=method, tol=tol, **options), model.system
+    if data is None:
+        if priors is not None or wrong is not None:
+            raise InputError("Comparing two priors or two models needs data to filter.")
+        return Stability(model=model, proof=guarantee(system, model.values, _schedule(model, every)))
+    if every is not None:
+        raise InputError("The rows' times come either from the data or from every, not from both.")
+    return _on_data(model, data, asked, priors, wrong)
+
+
+def _schedule(model: Model, every: Any) -> Schedule:
+    """It also refuses a model that is wrong whatever its data."""
+    if every is not None and not (every := read_number("every", every)) > 0:
+        raise InputError(f"every is {every:g}: it must be positive.")
+    start = model.layout.start
+    start = float(start) if isinstance(start, int | float) else 0.0
+    sample: Any = Schedule.without_data(model.system, every or 1.0, start).rows
+    if not model.system.inputs:
+        check(model, Table("the model", sample._replace(y=np.nan * sample.y), "t", sample.t, np.arange(1, 3)))
+    return Schedule.without_data(model.system, every, start)
+
+
+def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any) -> Stability:
+    from zakai.engine.forgetting.slope import mean_rate, settled
+    from zakai.engine.forgetting.tangent import FOLLOWED, follow
+    from zakai.engine.solve import choose
+    from zakai.inference.comparison import Comparison, compare_models
+    from zakai.inference.filter import infer
+    from zakai.inference.result import Result
+    from zakai.io.inserting import series_spans
+    from zakai.io.tables import read_table
+
+    table = read_table(data, model.layout, model.system.columns)
+    starts, other = _starts(model, priors), _other(model, wrong)
+    continuous = bool(signals.columns(model.system, model.values).any())
+
+    def options_for(*models: Model) -> Options:
+        sampled = options.method == "auto" and any(choose(each, "auto") == "particle" for each in models)
+        return replace(options, method="ukf") if sampled else options
+
+    refusal = InputError(
+        f"A small change cannot be followed through the {options.method} filter, whose sampling or refitting would "
+        "drown it. Use the grid, kalman, ekf or ukf."
+    )
+    if options.method in ("particle", "enkf"):
+        raise refusal
+    result = infer(Result, "filtered", model, table, options_for(model))
+    laws: Any = result.laws
+    if not isinstance(laws.run.method, FOLLOWED):
+        raise refusal
+    schedule, spans = Schedule.of(model.system, model.values, table), series_spans(table)
+    decay = follow(laws, result.sd, table.rows.first)
+    measured = mean_rate(decay, table.rows.t, spans, uneven=not (schedule.complete and schedule.spacing))
+    if not (result.sd != 0).any():  # the state is known throughout, so there is nothing to perturb
+        measured = None
+    pair = [
+        result if start is model else infer(Result, "filtered", start, table, options_for(*starts)) for start in starts
+    ]
+    return Stability(
+        model=model,
+        proof=guarantee(model.system, model.values, schedule),
+        table=table,
+        method=result.method,
+        measured_rate=measured and measured.rate,
+        measured_error=measured and measured.error + _inexact(measured.rate, result, decay.longest * continuous),
+        forgotten_after=measured and settled(decay.log_size, np.log(FADED), spans),
+        log_perturbation=decay.log_size,
+        priors=Comparison(results=(pair[0], pair[1])) if pair else None,
+        wrong=other and compare_models(model, other, table, options_for(model, other), continuous),
+    )
+
+
+def _inexact(rate: float, result: Any, step: float) -> float:
+    """What the filter's own error may add to the rate's, with that of its steps through a continuous record."""
+    return abs(rate) * (
+        max(result.moment_error or 0, 1e-9 if result.method == "kalman" else 1e-4) + min((rate * step) ** 2, 1)
+    )
+
+
+def _starts(model: Model, priors: Any) -> list[Model]:
+    from zakai.io.variants import changed
+
+    if priors is None:
+        return []
+    if not isinstance(priors, list | tuple):
+        priors = [priors]
+    if not 1 <= len(priors) <= 2:
+        raise InputError(f"Give one prior to compare with the model's, or two to compare, not {len(priors)}.")
+    return [model, *(changed(model, {"prior": prior}) for prior in priors)][-2:]
+
+
+def _other(model: Model, wrong: Any) -> Model | None:
+    from zakai.io.variants import changed
+
+    if isinstance(wrong, Mapping):
+        return changed(model, wrong)
+    if wrong is not None and not isinstance(wrong, Model):
+        raise InputError(f"wrong must be a model or a dict of changes, not {wrong!r:.60}.")
+    for what in ("states", "columns", "inputs") if wrong else ():
+        if (theirs := getattr(wrong.system, what)) != (mine := getattr(model.system, what)):
+            raise ModelError(f"{wrong.source}: its {what} are {theirs}, but must be those of {model.source}, {mine}.")
+    return wrong
