@@ -39,7 +39,7 @@ SHARED = {
     "particles": _option(int, "--particles", "N", "particle, enkf: so many particles or members."),
     "proposal": _option(str, "--proposal", "NAME", "particle: guided (the default) or bootstrap."),
     "degree": _option(int, "--degree", "K", "projection: 2 (Gaussian), 4, 6 or 8."),
-    "update": _option(str, "--update", "NAME", "enkf: sqrt (the default) or stochastic."),
+    "update": _option(str, "--update", "NAME", "enkf: sqrt or stochastic."),
     "inflation": _option(float, "--inflation", "X", "enkf: multiply the spread by this after each update."),
     "localisation": _option(float, "--localisation", "X", "enkf: a reading's reach, in states; inf for no limit."),
     "scheme": _option(str, "--scheme", "NAME", "Random steps: weak2 (the default) or euler."),

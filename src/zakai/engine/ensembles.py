@@ -35,7 +35,7 @@ SMALL = 32
 CHUNK_ENTRIES, MOST_ENTRIES = 2**21, 2**27
 """Of members times states: in a chunk of steps, and in one step."""
 
-RELAXATION = {"sqrt": 0.3, "stochastic": 0.8}
+RELAXATION = {"sqrt": 0.2, "stochastic": 0.5}
 """The default inflation where a reading reaches as many states as there are members. It falls with their ratio."""
 
 SLACK = 4
@@ -87,6 +87,8 @@ def _method(problem: Problem) -> Ensemble:
             "and no localisation. Give those, or use filter."
         )
     reached = dim if reach is None else float((reach.taper * (reach.lines < dim)).sum(1).mean())
+    # Under nonlinear dynamics, a large ensemble that is never shuffled by noise leaves its spread to a few outliers.
+    update = options.update or ("stochastic" if size > 3 * reached and not structure.affine_transition else "sqrt")
     exact = structure.affine_transition and dim <= SMALL and not region.bounded.any()
     if system.next is None:
         exact &= not structure.timed and options.scheme != "euler"
@@ -96,7 +98,7 @@ def _method(problem: Problem) -> Ensemble:
         region=region,
         kinds=form.kinds,
         size=size,
-        stochastic=options.update == "stochastic",
+        stochastic=update == "stochastic",
         together=reach is None and len(system.columns) > 4 and all(kind.gaussian for kind in form.kinds),
         exact=exact,
         euler=options.scheme == "euler",
@@ -106,14 +108,14 @@ def _method(problem: Problem) -> Ensemble:
         aim=np.float64(0.1 / size**0.5 if options.tol is None else options.tol / SLACK),
         reach=reach,
         inflation=None if options.inflation is None else np.float64(options.inflation),
-        relaxation=np.float64(RELAXATION[options.update] * min(reached / size, 1)),
+        relaxation=np.float64(RELAXATION[update] * min(reached / size, 1)),
     )
 
 
 def _size_and_reach(problem: Problem, kinds: tuple[Kind, ...]) -> tuple[int, Reach | None]:
     """Fewer members than states lose track unless they are localised, so by default that never happens."""
     options, dim = problem.options, problem.system.dim
-    size, radius, reach = options.particles or int(np.clip(16_000 // dim, 40, 1000)), options.localisation, None
+    size, radius, reach = options.particles or int(np.clip(4000 // dim, 40, 1000)), options.localisation, None
     if problem.smoothed and not options.particles and radius is None:
         size = max(size, 4 * dim)
     if radius is not None and radius < np.inf and kinds:

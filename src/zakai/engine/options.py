@@ -28,7 +28,7 @@ class Options:
     scheme: str = "weak2"
     degree: int | None = None
     family: Any = None  # "gaussian", "polynomial", or a `laws.Statistics` or `laws.Parametric`
-    update: str = "sqrt"
+    update: str | None = None
     inflation: float | None = None
     localisation: float | None = None  # the distance at which a reading's effect falls to zero; inf for no limit
     coordinates: Any = None  # (states,) or (states, axes): where each state lies, in place of its index
@@ -46,7 +46,6 @@ class Options:
         one_of("method", self.method, METHODS)
         one_of("proposal", self.proposal, ("guided", "bootstrap"))
         one_of("scheme", self.scheme, ("weak2", "euler"))
-        one_of("update", self.update, ("sqrt", "stochastic"))
         if self.tol is not None and not (isinstance(self.tol, Real) and SMALLEST_TOL <= float(self.tol) <= 1):
             raise InputError(f"tol is {self.tol!r}: it must be a number from {SMALLEST_TOL:g} to 1.")
         whole("seed", self.seed, 0)
@@ -67,6 +66,8 @@ class Options:
             raise InputError("degree picks a polynomial family: give either degree or family.")
 
     def _check_ensemble(self) -> None:
+        if self.update is not None:
+            one_of("update", self.update, ("sqrt", "stochastic"))
         if self.inflation is not None and not (_number(self.inflation) and 1 <= self.inflation <= 10):
             raise InputError(f"inflation is {self.inflation!r}: it must be a factor from 1 to 10, such as 1.02.")
         if self.localisation is not None and not (_number(self.localisation) and self.localisation > 0):

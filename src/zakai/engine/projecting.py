@@ -1,4 +1,4 @@
-"""Plans for the projection filter. Without a tol, one run on nodes that resolve the law; with one, ever shorter steps."""
+"""Plans for the projection filter: one run on nodes that resolve the law or, given a tol, ever shorter steps."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -28,10 +28,10 @@ STRIDE = {1: 0.4, 2: 0.8}
 ROUGH = 1.5
 """Nodes that leave a law rougher than this are refined."""
 
-LIMITS = (31, 255, 2**15)
+LIMITS = (31, 255, 4095)
 """Steps in a gap. A gradient costs less under a lower limit."""
 
-MOST_PARTS = 64
+ORDERS, MOST_HALVINGS = 3, 6
 
 
 class Found(NamedTuple):
@@ -41,7 +41,7 @@ class Found(NamedTuple):
 
     @property
     def failed(self) -> np.ndarray:
-        return ~np.isfinite(self.report.loglik + self.report.doubt)
+        return ~np.isfinite(self.report.loglik)
 
 
 def attempts(problem: Problem) -> Iterator[Attempt]:
@@ -64,10 +64,10 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
                 family=family,
                 rule=Rule(problem.region, tuple(NODES[dim][level] * (2 + int(wall)) // 2 for wall in walled)),
                 branching=degree // 2 + 1 if isinstance(family, Polynomials) else 5,
-                most=max(LIMITS[-1], options.substeps or 0),
-                measures=problem.system.next is None and not problem.repeated,
+                most=2 * options.substeps if options.substeps else LIMITS[-1] * (1 if parts < 4 else 2**MOST_HALVINGS),
+                repeated=problem.repeated,
                 stride=np.float64(STRIDE[dim] / degree),
-                parts=np.float64(parts),
+                parts=None if options.tol is None else np.float64(parts),
                 negligible=np.float64(options.tol or 1e-4),
             )
             known[level, parts] = _found(problem, Run(method, rows, 512))
@@ -80,19 +80,30 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         yield _attempt(problem, [find(level, 1)], [1.0], [])
         return
 
-    stepped, parts, before = problem.system.next is None and not options.substeps, 1, np.inf
+    stepped, count = problem.system.next is None and not options.substeps, 2
     while True:
-        # The nodes' error is taken at the longest steps, and the steps' is extrapolated from three lengths.
-        runs = [find(level, k * parts) for k in (4, 2, 1) if stepped] + [find(level + 1, 1), find(level, 1)]
-        value, checks = ([8 / 3, -2, 1 / 3, 1, -1], [[2 / 3, -1, 1 / 3, 0, 0]]) if stepped else ([1.0, 0], [])
-        checks.append([0] * (len(runs) - 2) + [1, -1])
-        yield (found := _attempt(problem, runs, value, checks))
+        # The nodes' error is taken at the longest steps. The steps' is what the shortest of them changed.
+        parts = 2 ** np.arange(count if stepped else 1)[::-1][: ORDERS + 2]
+        runs = [*(find(level, int(k)) for k in parts), find(level + 1, 1), find(level, 1)]
+        nodes = np.append(0 * parts, [1, -1])
+        value, checks = np.append(_extrapolation(parts), [0, 0]), [nodes]
+        if stepped:
+            checks.append(value - np.r_[0, _extrapolation(parts[1:]), 0, 0])
+        yield _attempt(problem, runs, value + nodes, checks)
         misses = [problem.miss(_attempt(problem, runs, value, [check]).estimate) for check in checks]
-        more_nodes = misses[-1] > 0.5 and level + 1 < finest
-        shorter = stepped and misses[0] > 0.5 and 4 * parts < MOST_PARTS and misses[-1] < 1
-        if not (more_nodes or shorter) or not problem.miss(found.estimate) < before:
+        if misses[0] > 0.5 and level + 1 < finest and misses[0] < np.inf:
+            level += 1
+        elif stepped and misses[0] < 1 and misses[1] < 16.0 ** (MOST_HALVINGS + 1 - count):
+            count += 1
+        else:
             return
-        level, parts, before = level + more_nodes, parts * (1 + shorter), problem.miss(found.estimate) * 2
+
+
+def _extrapolation(parts: np.ndarray) -> np.ndarray:
+    """The weights that remove the first powers of the step's length, from as many of the finest runs as that takes."""
+    used = parts[: ORDERS + 1]
+    weights = np.linalg.inv(np.vander(used[0] / used, increasing=True))[0]
+    return np.pad(weights, (0, len(parts) - len(used)))
 
 
 def _family(problem: Problem) -> Family | None:
@@ -145,16 +156,14 @@ def _found(problem: Problem, run: Run) -> Found:
 
 def _unresolved(found: Found) -> bool:
     failed = found.failed
-    sound = slice(failed.argmax() + 1 if failed.any() else None)
-    return bool((found.account.roughness[sound] > ROUGH).any())
+    roughness = found.account.roughness[: failed.argmax() + 1 if failed.any() else None]
+    return bool((roughness > ROUGH).any() and found.account.steps.max() < LIMITS[-1])
 
 
 def _attempt(problem: Problem, runs: list[Found], value: Any, checks: Any) -> Attempt:
     trouble = "The time steps and the quadrature were refined as far as they go: a looser tol, or none, gives a result."
     if broken := next((found for found in runs if found.failed.any()), None):
-        loglik = np.where(broken.failed & (broken.report.loglik != -np.inf), np.nan, broken.report.loglik)
-        runs, value, checks = [broken._replace(report=broken.report._replace(loglik=loglik))], [1.0], []
-        trouble = _trouble(problem, broken)
+        runs, value, checks, trouble = [broken], [1.0], [], _trouble(problem, broken)
     limited = (_limited(found) if problem.repeated else found.run for found in runs)
     plan = Plan("projection", tuple(limited), value, checks, problem.region.wrap)
     return Attempt(plan, plan.combine([found.report for found in runs]), trouble)
@@ -164,7 +173,7 @@ def _limited(found: Found) -> Run:
     """The run under the lowest limit on steps that leaves the parameters room to move."""
     method: Any = found.run.method
     most = next((limit for limit in LIMITS if limit >= 3 * found.account.steps.max()), method.most)
-    return replace(found.run, method=replace(method, most=method.sampler.substeps or most))
+    return replace(found.run, method=replace(method, most=most))
 
 
 def _trouble(problem: Problem, found: Found) -> str:
@@ -173,9 +182,7 @@ def _trouble(problem: Problem, found: Found) -> str:
     account = Account(*(field[step] for field in found.account))
     assert isinstance(method, Projection)
     if account.steps >= method.most:
-        return (
-            f"The dynamics are too fast: this gap takes over {method.most:,} steps. Check the units, or use the grid."
-        )
+        return f"The SDE explodes, or is too fast to cross this gap in {method.most:,} steps. Check the units, or use the grid."
     if account.lost > method.negligible:
         if abs(account.lost_at).max() > 1e10 * (1 + abs(found.report.mean[: max(step, 1)]).min()):
             return "The SDE explodes."

@@ -4,6 +4,7 @@ The smoother is Rauch, Tung and Striebel's, with each step's members regressed o
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -94,8 +95,8 @@ class Ensemble(Method):
                 A, shift, loading = transition
                 return moved._replace(X=state.X @ A.T + shift + normal(key, state.X.shape) @ loading)
             if self.system.next is not None:
-                step = jax.vmap(lambda x, key: self._sampler.move(self.params, row, x, key)[0])
-                return moved._replace(X=step(state.X, self._split(key)))
+                step = jax.vmap(partial(self._sampler.chain, self.params, row))
+                return moved._replace(X=step(state.X, self._split(key), normal(key, state.X.shape)))
             gap = Gap(self.system, self.structure, self.region, self.euler, self.params, row, key)
             if self.counts is not None:
                 count = jnp.asarray(self.counts)[state.draws[MOTION]]
@@ -191,8 +192,8 @@ class Ensemble(Method):
             mass = jax.nn.softmax(log_density)
             levels = jax.random.uniform(self._split(fold(key, self.size))[0], (self.size, 1))
             settled = jnp.interp(levels, jnp.cumsum(mass) - mass / 2, x[:, 0])
-        draw = jax.vmap(lambda key, settled: self._sampler.prior(self.params, row, key, settled))
-        return state._replace(X=draw(self._split(key), settled))
+        draw = jax.vmap(partial(self._sampler.prior, self.params, row))
+        return state._replace(X=draw(self._split(key), settled, normal(key, (self.size, system.dim))))
 
     def _gathered(self, X: Array) -> Array:
         """Angles on the turn that is centred on their mean, where a regression makes sense."""

@@ -7,19 +7,19 @@ is the projection in Fisher's metric. The points are a true law and the window i
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.polynomial.hermite_e import herme2poly
 
 from zakai import laws
 from zakai.methods.projection.window import Nodes, Window
-from zakai.numerics.precision import namespace
 
-MOST_ITERATIONS, CONVERGED = 60, 1e-12
+MOST_ITERATIONS, CONVERGED = 200, 1e-9
 """A fit ends when the square of Newton's decrement, about twice the nats still to gain, is so small."""
 
 
@@ -52,18 +52,23 @@ class Polynomials:
 
     def logs(self, theta: Any, x: Any, z: Any) -> Any:
         """Unnormalised log-densities at points, given in both coordinates."""
-        tables = self._tables(z)
-        terms = (math.prod(table[k] for table, k in zip(tables, ks, strict=True)) for ks in self.powers.T)
-        return sum(theta[i] * term for i, term in enumerate(terms))
+        return theta @ self.scores(theta, x, z)
 
-    def scores(self, theta: Any, x: Array, z: Array) -> Array:
+    def scores(self, theta: Any, x: Any, z: Any) -> Any:
         """Their derivatives in θ, (parameters, n)."""
-        tables = self._tables(z)
-        return jnp.stack([math.prod(table[k] for table, k in zip(tables, ks, strict=True)) for ks in self.powers.T])
+        return math.prod(map(_hermite, self.powers, z))
+
+    def derivatives(self, theta: Array, window: Window, x: Array) -> tuple[Array, Array]:
+        """The first two of `logs` in x, with the points along the last axis. Each is a polynomial of the same basis."""
+        powers, unit = np.pad(self.powers, ((0, 0), (1, 0))), np.eye(self.dim, dtype=int)
+        lowers = (powers.T[None, :, None] + unit[:, None, None] == powers.T).all(3) * np.sqrt(powers[:, None])
+        along = jnp.tensordot(window._replace(centre=np.zeros(self.dim)).whiten(1.0 * unit), lowers, (0, 0))
+        first, features = along[..., 1:] @ theta, math.prod(map(_hermite, powers, window.whiten(x)))
+        return first @ features, (along @ first.T).transpose(0, 2, 1) @ features
 
     def fit(self, window: Window, nodes: Nodes, x: Array, weights: Array, previous: Array | None) -> Fit:
         powers, total = self.powers, self.powers.sum(0)
-        first, *second = map(jnp.stack, self._tables(window.clip(window.whiten(x))))
+        first, *second = (_hermite(np.arange(self.degree + 1), z) for z in window.clip(window.whiten(x)))
         eta = ((first * weights) @ second[0].T if second else first @ weights)[tuple(powers)]
         # The mean and the covariance are those of the points before any beyond the window were brought to its edge.
         eta, features = jnp.where(total > 2, eta, 0), self.scores(None, nodes.x, nodes.z)
@@ -83,17 +88,21 @@ class Polynomials:
         found = lax.while_loop(lambda last: ~(last.misfit < 1e-6) & (last.degree > 2), lower, none)
         return found._replace(theta=_minimum(_exponential, found.theta, task(found.degree)))
 
-    def _tables(self, z: Any) -> list[list[Any]]:
-        tables = [[namespace(z).ones_like(axis), axis] for axis in z]
-        for table in tables:
-            for k in range(1, self.degree):
-                table.append((table[1] * table[k] - k**0.5 * table[k - 1]) * (k + 1) ** -0.5)
-        return tables
+
+class Own:
+    """A family of the user's, whose densities are functions of the state itself."""
+
+    def logs(self, theta: Any, x: Any, z: Any) -> Array:
+        raise NotImplementedError
+
+    def derivatives(self, theta: Array, window: Window, x: Array) -> tuple[Array, Array]:
+        slope = jax.jacfwd(lambda x: self.logs(theta, x[:, None], None)[0])
+        return jax.vmap(slope, 1, -1)(x), jax.vmap(jax.jacfwd(slope), 1, -1)(x)
 
 
 @dataclass(frozen=True)
-class Exponential:
-    """The user's statistics, which are functions of the state itself."""
+class Exponential(Own):
+    """The user's statistics."""
 
     given: laws.Statistics
 
@@ -114,7 +123,7 @@ class Exponential:
 
 
 @dataclass(frozen=True)
-class General:
+class General(Own):
     """The user's densities. The cross-entropy need not be convex, so a fit follows one local minimum."""
 
     given: laws.Parametric
@@ -155,7 +164,15 @@ def regress(features: Array, y: Array, weights: Array) -> tuple[Array, Array]:
     return slopes, (y - slopes @ features) ** 2 @ weights
 
 
+def _hermite(degrees: np.ndarray, z: Any) -> Any:
+    """Orthonormal Hermite polynomials (degrees, n). Horner's rule for all at once vectorises, as a recurrence does not."""
+    unit = np.eye(degrees.max() + 1)
+    terms = np.array([np.pad(herme2poly(unit[k]), (0, len(unit) - 1 - k)) / math.factorial(k) ** 0.5 for k in degrees])
+    return reduce(lambda total, term: total * z + term, terms.T[::-1, :, None])
+
+
 def _covariance(centred: Array, weights: Array) -> Array:
+    """About zero."""
     scaled = centred * weights
     return (scaled[:, None] * centred).sum(2) if len(centred) <= 8 else scaled @ centred.T
 
@@ -166,7 +183,7 @@ def _exponential(theta: Array, features: Array, log_volume: Array, eta: Array, u
     masses = jnp.exp(logs - top)
     weights = masses / masses.sum()
     mean = features @ weights
-    cov = jnp.where(used & used[:, None], _covariance(features - mean[:, None], weights), np.eye(len(eta)))
+    cov = jnp.where(used & used[:, None], _covariance(features, weights) - mean * mean[:, None], np.eye(len(eta)))
     cov *= 1 + 1e-14 * np.eye(len(eta))
     return Local(top + jnp.log(masses.sum()) - theta @ eta, jnp.where(used, mean - eta, 0), cov, cov)
 
@@ -198,7 +215,7 @@ def _descend(local: Callable[..., Local], starts: Array, args: tuple[Array, ...]
     unknown = jax.tree.map(lambda a: jnp.full(a.shape, jnp.inf), jax.eval_shape(local, start, *args))
     state = 0, jnp.zeros(()), jnp.array(np.inf), start, start, unknown
     state = lax.while_loop(lambda state: (state[0] < MOST_ITERATIONS) & ~(state[2] < CONVERGED), step, state)
-    return state[4], state[2]
+    return jnp.where(state[2] < CONVERGED, state[3], state[4]), state[2]
 
 
 def _fitted(local: Callable[..., Local], starts: Array, args: tuple[Array, ...]) -> Fit:

@@ -21,7 +21,7 @@ from zakai.methods.grid.common import likelihood_at, moments, observed
 from zakai.methods.grid.law import Marginal, line_marginal
 from zakai.methods.grid.points import COUNT, fine_points
 from zakai.methods.method import Method, Report, static
-from zakai.methods.projection.families import Family, Polynomials, regress
+from zakai.methods.projection.families import Family, regress
 from zakai.methods.projection.law import Line, Surface
 from zakai.methods.projection.transport import Transport, branches
 from zakai.methods.projection.window import Rule, Window
@@ -44,7 +44,7 @@ class Density(NamedTuple):
 
 
 class Account(NamedTuple):
-    """What has happened since the last row."""
+    """What has happened since the last step of the sweep."""
 
     time: Any = 0.0
     bound: Any = 0.0  # the integral of the residual's norm
@@ -63,6 +63,18 @@ class State(NamedTuple):
     account: Account
 
 
+class Progress(NamedTuple):
+    """Part of the way across a gap."""
+
+    state: State
+    left: Array  # time
+    pieces: Array  # of the current step, still to take
+    h: Array  # their length
+    window: Window  # in which that step ends
+    time: Array  # when the residual was last read
+    norm: Array  # what it was
+
+
 class Note(NamedTuple):
     density: Density
     account: Account
@@ -79,9 +91,9 @@ class Projection(Method):
     rule: Rule = static()
     branching: int = static()  # points for each noise
     most: int = static()  # steps in a gap
-    measures: bool = static()  # the residual
+    repeated: bool = static()  # for a likelihood, which may be differentiated and needs no residual
     stride: Any  # rate × step
-    parts: Any  # equal pieces of each such step
+    parts: Any  # equal pieces of each such step, or None
     negligible: Any  # lost mass
 
     def init(self, row: Rows) -> State:
@@ -90,70 +102,55 @@ class Projection(Method):
 
     def predict(self, state: State, row: Rows) -> State:
         if self.system.next is not None:
-            return lax.cond(affine.chain_moves(row), self._chain, lambda state, _: state, state, row)
-        transport, substeps = Transport(self.sampler, self.params, row, self.branching), self.sampler.substeps
+            return lax.cond(
+                affine.chain_moves(row) & ~self._failed(state), self._chain, lambda state, _: state, state, row
+            )
+        transport, zero = Transport(self.sampler, self.params, row, self.branching, self.repeated), jnp.zeros(())
 
-        def move(state: State, left: Array, h: Array, count: Array) -> tuple[State, Array, Array]:
-            rates, rate = transport.rates(state.x, state.weights, left)
-            if substeps:
-                h = row.gap / substeps
-            else:
-                rate = jnp.maximum(rate / self.stride, (4 if self.sampler.structure.timed else 1) / row.gap)
-                h = jnp.where(count % self.parts == 0, jnp.minimum(1 / rate, left) / self.parts, h)
-            x, weights = transport.step(state.x, rates, left, h)
-            account = state.account._replace(steps=state.account.steps + 1, time=state.account.time + h)
-            moved = self._moved(state._replace(account=account), x, weights)
-            return moved, jnp.where(left - h > 1e-9 * h, left - h, 0), h
+        # The residual is read at both ends of every step, so there is a last pass that takes none.
+        def advance(now: Progress) -> Progress:
+            if self.repeated:
+                return self._step(now, transport)
+            norm, account = self._residual(now.state, transport, now.left), now.state.account
+            account = account._replace(bound=account.bound + (account.time - now.time) * (now.norm + norm) / 2)
+            now = now._replace(state=now.state._replace(account=account), time=account.time, norm=norm)
+            return lax.cond(now.left > 0, lambda: self._step(now, transport), lambda: now._replace(left=zero - 1))
 
-        # The residual is read at both ends of every step, so the last pass takes none.
-        def advance(now: tuple[State, Array, Array, Array, Array]) -> tuple[State, Array, Array, Array, Array]:
-            state, left, h, count, before = now
-            if self.measures:
-                norm = self._residual(state, transport, left)
-                bound = state.account.bound + h * (before + norm) / 2
-                state, before = state._replace(account=state.account._replace(bound=bound)), norm
-                return (
-                    *lax.cond(left > 0, move, lambda *_: (state, left - 1, h), state, left, h, count),
-                    count + 1,
-                    before,
-                )
-            return *move(state, left, h, count), count + 1, before
+        def arrived(now: Progress) -> Array:
+            return (now.left <= 0 if self.repeated else now.left < 0) | (row.gap == 0) | self._failed(now.state)
 
-        def arrived(now: tuple[Any, ...]) -> Array:
-            return ~((now[1] >= 0) if self.measures else (now[1] > 0)) | (row.gap == 0) | jnp.isnan(now[0].weights[0])
-
-        zero = jnp.zeros(())
-        state, left, *_ = until(arrived, advance, (state, row.gap + zero, zero, zero, zero), self.most + 1)
-        return state._replace(weights=jnp.where(left > 0, jnp.nan, state.weights))
+        start = Progress(state, row.gap + zero, zero, zero, state.density.window, state.account.time, zero)
+        end = until(arrived, advance, start, self.most + 1)
+        return end.state._replace(
+            weights=jnp.where((end.left > 0) | self._failed(end.state), jnp.nan, end.state.weights)
+        )
 
     def update(self, state: State, row: Rows) -> tuple[State, Note]:
-        state, loglik = lax.cond(observed(row), self._weigh, lambda state, _: (state, jnp.zeros(())), state, row)
+        failed = self._failed(state)
+        state, loglik = lax.cond(
+            observed(row) & ~failed, self._weigh, lambda state, _: (state, jnp.zeros(())), state, row
+        )
         mean, sd = moments(state.x.T, state.weights, self.rule.region)
         sd = jnp.where((state.density.window.root == 0).all(1), 0, sd)
-        note = Note(
-            state.density,
-            state.account,
-            jnp.where(jnp.isnan(mean + sd).any() & (loglik != -jnp.inf), jnp.nan, loglik),
-            mean,
-            sd,
-        )
-        return state._replace(account=jax.tree.map(partial(jnp.where, row.real), self._blank(), state.account)), note
+        # A row is impossible only if the filter had not already failed on the way to it.
+        loglik = jnp.where(failed | (self._failed(state) & (loglik != -jnp.inf)), jnp.nan, loglik)
+        state = state._replace(weights=jnp.where(jnp.isfinite(loglik), state.weights, jnp.nan))
+        note = Note(state.density, state.account, loglik, mean, sd)
+        return state._replace(account=self._blank()), note
 
     def after_row(self, state: State, row: Rows) -> State:
         def jump() -> State:
             x = where_defined(partial(self.sampler.after_row, self.params, row), state.x.T)
-            return self._moved(state, x.T[..., None], np.ones(1))
+            return self._moved(state, x.T[:, None], np.ones((1, 1)))
 
-        return lax.cond(row.jumps, jump, lambda: state)
+        return lax.cond(row.jumps & ~self._failed(state), jump, lambda: state)
 
     def report(self, note: Note, row: Rows) -> Report:
-        account = note.account
-        doubt = jnp.where((account.misfit < 1e-6) & (account.lost <= self.negligible), 0, jnp.inf)
-        extra = {"degree": account.degree} if isinstance(self.family, Polynomials) else {}
-        if self.measures:
+        account, extra = note.account, {}
+        if self.system.next is None and not self.repeated:
             mean = account.bound / jnp.where(account.time > 0, account.time, 1)
-            extra |= {"residual": mean, "hellinger_bound": jnp.minimum(account.bound, 2**0.5)}
-        return Report(note.loglik, note.mean, note.sd, doubt, extra)
+            extra = {"residual": mean, "hellinger_bound": jnp.minimum(account.bound, 2**0.5), "degree": account.degree}
+        return Report(note.loglik, note.mean, note.sd, jnp.zeros(()), extra or ())
 
     @float64
     def law(self, note: Note) -> Law:
@@ -190,6 +187,9 @@ class Projection(Method):
         within = ((self.rule.region.low <= x.T) & (self.rule.region.high >= x.T) & np.isfinite(x.T)).all(1)
         return np.where(within, self.log_density(density, np.where(within, x, density.window.centre[:, None])), -np.inf)
 
+    def _failed(self, state: State) -> Array:
+        return jnp.isnan(state.weights[0]) | ~((state.account.misfit < 1e-6) & (state.account.lost <= self.negligible))
+
     def _blank(self) -> Account:
         return jax.tree.map(lambda a: jnp.asarray(a, float), Account(lost_at=np.zeros(self.system.dim)))
 
@@ -207,6 +207,25 @@ class Projection(Method):
         x, logs = jax.vmap(prior_chart(system, structure, region, self.params, row))(u)
         return x, jax.nn.softmax(logs + log_volume)
 
+    def _step(self, now: Progress, transport: Transport) -> Progress:
+        """A step, or a piece of one.
+
+        A window depends a little on the length of the step that made it. So a step in pieces is first tried whole, and
+        its pieces use that window. Runs then share one family, and their errors are a series in the pieces' length.
+        """
+        state, left, gap, whole = now.state, now.left, transport.row.gap, now.pieces == 0
+        rates, rate = transport.rates(state.x, state.weights, left)
+        rate = jnp.maximum(rate / self.stride, (4 if self.sampler.structure.timed else 1) / gap)
+        h = gap / self.sampler.substeps if self.sampler.substeps else jnp.minimum(1 / rate, left)
+        h, held = jnp.where(whole, h, now.h), None if self.parts is None else (~whole, now.window)
+        account = state.account._replace(steps=state.account.steps + 1, time=state.account.time + h)
+        moved = self._moved(state._replace(account=account), *transport.step(state.x, rates, left, h), held)
+        taken = now._replace(state=moved, left=jnp.where(left - h > 1e-9 * h, left - h, 0))
+        if self.parts is None:
+            return taken
+        tried = now._replace(pieces=self.parts, h=h / self.parts, window=moved.density.window)
+        return jax.tree.map(partial(jnp.where, whole), tried, taken._replace(pieces=now.pieces - 1))
+
     def _chain(self, state: State, row: Rows) -> State:
         onward: Any = self.system.next
 
@@ -214,19 +233,22 @@ class Projection(Method):
             system = replace(self.system, prior=lambda _, t, values: onward(self.rule.region.clamp(x), t, values))
             return jnp.column_stack(self._drawn(system, row, 1))
 
-        found = jnp.moveaxis(where_defined(one, state.x.T), -1, 0)
+        found = where_defined(one, state.x.T).T
         return self._moved(state, found[:-1], found[-1])
 
-    def _moved(self, state: State, x: Array, shares: Any) -> State:
-        """Refit to each node's branches (states, nodes, branches), leaving out those that are lost."""
-        sound = ((abs(x) < 1e100).all(0) & jnp.isfinite(shares)).all(1)
-        weights = jnp.where(sound[:, None], state.weights[:, None] * jnp.where(sound[:, None], shares, 0), 0).ravel()
-        x = jnp.where(sound[:, None], x, state.density.window.centre[:, None, None]).reshape(len(x), -1)
+    def _moved(self, state: State, x: Array, shares: Any, held: Any = None) -> State:
+        """Refit to each node's branches (states, branches, nodes), leaving out the nodes that are lost."""
+        sound = abs(x).sum((0, 1)) + shares.sum(0) < 1e100
+        weights = (state.weights * jnp.where(sound, shares, 0)).ravel()
+        x = jnp.where(sound, x, state.density.window.centre[:, None, None]).reshape(len(x), -1)
         account = _lose(state.account, state.x, jnp.where(sound, 0, state.weights))
-        return self._refit(state.density.theta, x, weights / weights.sum(), account)
+        return self._refit(state.density.theta, x, weights / weights.sum(), account, held)
 
-    def _refit(self, previous: Array | None, x: Array, weights: Array, account: Account) -> State:
+    def _refit(self, previous: Array | None, x: Array, weights: Array, account: Account, held: Any = None) -> State:
         window, x = self.rule.around(x, weights)
+        if held is not None:
+            low, high = (jnp.where(held[0], kept, own) for kept, own in zip(held[1][2:], window[2:], strict=True))
+            window = window._replace(low=low, high=high)
         nodes = self.rule.nodes(window)
         theta, degree, misfit = self.family.fit(window, nodes, x, weights, previous)
         logs = self.family.logs(theta, nodes.x, nodes.z) + nodes.log_volume
@@ -282,12 +304,8 @@ class Projection(Method):
 
     def _residual(self, state: State, transport: Transport, left: Array) -> Array:
         """‖R‖ = ½ sd of what the scores do not explain of L*q / q."""
-        (window, theta, _), x, weights, _ = lax.stop_gradient(state)
-
-        def log_density(x: Array) -> Array:
-            return self.family.logs(theta, x[:, None], window.whiten(x[:, None]))[0]
-
-        growth = lax.stop_gradient(transport.growth(log_density, x, left))
+        (window, theta, _), x, weights, _ = state
+        growth = transport.growth(*self.family.derivatives(theta, window, x), x, left)
         return jnp.sqrt(regress(self.family.scores(theta, x, window.whiten(x)), growth, weights)[1]) / 2
 
 

@@ -4,7 +4,6 @@ The noise is added between two halves of the drift's flow (Strang), at Gauss–H
 if it depends on the state. Walls reflect. The residual measures what the family cannot follow.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -13,9 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.polynomial.hermite_e import hermegauss
 
+from zakai.methods.projection.window import stack
 from zakai.methods.sampler import Sampler, inside
 from zakai.model.system import Values
 from zakai.model.table import Rows
@@ -42,6 +42,7 @@ class Transport:
     params: Values
     row: Rows
     points: int  # for each noise
+    differentiable: bool
 
     def b(self, x: Array, left: Array) -> Array:
         return self.sampler.dynamics(self.params, self.row).b(x, inside(self.row, left))
@@ -81,33 +82,41 @@ class Transport:
         return each, rate
 
     def step(self, x: Array, rates: Array, left: Array, h: Array) -> tuple[Array, np.ndarray]:
-        """The branches (states, nodes, branches) a time h later, and their weights."""
+        """The branches (states, branches, nodes) a time h later, and their weights."""
         noises = 0 if self.sampler.structure.noiseless else jax.eval_shape(self.C, x[:, 0], left).shape[1]
         (z, weights), region = branches(noises, self.points), self.sampler.region
+        half = h / 2 / jnp.maximum(rates * h / 2 / STABLE, 1)
 
-        def one(node: Array) -> Array:
-            half = h / 2 / jnp.maximum(node[-1] * h / 2 / STABLE, 1)
-            middle = self._flow(list(node[:-1]), left, h / 2, half)
-            kicks = self._kicks(jnp.stack(middle), left - h / 2, 2 * half, z) if noises else np.zeros((len(x), 1))
-            ends = [self._reflect(i, y + kick) for i, (y, kick) in enumerate(zip(middle, kicks, strict=True))]
-            ends = jax.vmap(lambda y: self._flow(y, left - h / 2, h / 2, half))(ends)
-            return jnp.stack([jnp.clip(y, region.low[i], region.high[i]) for i, y in enumerate(ends)])
+        def ends(x: Array) -> Array:
+            flow = jax.vmap(self._flow, (0, None, None, 0))
+            middle = flow(list(x), left, h / 2, half)
+            kicks = np.zeros((len(x), 1, 1))
+            if noises:
+                kicks = jax.vmap(self._kicks, (1, None, 0, None), 2)(stack(middle), left - h / 2, 2 * half, z)
+            shaken = [self._reflect(i, y + kick) for i, (y, kick) in enumerate(zip(middle, kicks, strict=True))]
+            found = jax.vmap(lambda y: flow(y, left - h / 2, h / 2, half))(shaken)
+            return region.clamp(stack(found).T).T
 
-        return where_defined(one, jnp.vstack([x, rates]).T).transpose(1, 0, 2), weights
+        found = ends(x)
+        if self.differentiable:
+            # A node that is lost must not be followed at all, or its NaN would reach every derivative.
+            sound = (abs(found) < 1e100).all((0, 1))
+            found = jnp.where(sound, ends(jnp.where(sound, x, lax.stop_gradient(x[:, sound.argmax(), None]))), jnp.nan)
+        return found, weights[:, None]
 
-    def growth(self, log_density: Callable[[Array], Array], x: Array, left: Array) -> Array:
-        """L*q / q at the nodes, for the Fokker–Planck operator L*."""
+    def growth(self, slope: Array, bend: Array, x: Array, left: Array) -> Array:
+        """L*q / q at the nodes, for the Fokker–Planck operator L*, from the first two derivatives of log q."""
 
-        def at(x: Array) -> Array:
-            here = log_density(x)
+        def divergence(y: Array) -> Array:
+            return jnp.trace(jax.jacfwd(self._a)(y, left), axis1=1, axis2=2)
 
-            def flux(y: Array) -> Array:
-                spread = jax.jacfwd(lambda y: self._a(y, left) * jnp.exp(log_density(y) - here))(y)
-                return self.b(y, left) * jnp.exp(log_density(y) - here) - jnp.trace(spread, axis1=1, axis2=2) / 2
+        def coefficients(x: Array) -> tuple[Array, Array, Array]:
+            source = jnp.trace(jax.jacfwd(lambda y: divergence(y) / 2 - self.b(y, left))(x))
+            return source, divergence(x) - self.b(x, left), self._a(x, left) / 2
 
-            return -jnp.trace(jax.jacfwd(flux)(x))
-
-        return jnp.nan_to_num(jax.vmap(at, 1)(x), posinf=0, neginf=0)
+        source, push, spread = jax.vmap(coefficients, 1, -1)(x)
+        found = source + (push * slope).sum(0) + (spread * (bend + slope * slope[:, None])).sum((0, 1))
+        return jnp.nan_to_num(found, posinf=0, neginf=0)
 
     def _a(self, x: Array, left: Array) -> Array:
         C = self.C(x, left)
@@ -125,7 +134,7 @@ class Transport:
         """(states, branches) under dx = C dW."""
         C = jnp.sqrt(h) * self.C(x, left)
         if self.sampler.structure.constant_noise:
-            return (C[:, None] * z).sum(2)
+            return sum(C[:, j, None] * z[:, j] for j in range(z.shape[1]))
         plus, minus = (jnp.sqrt(h) * jax.vmap(self.C, (0, None))(x + side * C.T, left) for side in (1, -1))
         pairs = z[:, :, None] * z[:, None] - np.eye(z.shape[1])
         level = C + (plus + minus - 2 * C).sum(0) / 4

@@ -22,6 +22,12 @@ WIDEST = {1: 20.0, 2: 10.0}
 """In sds from the mean, for each number of states."""
 
 
+def stack(parts: list[Any]) -> Any:
+    """Of one or two arrays. A choice between them vectorises with the work before it, as a concatenation does not."""
+    first = np.arange(len(parts)).reshape(-1, *[1] * np.ndim(parts[0])) == 0
+    return namespace(parts).where(first, parts[0], parts[-1])
+
+
 class Window(NamedTuple):
     """x = centre + root z, for z from low to high."""
 
@@ -39,7 +45,7 @@ class Window(NamedTuple):
         for i, alive in enumerate(self.alive):
             rest = x[i] - self.centre[i] - sum(self.root[i, j] * z[j] for j in range(i))
             z.append(rest * (alive / xp.where(alive, self.root[i, i], 1)))
-        return xp.stack(z)
+        return stack(z)
 
     def clip(self, z: Any) -> Any:
         return namespace(self, z).clip(z, self.low[:, None], self.high[:, None])
@@ -78,10 +84,12 @@ class Rule:
             z.append(alive * (low + span * u.reshape(shape)))
             x.append(xp.clip(middle + scale * z[i], region.low[i], region.high[i]))
             volume = volume * xp.where(alive, span * scale, 1) * du.reshape(shape)
-            rim |= alive & ((index == 0) & (low == window.low[i]) | (index == count - 1) & (high == window.high[i]))
+            rim = rim | alive & (
+                (index == 0) & (low == window.low[i]) | (index == count - 1) & (high == window.high[i])
+            )
 
         def flat(*parts: Any) -> Any:
-            return xp.stack([xp.broadcast_to(part, self.counts).ravel() for part in parts])
+            return stack([xp.broadcast_to(part, self.counts).ravel() for part in parts])
 
         return Nodes(flat(*x), flat(*z), flat(xp.log(volume))[0], flat(rim)[0])
 
@@ -106,8 +114,8 @@ class Rule:
         dim, sharp, blur = len(x), blur is None, np.zeros((2, 2)) if blur is None else blur
         if self.region.circles.any():
             x = self.wrap(x, jnp.nan_to_num(moments(x.T, weights, self.region)[0], posinf=0))
-        # From one of the points, so that points which coincide have no spread at all.
-        origin = lax.stop_gradient(x[:, jnp.argmax(weights)])
+        # In two passes, so that points which coincide have no spread.
+        origin = lax.stop_gradient(x @ weights)
         shift = (x - origin[:, None]) @ weights
         centre, d = origin + shift, x - origin[:, None] - shift[:, None]
 
@@ -122,8 +130,9 @@ class Rule:
             second = spread(var, (1e-15 * centre[1]) ** 2 + (1e-9 * slope * first) ** 2)
             factor = jnp.array([[first, 0], [slope * first, second]])
         z = Window(centre, factor, None, None).whiten(x)
-        faint = jnp.minimum(DEPTH + jnp.log(jnp.maximum(weights / weights.max(), 1e-150)), 0) / 4
+        # A fainter point counts as nearer, by a quarter of an sd for each nat at first.
+        faint = lax.rsqrt(jnp.sqrt(jnp.clip(weights * (np.exp(DEPTH) / weights.max()), 1e-100, 1))) - 1
         # A few points, such as one step makes of a known start, have a Gaussian's moments but not its tails.
-        least = jnp.clip(3 * (z**4 @ weights - 1), 2, 6) if sharp else 6
-        low, high = (jnp.clip((side * z + faint).max(1), least, WIDEST[dim]) for side in (-1, 1))
+        least = jnp.clip(4 * ((z * z) ** 2 @ weights - 1), 2, 6.5) if sharp else 6
+        low, high = jnp.clip((np.array([-1, 1])[:, None, None] * z - faint).max(2), least, WIDEST[dim])
         return Window(centre, factor, -low, high), x
