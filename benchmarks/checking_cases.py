@@ -62,3 +62,32 @@ def copies(name, dim, rows=1000):
     exact = [zk.filter(CASES[name], table, method="grid", tol=1e-3) for table in tables]
     table = {"t": tables[0]["t"]} | {f"y{i}": own["y"] for i, own in enumerate(tables)}
     return table, np.hstack([result.mean for result in exact]), sum(result.loglik for result in exact)
+
+
+RANDOM = zk.Model(
+    1,
+    parameters=dict(a=1.0, b=1.0, c=0.0, s=1.0, v=0.0, r=1.0, mean=0.0, sd=1.0),
+    drift=lambda x, t, p: p.a * x - p.b * x**3 + p.c * jnp.sin(2 * x),
+    diffusion=lambda x, t, p: p.s * (1 + p.v * jnp.tanh(x)),
+    prior=lambda x, t, p: Normal(p.mean, p.sd),
+    observations={"y": lambda x, t, p: Normal(x[0], p.r)},
+)
+
+
+def trial(seed, **options):
+    """For a random model, the truth over its bound: for the first gap, and for the worst of three Bayes steps."""
+    rng = np.random.default_rng(seed)
+    values = rng.uniform([-2, 0.1, -1, 0.5, -0.4, 0.3, -1, 0.2], [3, 2, 1, 1.5, 0.4, 1.5, 1, 0.8])
+    model, gap = RANDOM.with_parameters(**dict(zip(RANDOM.values, values, strict=True))), rng.uniform(0.02, 0.3)
+    # Each reading follows an empty row at its own time, which has the predicted laws.
+    table = {"t": gap * np.array([0, 1, 1, 2, 2, 3, 3]), "y": np.full(7, np.nan)}
+    table["y"][2::2] = rng.normal(size=3)
+    found, exact = zk.check(model, table, simulated=0, **options), zk.filter(model, table, method="grid", tol=1e-3)
+    tv = zk.divergence(exact, found.result, "tv")
+    return found.hellinger[1] / found.hellinger_bound[1], (tv[2::2] / (found.bayes_factor[2::2] * tv[1::2])).max()
+
+
+def compare(estimate, truth):
+    """The RMS of the estimate, and of its error, over that of the truth: ideally 1 and 0."""
+    known = ~np.isnan(estimate + truth)
+    return tuple(np.sqrt((a[known] ** 2).mean() / (truth[known] ** 2).mean()) for a in (estimate, estimate - truth))

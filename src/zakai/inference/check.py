@@ -83,11 +83,15 @@ class _Subject:
     def __init__(self, result: Result, options: Options) -> None:
         assert isinstance(result.laws, RunLaws)
         self.result, self.options, self.laws = result, options, result.laws
-        run = self.laws.run
-        # A particle filter may take some steps twice.
-        self.rows = run.rows if run.rows.pivot is None else result.table.rows
-        self.picked = np.searchsorted(run.real, self.laws.steps) if self.rows is run.rows else np.arange(len(result.sd))
-        self.problem = Problem(run.method.system, self.laws.params, replace(result.table, rows=self.rows), 1.0, options)
+        table, self.picked = self.laws.finer or (result.table, np.arange(len(result.table)))
+        self.problem = Problem(self.laws.run.method.system, self.laws.params, table, 1.0, options)
+
+    @cached_property
+    def evidence(self) -> np.ndarray:
+        """Each row's log-likelihood as the run has it, which for a continuous record is not a ratio against noise."""
+        if self.laws.finer is None:
+            return self.result.row_loglik
+        return np.diff(np.cumsum(self.laws.run.reports(self.laws.params).loglik)[self.laws.steps], prepend=0)
 
     @cached_property
     def trace(self) -> Trace | None:
@@ -146,13 +150,14 @@ class _Subject:
                 found = probe.probe(trace, probes, seed)
                 shift = self.in_sds(trace.nodes.after.mean[trace.picked[found.rows]] + found.shift, found.rows)
                 found = found._replace(shift=shift, loglik=found.loglik + trace.nodes.loglik.sum())
-            most = scouts or 3 * 2 ** int(np.log2(np.clip(min(2048 * (1 + dim), 2e8 / (rows * dim)), 1024, 16384)))
+            most = scouts or 3 * 2 ** int(np.log2(np.clip(min(2048 * (1 + dim), 2e8 / (rows * dim)), 1024, 8192)))
             problem = replace(self.problem, options=Options("particle", seed=seed))
 
             def send(confirm: bool) -> Any:
                 return scout(problem, self.picked, self.frame, most if confirm else most // 3, seed)
 
             errors = judge(found, send, self.result.sd > 0)
+        errors = errors._replace(loglik=errors.loglik + float((self.result.row_loglik - self.evidence).sum()))
         if self.result.method == "particle":
             errors = errors._replace(hellinger=np.full(rows, np.nan))
         return "scout" if found is None else "probe and scout", errors
@@ -160,20 +165,21 @@ class _Subject:
     def proven(self, simulated: int | None) -> Proven:
         trace, result, system = self.trace, self.result, self.problem.system
         unknown = np.full(len(result.sd), np.nan)
-        local, stepping, evidence = unknown, unknown, result.row_loglik
+        local, stepping, evidence = unknown, unknown, self.evidence
         budget: bounds.Budget | str = "it is proven only for Gaussian filters"
+        gaps = system.next is None and self.laws.finer is None  # in which the law only diffuses
         if trace is not None:
             stepping, evidence = bounds.apart(trace, result.mean, result.sd), bounds.evidence(trace)
-            if system.next is None:
-                local = np.where(trace.by_row(~trace.smooth), np.nan, bounds.local(trace))
-            effort = int(np.clip(20_000 / system.dim, 800, None)) if simulated is None else simulated
+            if gaps:
+                local = result.diagnostics["hellinger_bound"] if result.diagnostics else bounds.local(trace)
+                local = np.where(trace.by_row(~trace.smooth), np.nan, local)
+            effort = max(16_000 // system.dim, 800) if simulated is None else simulated
             budget = bounds.budget(trace, effort, self.options.seed) if effort else "it was not asked for"
-        elif result.method == "projection" and system.next is None and not self.problem.region.bounded.any():
-            extra = self.laws.run.reports(self.laws.params, notes=True).extra
-            local = np.add.reduceat(extra["hellinger_bound"], np.append(0, self.laws.steps[:-1] + 1))
+        elif result.diagnostics and gaps and not self.problem.region.bounded.any():
+            local = result.diagnostics["hellinger_bound"]
         elif result.method == "enkf" and not self.problem.structure.gaussian_observations:
             evidence = unknown
-        tops = ceilings(system, self.laws.params, take(self.rows, self.rows.real))
+        tops = ceilings(system, self.laws.params, self.problem.table.rows)
         with np.errstate(over="ignore"):
             factor = np.maximum(np.exp(np.add.reduceat(tops, np.append(0, self.picked[:-1] + 1)) - evidence), 1)
         return Proven(np.minimum(local, 2**0.5), stepping, factor, budget)

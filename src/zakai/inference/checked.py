@@ -141,7 +141,7 @@ class Check:
             return "lost"
         if self.mean_error > max(CLOSE, self.resolution) or self.hellinger_error > 2 * CLOSE * self._width:
             return "poor"
-        if np.isnan(self.mass_outside).mean() > 0.05 or not self.resolution < CLOSE or np.isnan(self.mean_error):
+        if np.isnan(self.mass_outside).mean() > 0.1 or not self.resolution < CLOSE or np.isnan(self.mean_error):
             return UNRESOLVED
         return "close" if np.fmax(self.mean_error + self.resolution, self.hellinger_error) > EXACT else "exact"
 
@@ -178,7 +178,7 @@ class Check:
         }
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row for each row of the data: time, series, each state's mean, sd and error, the estimates, the bounds."""
+        """One row for each row of the data: time, series, each state's mean, sd and shift, estimates and bounds."""
         return self._export.frame()
 
     def to_xarray(self) -> "xr.Dataset":

@@ -45,7 +45,8 @@ def verdict(check: "Check") -> str:
         return f"Unresolved: {blind} is too inexact here to vouch for {method}, or to rule out a lost mode. {more}"
     biased = check.loglik_error > max(1, 2 * np.nan_to_num(check.optimal_loglik_error))
     advice = f"Keep it for the states; to compare likelihoods use {better}." if biased else "Keep it."
-    return f"{check.grade.capitalize()}: {method} {'is' if check.grade == 'exact' else 'is nearly'} optimal: {off}. {advice}"
+    how = "is optimal" if check.grade == "exact" else "is nearly optimal"
+    return f"{check.grade.capitalize()}: {method} {how}: {off}. {advice}"
 
 
 def summarise_check(check: "Check") -> str:

@@ -1,7 +1,6 @@
 """What can be proven of a filter's error without solving the exact problem. docs/checking.md has the proofs."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +10,15 @@ from jax import Array
 
 from zakai.engine.checking.trace import Node, Trace, defect, has_prior_density, linear, residual
 from zakai.engine.paths import Broke, draw_paths
-from zakai.engine.sweep import take
+from zakai.engine.sweep import join, take
 from zakai.errors import ModelError
 from zakai.methods.gaussian.filter import Gaussian
 from zakai.methods.gaussian.sensors import Sensors
 from zakai.methods.sampler import Sampler
 from zakai.numerics import cubature
 
-BATCHES = 32
+BLOCK, BATCHES = 8, 32
+"""Paths that are drawn at once; and parts of them all, whose spread gives the standard error."""
 
 
 class Budget(NamedTuple):
@@ -79,13 +79,14 @@ def budget(trace: Trace, simulated: int, seed: int) -> Budget | str:
     """
     if reason := obstacle(trace):
         return reason
-    method, paths = trace.method, 64 if 64 * len(trace.picked) <= simulated else 8
+    method, paths = trace.method, BLOCK * int(np.clip(simulated // (BLOCK * len(trace.picked)), 1, 8))
     count = int(np.clip(simulated // paths, 1, len(trace.picked)))
     rows = take(trace.run.rows, slice(trace.picked[count - 1] + 1))
-    sampler = Sampler(method.system, method.motion.structure, method.motion.region, substeps=3)
+    sampler = Sampler(method.system, method.motion.structure, method.motion.region, substeps=2)
+    every, seeds = rows._replace(real=rows.real | True, inserted=~rows.jumps), np.random.SeedSequence([seed, 2])
     try:
-        drawn = draw_paths(
-            sampler, trace.params, rows._replace(real=rows.real | True, inserted=~rows.jumps), paths, seed
+        drawn = join(
+            [draw_paths(sampler, trace.params, every, BLOCK, int(s)) for s in seeds.generate_state(paths // BLOCK)]
         )
     except (Broke, ModelError):
         return "the model could not be simulated"
@@ -110,7 +111,7 @@ def budget(trace: Trace, simulated: int, seed: int) -> Budget | str:
 def _charge(method: Gaussian, node: Node, x: Array) -> tuple[Array, Array]:
     """A node's part of ∫ R dt + J at the true state, and the noise in coordinates that whiten the law."""
     x, standin = method.motion.region.wrap(x, node.before.mean), linear(method, node)
-    whiten = jax.vmap(partial(type(node.before).whiten, node.before._replace(mean=0 * x)))
+    whiten = jax.vmap(node.before._replace(mean=0 * x).whiten)
     R = jnp.zeros(()) if method.exact else residual(method, node, standin, x)
     return node.span * R + defect(method, node, x), whiten(whiten(standin.a).T)
 

@@ -52,13 +52,16 @@ def judge(probed: Probed | None, scout: Callable[[bool], Scouted], varies: np.nd
         trusted, slack = good[np.searchsorted(probed.rows, np.arange(count))], ~sharp * abs(guess).max()
 
     def alarms(found: Scouted) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        limit = max(4, -NormalDist().inv_cdf(FALSE_ALARMS / (2 * varies.size))) * _steadied(found.shift_se)
+        # Few particles are biased towards the prediction, and may agree by chance.
+        few = 1 / np.maximum(found.effective, 1)[:, None]
+        se = np.maximum(_steadied(found.shift_se), np.sqrt(few / RUNS))
+        limit = max(4, -NormalDist().inv_cdf(FALSE_ALARMS / (2 * varies.size))) * se + 2 * few
         differs = (abs(found.shift - guess) > np.maximum(GAP, limit) + slack[:, None]).any(1)
-        lost = found.sound & (found.outside > np.maximum(LOST, 2.5 * found.outside_se))
+        lost = found.sound & (found.outside > np.maximum(LOST, 2.5 * found.outside_se) + 2 * few[:, 0])
         return lost, lost | (found.sound & trusted & differs), (abs(found.shift) > limit / 2).any(1)
 
     found = scout(False)
-    if alarms(found)[1].any() or not found.sound.all():
+    if alarms(found)[1].any() or found.sound.mean() < 0.9:
         found = scout(True)
     lost, alarm, resolved = alarms(found)
     rules = [alarm, trusted & found.sound & sharp, trusted & found.sound, found.sound & resolved]

@@ -32,7 +32,7 @@ LONGEST = 1024
 FAR = 12.0
 """Sds. The reversed drift may explode, so a path beyond this has no weight."""
 
-WORK = 6e5
+WORK = 6e4
 """Probes × lag × states^1.5, by default."""
 
 
@@ -68,7 +68,7 @@ def probe(trace: Trace, most: int | None, seed: int) -> Probed:
     lag = next((n for n, left in _memory(steps, sample) if np.quantile(left, 0.9) < FORGOTTEN), LONGEST)
     rows = spread_out(total, max(int(WORK / (lag * dim**1.5)), 24) if most is None else most)
     ends = trace.picked[rows]
-    # Carried on to where the probe before it stopped, each also tells what the rows between them lose of the likelihood.
+    # Carried on to where the probe before it stopped, each also tells what the rows between lose of the likelihood.
     further = np.diff(ends, prepend=-1)
     onward = _rung(further.max()) if further.max() <= 4 * max(lag, 16) else 0
     found, rng = [], np.random.default_rng(seed)
@@ -129,7 +129,7 @@ def _ends(dim: int, rng: np.random.Generator) -> np.ndarray:
     """Groups × end points × states, in sds: Hermite's nodes on a line, and otherwise ±z₁ and ±z₂."""
     if dim == 1:
         return np.tile(hermegauss(12)[0][:, None], (16, 1, 1))
-    z = rng.standard_normal((2 * max(64, dim), dim))
+    z = rng.standard_normal((2 * max(64 if dim <= 4 else 32, dim), dim))
     z = np.linalg.solve(np.linalg.cholesky(z.T @ z / len(z)), z.T).T.reshape(-1, 2, dim)
     return np.concatenate([z, -z], 1)
 

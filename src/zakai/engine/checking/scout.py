@@ -9,11 +9,18 @@ import numpy as np
 
 from zakai.engine.laws import RunLaws
 from zakai.engine.plan import Problem
-from zakai.engine.sampling import Job, Search, collapsed
-from zakai.engine.sweep import take
+from zakai.engine.sampling import Job, Search
+from zakai.engine.sweep import Run, take
 from zakai.methods.grid.common import Region
+from zakai.methods.particles import Particles
 
-RUNS, SUBSTEPS = 4, 3
+RUNS, SUBSTEPS = 4, 2
+
+FEWEST = 4
+"""Effective particles in a run, below which it has collapsed."""
+
+BLIND = 0.1
+"""The share of rows on which particles may collapse before they are guided, which costs far more."""
 
 TAIL = 2 * NormalDist().cdf(-3.5)
 """The mass of a Gaussian that counts as outside it: in one state, that beyond 3.5 sds."""
@@ -32,9 +39,9 @@ class Frame(NamedTuple):
 
     def standard(self, row: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """States (n, states) in its sds, and whitened as far as that is possible."""
-        offsets = np.nan_to_num(self.region.wrap(x - self.mean[row]))
+        offsets = np.asarray(self.region.wrap(x - self.mean[row]))
         z = offsets / np.where(self.sd[row] > 0, self.sd[row], np.inf)
-        return z, z if self.whiten is None else offsets @ self.whiten[row]
+        return z, z if self.whiten is None else (self.whiten[row].T @ offsets.T).T
 
     def outside(self, z: np.ndarray, white: np.ndarray) -> np.ndarray:
         """The limits grow with the dimension, so that a Gaussian has as little mass outside as in one."""
@@ -68,36 +75,51 @@ class Scouted(NamedTuple):
     outside_se: np.ndarray
     hellinger: np.ndarray  # between histograms along each whitened axis, taken as independent
     loglik: np.ndarray  # (runs, rows)
-    sound: np.ndarray  # no run collapsed
+    effective: np.ndarray  # particles in a run, on average
+
+    @property
+    def sound(self) -> np.ndarray:
+        return (self.effective >= FEWEST) & np.isfinite(self.shift).all(1)
 
 
 def scout(problem: Problem, picked: np.ndarray, frame: Frame, particles: int, seed: int) -> Scouted:
     """With so many particles in all. `picked` are the table's rows among the problem's."""
     search, job = Search(replace(problem, tol=1.0)), Job(max(particles // RUNS, 2), SUBSTEPS)
-    for _ in range(4):
-        if not search.help(job):
-            break
-    run, order, _ = search.run(job)
-    steps = np.unique(order, return_index=True)[1][search.rows.real][picked]
+    blind = Particles(system=problem.system, sampler=search.sampler, count=job.count, substeps=job.substeps)
+    run, steps = (
+        Run(blind, search.rows, 64 if job.count * problem.system.dim < 2**18 else 8),
+        search.rows.real.nonzero()[0],
+    )
+    seeds = np.random.SeedSequence([seed, particles, 1]).generate_state(RUNS)
 
-    def rows(seed: Any) -> Iterator[tuple[Any, ...]]:
+    def rows(run: Run, steps: np.ndarray, seed: Any) -> Iterator[tuple[Any, ...]]:
         method: Any = run.method
         row, total, told = 0, 0.0, 0.0
         for chunk in replace(run, method=replace(method, seed=seed)).chunks(problem.params, notes=True):
-            failed, totals = collapsed(chunk.report.extra, method), total + np.cumsum(chunk.report.loglik)
+            signs, totals = chunk.report.extra, total + np.cumsum(chunk.report.loglik)
+            effective = signs.effective * (signs.steps >= 0) * (chunk.report.doubt < 0.01)
             while row < len(steps) and steps[row] < chunk.steps.stop:
                 step = steps[row] - chunk.steps.start
                 x, weights = chunk.method.points(take(chunk.notes, step))
                 z, white = frame.standard(row, x)
-                bins = np.clip(white + (1 - EDGES[0]), 0, len(EDGES)).astype(int).T
+                bins = (white.T + (1 - EDGES[0])).astype(int).clip(0, len(EDGES))
                 shares = [np.bincount(line, weights, len(SHARES)) for line in bins]
-                yield weights @ z, weights @ frame.outside(z, white), shares, totals[step] - told, failed[step]
+                yield weights @ z, weights @ frame.outside(z, white), shares, totals[step] - told, effective[step]
                 row, told = row + 1, totals[step]
             total = totals[-1]
 
-    seeds = np.random.SeedSequence([seed, particles, 1]).generate_state(RUNS)
-    each = [[np.array(field) for field in zip(*rows(seed), strict=True)] for seed in seeds]
-    shift, outside, shares, loglik, failed = map(np.array, zip(*each, strict=True))
+    def survey(run: Run, steps: np.ndarray, seed: Any) -> list[np.ndarray]:
+        return [np.array(field) for field in zip(*rows(run, steps[picked], seed), strict=True)]
+
+    each = [survey(run, steps, seeds[0])]
+    if (each[0][-1] < FEWEST).mean() > BLIND:
+        for _ in range(4):
+            if not search.help(job):
+                break
+        run, order, _ = search.run(job)
+        each, steps = [], np.unique(order, return_index=True)[1][search.rows.real]
+    each += [survey(run, steps, seed) for seed in seeds[len(each) :]]
+    shift, outside, shares, loglik, effective = map(np.array, zip(*each, strict=True))
     # The two halves' noises are independent, so their product has no bias from it.
     halves = np.sqrt(shares.reshape(2, -1, *shares.shape[1:]).mean(1)) - np.sqrt(SHARES)
     affinity = np.where(frame.sd > 0, 1 - halves.prod(0).sum(2) / 2, 1).prod(1)
@@ -108,5 +130,5 @@ def scout(problem: Problem, picked: np.ndarray, frame: Frame, particles: int, se
         outside.std(0, ddof=1) / RUNS**0.5,
         np.sqrt(np.clip(2 - 2 * affinity, 0, 2)),
         loglik,
-        ~failed.any(0) & np.isfinite(shift).all((0, 2)),
+        effective.mean(0),
     )
