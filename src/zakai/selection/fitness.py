@@ -1,0 +1,171 @@
+"""The fitness σ(x, t, μ), from the ways in which a user can give it."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.errors import ModelError, ZakaiError
+from zakai.numerics.jaxprs import CONSTANT, degree, switches
+
+BATCH = 256
+
+UNTRACEABLE = jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError
+
+
+class Population(NamedTuple):
+    """The law of the types, as a fitness or a potential sees it."""
+
+    points: Any  # (n, dim)
+    weights: Any  # (n,), which sum to one
+
+    @property
+    def mean(self) -> Array:
+        return self.weights @ self.points
+
+    @property
+    def cov(self) -> Array:
+        centred = self.points - self.mean
+        return (self.weights * centred.T) @ centred
+
+    def expect(self, f: Callable[[Array], Any]) -> Array:
+        """The mean of f(x), for a JAX function of one type."""
+        return jnp.moveaxis(jnp.moveaxis(jax.vmap(f)(self.points), 0, -1) * self.weights, -1, 0).sum(0)
+
+
+@dataclass(frozen=True)
+class Fitness:
+    """function(x[, t[, population]]) + ∫ interaction(x, y) μ(dy) + δ potential / δμ. Equal ones share compiled code."""
+
+    dim: int
+    function: Callable[..., Any] | None = None
+    arity: int = 1
+    interaction: Callable[..., Any] | None = None
+    potential: Callable[..., Any] | None = None
+    stamp: bytes = b""  # some of its values, which change if a variable that it reads is changed between calls
+
+    @classmethod
+    def of(cls, dim: int, function: Any, interaction: Any = None, potential: Any = None) -> "Fitness":
+        for name, given in (("fitness", function), ("interaction", interaction), ("potential", potential)):
+            if not callable(given) and (given is not None or name == "fitness" and interaction is potential is None):
+                raise ModelError(f"{name} must be a function, not {given!r:.60}.")
+        parts = (hashable(part) for part in (interaction, potential))
+        fitness = cls(dim, hashable(function), arity("fitness", function, 3) if function else 1, *parts)
+        some = Population(np.sin(np.arange(1.0, 1 + 2 * dim)).reshape(2, dim), np.array([0.4, 0.6]))
+        with blaming("fitness"):
+            jax.eval_shape(lambda *args: fitness.on(*args), some, 0.0)
+            if function:
+                require_indices(lambda x: function(*(x, 0.0, some)[: fitness.arity]), some.points[0])
+            return replace(fitness, stamp=np.asarray(fitness.on(some, jnp.float64(0.37))).tobytes())
+
+    def __call__(self, x: Array, t: Any = 0.0, population: Population | None = None) -> Array:
+        """The function alone, at one type."""
+        return number(self.function(*(x, t, population)[: self.arity])) if self.function else jnp.zeros(())
+
+    def on(self, population: Population, t: Any, pull: Any = None) -> Array:
+        """At each of the population's own points. `pull` is the interaction's part, if that is known."""
+        return self._at(population.points, t, population, pull, slice(None))
+
+    def off(self, points: Array, t: Any, population: Population) -> Array:
+        """At other points, in batches, so that the work is in proportion to their number times the population's."""
+
+        def batch(x: Array) -> Array:
+            joined = Population(jnp.concatenate([population.points, x]), jnp.pad(population.weights, (0, len(x))))
+            return self._at(x, t, joined if self.potential else population, None, slice(-len(x), None))
+
+        padded = jnp.pad(points, ((0, -len(points) % BATCH), (0, 0)), "edge")
+        return lax.map(batch, padded.reshape(-1, BATCH, self.dim)).ravel()[: len(points)]
+
+    def _at(self, points: Array, t: Any, population: Population, pull: Any, among: slice) -> Array:
+        total, kernel, potential = jax.vmap(lambda x: self(x, t, population))(points), self.interaction, self.potential
+        if kernel and pull is None:
+            pull = lax.map(lambda x: population.expect(lambda y: number(kernel(x, y))), points, batch_size=BATCH)
+        if potential:
+            total += jax.grad(lambda w: number(potential(population._replace(weights=w))))(population.weights)[among]
+        return total if pull is None else total + pull
+
+    @property
+    def linear(self) -> bool:
+        """Whether it is free of the population."""
+        return self.arity < 3 and self.interaction is self.potential is None
+
+    @cached_property
+    def timed(self) -> bool:
+        x = np.zeros((1, self.dim))
+        return self.arity > 1 and degree(lambda t, x: self(x[0], t, Population(x, np.ones(1))), 0.0, x) > CONSTANT
+
+    @cached_property
+    def kinked(self) -> bool:
+        """Whether a linear fitness may jump or kink in x."""
+        return jax.eval_shape(switches(self.__call__), np.zeros(self.dim), np.zeros(())).size > 0
+
+    @cached_property
+    def pairwise(self) -> bool:
+        """Whether the function or the potential works on all pairs of the population's points."""
+        count = 4099
+        traced = jax.make_jaxpr(lambda some: self.on(some, 0.0, 0.0))
+        found = traced(Population(np.zeros((count, self.dim)), np.zeros(count)))
+        return any(np.prod(getattr(var.aval, "shape", ())) >= count**2 for eqn in found.eqns for var in eqn.outvars)
+
+
+def number(value: Any) -> Array:
+    if value is None or jnp.size(value := jnp.asarray(value)) != 1 or jnp.iscomplexobj(value):
+        shown = "None" if value is None else f"{value.dtype} of shape {value.shape}"
+        raise ModelError(f"it must give one real number, not {shown}")
+    return value.astype(float).reshape(())
+
+
+def arity(name: str, function: Callable[..., Any], most: int) -> int:
+    """How many arguments the function insists on."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return 1
+    count = sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
+    if count > most:
+        allowed = ", ".join(f"({', '.join(('x', 't', 'population')[: k + 1])})" for k in range(most))
+        raise ModelError(f"{name} takes {count} arguments, and may take only {allowed}.")
+    return max(count, 1)
+
+
+def hashable(function: Any) -> Any:
+    try:
+        hash(function)
+    except TypeError:
+        return lambda *args: function(*args)
+    return function
+
+
+def require_indices(function: Callable[[np.ndarray], Any], x: np.ndarray) -> None:
+    """JAX reads the last entry for an index that is too large, so the function is shown a NumPy array."""
+    with suppress(AttributeError, TypeError), np.errstate(all="ignore"):
+        try:
+            function(x)
+        except IndexError:
+            raise ModelError(f"it reads beyond the end of x, which has {len(x)} entries") from None
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Turn whatever a user's function raises into a `ModelError`."""
+    try:
+        yield
+    except ZakaiError as error:
+        raise ModelError(f"{name}: {error}.") from None
+    except UNTRACEABLE as error:
+        advice = "Use jax.numpy for NumPy and math, and jnp.where for `if`."
+        raise ModelError(f"{name}: JAX cannot trace it. {advice}") from error
+    except Exception as error:
+        raise ModelError(f"{name}: calling it raised {type(error).__name__}: {error}") from error
+
+
+def undefined(x: Any) -> ModelError:
+    at = ", ".join(f"{value:.6g}" for value in np.ravel(x))
+    return ModelError(f"The fitness is undefined or +inf at x = ({at}), where the population lives. Give it bounds.")

@@ -1,0 +1,149 @@
+"""What `evolve` found, and the forms that it can take."""
+
+import operator
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zakai.inference.result import LEVELS, defined, read_levels, statistics
+from zakai.io.export import Export
+from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
+from zakai.laws import Law, Point
+from zakai.numerics.precision import float64
+from zakai.selection.mutation import region
+from zakai.selection.task import Figures, Found, Task
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+    from matplotlib.figure import Figure
+
+SCALARS = Figures._fields[2:]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Flow:
+    """A population at each of the times. NaN is a figure that is undefined, or that the method does not give."""
+
+    method: str
+    names: tuple[str, ...]  # of the dimensions
+    times: np.ndarray
+    mean: np.ndarray  # (times, dim)
+    sd: np.ndarray  # (times, dim)
+    mean_fitness: np.ndarray
+    fitness_variance: np.ndarray
+    energy: np.ndarray  # -⟨h, (L* + σ) h⟩, for h = μ / ‖μ‖₂
+    log_growth: np.ndarray  # of the population's size since times[0], were it not normalised
+    errors: Figures  # of each of the six: a cautious estimate on a grid, and one standard error with particles
+    error: float  # the largest of those, in the units in which `tol` bounds it
+    run_log_growth: np.ndarray | None  # (times, runs)
+    ess: np.ndarray | None  # Feynman–Kac's effective sample size
+    laws: Callable[[int], Law]
+
+    @classmethod
+    def of(cls, task: Task, method: str, found: Found) -> "Flow":
+        figures, initial = found.figures, task.initial
+        # Nodes hold only the moments of a rough initial law, so it stands for itself.
+        given = (task.times == task.times[0]) & (method == "grid" and not region(task.mutation).bounded.any())
+        if isinstance(initial, Point):
+            figures = figures._replace(sd=np.where(given[:, None], 0, figures.sd))
+
+        def laws(row: int) -> Law:
+            return initial if given[row] and initial.size == task.dim else found.law(row)
+
+        values = figures._replace(mean=_finite(figures.mean), sd=_finite(figures.sd))._asdict()
+        growths, ess = found.extra or (None, None)
+        names = ("x",) if task.dim == 1 else tuple(f"x{i + 1}" for i in range(task.dim))
+        facts = dict(method=method, names=names, times=task.times, errors=found.errors, error=found.error)
+        return cls(**facts, **values, run_log_growth=growths, ess=ess, laws=laws)  # type: ignore[arg-type]
+
+    @float64
+    def law(self, index: int) -> Law:
+        """The whole law at one of the times, counted from 0, or from the end if negative."""
+        if not -len(self.times) <= operator.index(index) < len(self.times):
+            raise IndexError(f"there is no time {index}: the flow has {len(self.times)}, counted from 0")
+        return self.laws(int(index) % len(self.times))
+
+    def quantiles(self, levels: Any) -> np.ndarray:
+        """Times × dim × levels, or times × dim for one number."""
+        asked, laws = read_levels(levels), map(self.law, range(len(self.times)))
+        found = [[law.marginal(j).quantile(asked.ravel()) for j in range(len(self.names))] for law in laws]
+        return np.reshape(found, self.mean.shape + asked.shape)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints: the figures at the last time."""
+        moments = zip(self.names, self.mean[-1], self.sd[-1], strict=True)
+        return {
+            "method": self.method,
+            "time": float(self.times[-1]),
+            "error": defined(self.error),
+            **{name: defined(getattr(self, name)[-1]) for name in SCALARS},
+            "log_growth_error": defined(self.errors.log_growth[-1]),
+            "ess": None if self.ess is None else defined(self.ess[-1]),
+            "last": {name: {"mean": defined(mean), "sd": defined(sd)} for name, mean, sd in moments},
+        }
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each time: each dimension's mean, sd and quantiles, and then the other figures."""
+        return self._export.frame()
+
+    def to_xarray(self) -> "xr.Dataset":
+        return self._export.dataset().copy(deep=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
+        check_output(Path(path), TABLE_SUFFIXES)
+        self._export.save(Path(path))
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the population and its mean fitness over time, and save the figure if given a path."""
+        from zakai.selection.picture import draw
+
+        if path is not None:
+            check_output(Path(path), PLOT_SUFFIXES)
+        figure = draw(self)
+        if path is not None:
+            save_figure(figure, Path(path))
+        return figure
+
+    def __repr__(self) -> str:
+        lines = {"method": f"{self.method}  (estimated error {self.error:.1e})", "time": f"{self.times[-1]:.10g}"}
+        for name in SCALARS:
+            value, error = getattr(self, name)[-1], getattr(self.errors, name)[-1]
+            lines |= {} if np.isnan(value) else {name.replace("_", " "): measured(value, error)}
+        lines |= {} if self.ess is None else {"effective size": f"{self.ess[-1]:.0f}"}
+        for j, name in enumerate(self.names[:12]):
+            mean, sd = (
+                measured(getattr(self, part)[-1, j], getattr(self.errors, part)[-1, j]) for part in ("mean", "sd")
+            )
+            lines[f"{name}: mean, sd"] = f"{mean}, {sd}"
+        return listing(lines)
+
+    @cached_property
+    def _export(self) -> Export:
+        values = statistics(self.names, self.mean, self.sd, self.quantiles(list(LEVELS.values())))
+        values |= {name: _finite(getattr(self, name)) for name in SCALARS}
+        values |= {} if self.ess is None else {"ess": self.ess}
+        return Export({"time": self.times}, values, self.to_dict() | {"zakai_version": version("zakai")})
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def measured(value: float, error: float) -> str:
+    """A number down to the size of its error."""
+    if np.isnan(value):
+        return "undefined"
+    places = int(np.clip(-np.floor(np.log10(error)), 0, 330)) if 0 < error < np.inf else 330
+    return f"{round(float(value), places) + 0:.10g}"
+
+
+def listing(lines: dict[str, str]) -> str:
+    return "\n".join(f"{label:<18}{text}" for label, text in lines.items())

@@ -1,0 +1,271 @@
+"""Where a fitness is high, at a place and on a scale that are not known beforehand. All of it runs on the host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from zakai.errors import AccuracyError
+from zakai.laws import MultiNormal, Normal, Point
+from zakai.laws.named import Named
+from zakai.numerics.jaxprs import switches
+from zakai.numerics.quadrature import crossings
+from zakai.selection.fitness import Fitness, Population, undefined
+from zakai.selection.laws import bumps, log_density
+from zakai.selection.task import Figures, Task
+
+CHUNK, STARTS = 4096, 256
+FAR = 1e9
+"""Peaks are looked for between 1 / FAR and FAR from the origin."""
+
+Height = Callable[[np.ndarray], np.ndarray]
+
+
+def no_ground_state(reason: str) -> AccuracyError:
+    return AccuracyError(
+        f"There is no ground state: {reason}. The fitness must fall far out, or bounds must hold it in."
+    )
+
+
+def heights(fitness: Fitness, x: np.ndarray, t: float = 0.0, population: Population | None = None) -> np.ndarray:
+    """The fitness at points (..., dim), by one compiled program whatever their number."""
+    flat = x.reshape(-1, x.shape[-1])
+    chunks = np.resize(flat, (-(-len(flat) // CHUNK), CHUNK, x.shape[-1]))
+    return np.concatenate([_chunk(fitness, chunk, t, population) for chunk in chunks])[: len(flat)].reshape(
+        x.shape[:-1]
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def _chunk(fitness: Fitness, x: Array, t: Array, population: Population | None) -> Array:
+    return jax.vmap(fitness, (0, None))(x, t) if population is None else fitness.off(x, t, population)
+
+
+@partial(jax.jit, static_argnums=0)
+def _slopes(fitness: Fitness, x: Array) -> tuple[Array, Array]:
+    return jax.vmap(jax.grad(fitness))(x), jax.vmap(jax.hessian(fitness))(x)
+
+
+@partial(jax.jit, static_argnums=0)
+def _corners(fitness: Fitness, centre: Array, probes: Array) -> Array:
+    signs = jax.vmap(jax.vmap(lambda x: switches(fitness.__call__)(x)))
+    own = np.eye(fitness.dim, dtype=bool)[:, None]
+    return crossings(lambda along: signs(jnp.where(own, along[..., None], centre)), probes, 32)
+
+
+def climb(height: Height, x: np.ndarray, radius: np.ndarray, rounds: int) -> tuple[np.ndarray, np.ndarray]:
+    """From each of x, go uphill by the best of some random steps, whose length follows the last."""
+    rng, level, each = np.random.default_rng(0), height(x), np.arange(len(x))
+    shape = len(x), CHUNK // len(x), x.shape[1]
+    for _ in range(rounds):
+        steps = rng.uniform(-1, 1, shape) * 10 ** rng.uniform(-1, 0.6, (*shape[:2], 1)) * radius[:, None, None]
+        found = height(x[:, None] + steps)
+        step, top = steps[each, found.argmax(1)], found.max(1)
+        better = top > level
+        x, level = x + better[:, None] * step, np.maximum(top, level)
+        radius = np.where(better, np.sqrt(radius * abs(step).max(1)), radius / 4)
+    return x, level
+
+
+def _directions(count: tuple[int, ...], dim: int) -> np.ndarray:
+    z = np.random.default_rng(1).normal(size=(*count, dim))
+    return z / np.linalg.norm(z, axis=-1, keepdims=True)
+
+
+def refuges(task: Task, figures: Figures) -> np.ndarray:
+    """Places where growth faster than the population's could make up for how little of it gets there."""
+    mutation, dim, (centres, widths) = task.mutation, task.dim, bumps(task.initial, task.dim)
+    rows = np.unique(np.linspace(0, len(task.times) - 1, 6).round().astype(int))
+    level = np.gradient(figures.log_growth[rows], task.times[rows]) if np.diff(task.times[rows]).all() else 0 * rows
+    level = np.fmin(level, figures.mean_fitness[rows])
+    noise = 0 if mutation.noise is None else mutation.noise * np.sqrt(task.span)
+    jumps = mutation.kernel is not None or mutation.diffuses
+    reach = np.hypot(widths.max(0), noise) + jumps * np.nanmax(figures.sd, 0) + 1e-300
+    gaussian = isinstance(task.initial, Normal | MultiNormal | Point)
+    some = [Population(figures.mean[k] + np.outer([-1, 1], figures.sd[k]), np.full(2, 0.5)) for k in rows]
+    spans = np.gradient(task.times[rows]) if len(rows) > 1 else [0.0]
+
+    def lead(x: np.ndarray) -> np.ndarray:
+        """Over the population's growth, at each of the rows."""
+        rates = [heights(task.fitness, x, task.times[k], p) for k, p in zip(rows, some, strict=True)]
+        return np.nan_to_num(np.stack(rates, -1) - level, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+
+    def promise(x: np.ndarray) -> np.ndarray:
+        """The log of the most that a place could add to the population."""
+        z = np.linalg.norm((x[..., None, :] - centres) / reach, axis=-1).min(-1)
+        cost, excess = z**2 / 2, lead(x)
+        if jumps:  # they reach further. A fitness that only rises on the way out shows at the lattice's ends instead
+            cost = np.where(
+                lead(x + (x - centres.mean(0)) / 20).max(-1) > excess.max(-1), cost, np.minimum(cost, 2 * z)
+            )
+        if not gaussian and isinstance(task.initial, Named):
+            flat = np.resize(x, (-(-x.size // dim // CHUNK) * CHUNK, dim))
+            density = log_density(task.initial, flat)[: cost.size].reshape(cost.shape) + np.log(reach).sum()
+            cost = np.fmin(cost, -np.minimum(density, 0))
+        return np.where(
+            excess.max(-1) > 0, np.maximum(excess, 0) @ spans * task.span / (sum(spans) or 1) - cost, -np.inf
+        )
+
+    with np.errstate(all="ignore"):
+        radii = 36 * (np.arange(CHUNK * dim) + 1) / (CHUNK * dim)
+        cloud = centres.mean(0) + _directions(radii.shape, dim) * radii[:, None] * reach
+        return cloud[promise(cloud) > np.log(task.tol) - 3]
+
+
+class Peaks(NamedTuple):
+    x: np.ndarray  # (peaks, dim), the best first
+    widths: np.ndarray  # where the fall in fitness pays for the kinetic energy
+    energy: float  # the best one's share of that: the scale of the spectrum
+
+
+@dataclass(frozen=True)
+class Landscape:
+    """The fitness in coordinates u, with x = origin + axes @ u, in which the generator of mutation is Δ/2."""
+
+    fitness: Fitness
+    bounds: np.ndarray  # of x
+    origin: np.ndarray
+    axes: np.ndarray
+
+    def place(self, u: np.ndarray) -> np.ndarray:
+        return self.origin + u @ self.axes.T
+
+    def inner(self, x: np.ndarray) -> np.ndarray:
+        return (x - self.origin) @ np.linalg.inv(self.axes).T
+
+    @property
+    def walls(self) -> np.ndarray:
+        """(dim, 2). Axes are turned only where there are none."""
+        return (self.bounds - self.origin[:, None]) / np.linalg.norm(self.axes, axis=1)[:, None]
+
+    def raw(self, u: np.ndarray) -> np.ndarray:
+        return heights(self.fitness, self.place(u))
+
+    def __call__(self, u: np.ndarray) -> np.ndarray:
+        """Outside the bounds, and where it is undefined, the fitness counts as lethal."""
+        x = self.place(u)
+        values = heights(self.fitness, x)
+        inside = ((x >= self.bounds[:, 0]) & (x <= self.bounds[:, 1])).all(-1)
+        return np.where(inside & ~np.isnan(values), values, -np.inf)
+
+    def peaks(self) -> Peaks:
+        """Those near which one of the two lowest states may live."""
+        dim, (low, high) = self.fitness.dim, self.bounds.T
+        radii = np.geomspace(1 / FAR, FAR, STARTS * 64).reshape(STARTS // 2, 1, -1, 1)
+        halves = _directions((STARTS // 2, 2, radii.shape[2]), dim)
+        halves[..., 0] = abs(halves[..., 0]) * np.array([[1], [-1]])
+        centre = np.clip(0, low, high)
+        cloud = (centre + halves * radii).reshape(STARTS, -1, dim)
+        # What falls beyond a wall is reflected or, between two, spread evenly.
+        even = low + (high - low) * np.random.default_rng(2).random(cloud.shape)
+        mirrored = np.where(cloud < low, 2 * low - cloud, 2 * high - cloud)
+        cloud = self.inner(np.where((cloud < low) | (cloud > high), np.where(np.isfinite(even), even, mirrored), cloud))
+        u = cloud[np.arange(STARTS), self(cloud).argmax(1)]
+        u, level = climb(self, u, 0.03 * abs(u - self.inner(centre)).max(1), 50)
+        if not (level > -np.inf).any():
+            raise undefined(self.place(u[STARTS // 2]))
+        if dim <= 50:
+            u, level = self._polished(u, level)
+        widths = self._widths(u, level)
+        energy = np.where(np.isfinite(widths).all(1) & (level > -np.inf), (0.5 / widths**2).sum(1) - level, np.inf)
+        order, far = np.argsort(energy), abs(self.place(u) - centre).max(1) > FAR / 30
+        best = order[0]
+        if level.max() == np.inf:
+            raise no_ground_state("the fitness is not bounded above")
+        if not np.isfinite(energy[best]) or level[far].max(initial=-np.inf) >= level[best]:
+            raise no_ground_state("the fitness is as high far out as anywhere")
+        kept = order[(energy[order] <= energy[best] + 3 / widths[best].min() ** 2) & ~far[order]]
+        near = np.tril((abs(u[kept, None] - u[kept]) < 0.3 * widths[kept]).all(-1), -1).any(1)
+        return Peaks(u[kept[~near]], widths[kept[~near]], float((0.5 / widths[best] ** 2).sum()))
+
+    def _polished(self, u: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """By Newton's steps, which place a smooth peak to the last digit, although its height no longer changes."""
+        for _ in range(6):
+            slope, bend = (np.nan_to_num(a, posinf=0, neginf=0) for a in _slopes(self.fitness, self.place(u)))
+            bends, turn = np.linalg.eigh(-bend)
+            step = (turn @ (turn.mT @ slope[..., None] / np.where(bends > 0, bends, np.inf)[..., None]))[..., 0]
+            trial = u + step @ np.linalg.inv(self.axes).T
+            found = self(trial)
+            better = found >= level - 1e-14 * (abs(level) + abs(bend).max((1, 2)) * abs(self.place(u)).max(1) ** 2)
+            u, level = np.where(better[:, None], trial, u), np.where(better, found, level)
+        return u, level
+
+    def _widths(self, u: np.ndarray, level: np.ndarray) -> np.ndarray:
+        """Along each axis, on the wider side; infinite where the fitness never falls."""
+        dim = u.shape[1]
+        sides = np.stack([np.eye(dim), -np.eye(dim)])[:, None]
+        radii, found = np.geomspace(1e-14, 1e14, 94), np.full((2, len(u), dim), np.inf)
+        if dim > 3:
+            radii = radii[::2]
+        for radius in radii:
+            fall = level[:, None] - self(u[:, None] + radius * sides)
+            found = np.where(np.isinf(found) & (fall > 0.5 / radius**2 + 1e-13 * abs(level)[:, None]), radius, found)
+            if np.isfinite(found).all():
+                break
+        ratio = radii[1] / radii[0]
+        for _ in range(4):
+            ratio = np.sqrt(ratio)
+            trial = np.where(np.isfinite(found), found / ratio, 1)
+            fall = level[:, None] - self(u[:, None] + trial[..., None] * sides)
+            found = np.where(np.isfinite(found) & (fall > 0.5 / trial**2), trial, found)
+        return found.max(0)
+
+    def turned(self, peaks: Peaks) -> tuple["Landscape", Peaks]:
+        """With the axes along the line of the peaks, or along the principal axes of a single one."""
+        if self.fitness.dim == 1 or np.isfinite(self.bounds).any() or self.fitness.kinked:
+            return self, peaks
+        bend = np.asarray(_slopes(self.fitness, np.resize(self.place(peaks.x[:1]), (STARTS, self.fitness.dim)))[1][0])
+        form = np.cov(peaks.x.T) if len(peaks.x) == 2 else -self.axes.T @ bend @ self.axes * (len(peaks.x) == 1)
+        if not abs(np.triu(form, 1)).max() > 1e-3 * np.trace(form) > 1e-3 * peaks.energy**2 * (len(peaks.x) == 1):
+            return self, peaks
+        other = Landscape(self.fitness, self.bounds, self.origin, self.axes @ np.linalg.eigh(form)[1])
+        u = other.inner(self.place(peaks.x))
+        widths = other._widths(u, other(u))
+        if not np.isfinite(widths).all():
+            raise no_ground_state("the fitness is flat along a ridge")
+        return other, Peaks(u, widths, peaks.energy)
+
+    def centred(self, peaks: Peaks) -> tuple["Landscape", Peaks, list[np.ndarray]]:
+        """About a centre of symmetry, with the changes of sign that leave the fitness as it is, up to rounding."""
+        dim, rng = self.fitness.dim, np.random.default_rng(3)
+        first, second = rng.integers(len(peaks.x), size=(2, CHUNK // 2))
+        share = rng.random((len(first), 1)) * (rng.random((len(first), 1)) < 0.3)
+        u = peaks.x[first] + share * (peaks.x[second] - peaks.x[first])
+        u = np.clip(u + 2 * peaks.widths[first] * rng.normal(size=u.shape), *self.walls.T)
+        values = self(u)
+        size = abs(values) + abs(values - values.max()) + peaks.energy
+        slack = 2e-14 * size * (1 + abs(self.inner(np.zeros(dim)) - u).max(1) / peaks.widths.min())
+
+        def mirrors(centre: np.ndarray) -> list[np.ndarray]:
+            walls = self.walls - centre[:, None]
+            even = np.isclose(walls[:, 0], -walls[:, 1], 1e-13, 0)
+            flips = (np.array(signs) for signs in product((1, -1), repeat=dim))
+            flips = (signs for signs in flips if even[signs < 0].all())
+            seen = ((signs, self(centre + (u - centre) * signs)) for signs in flips)
+            return [
+                signs for signs, there in seen if ((there == values) | (abs(there - values) <= slack)).mean() > 0.999
+            ]
+
+        middle = np.where(np.isfinite(self.walls).all(1), self.walls.mean(1), (peaks.x.min(0) + peaks.x.max(0)) / 2)
+        centre, group = max(((c, mirrors(c)) for c in (middle, 0 * middle)), key=lambda pair: len(pair[1]))
+        other = Landscape(self.fitness, self.bounds, self.place(centre), self.axes)
+        x, widths = (
+            np.concatenate([(peaks.x - centre) * signs for signs in group]),
+            np.tile(peaks.widths, (len(group), 1)),
+        )
+        return other, Peaks(x, widths, peaks.energy), group
+
+    def kinks(self, peaks: Peaks) -> list[np.ndarray]:
+        """Along each axis through the best peak, where the fitness may jump or kink."""
+        if not self.fitness.kinked:
+            return [np.zeros(0)] * self.fitness.dim
+        reach = peaks.widths[0] + np.ptp(peaks.x, axis=0)
+        probes: Any = self.place(peaks.x[0] + reach * np.sinh(np.linspace(-7.01, 7, CHUNK))[:, None] / 4).T
+        found = np.asarray(_corners(self.fitness, self.place(peaks.x[0]), probes))
+        return [line[kept] for line, kept in zip(self.inner(found.T).T, found > probes[:, :1], strict=True)]

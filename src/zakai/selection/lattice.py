@@ -1,0 +1,166 @@
+"""An even lattice in one to three dimensions, and laws and operators on it.
+
+Every operator is local, so rounding in the bulk of a law never reaches its far tails, which selection may magnify.
+"""
+
+from dataclasses import dataclass
+from functools import cache, partial, reduce
+from math import comb
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from zakai.errors import ModelError
+from zakai.laws import Law, Normal
+from zakai.laws.named import Named
+from zakai.methods.grid.common import Region
+from zakai.methods.grid.law import Joint, Marginal, line_marginal
+from zakai.methods.grid.measure import law_nodes
+from zakai.numerics.lattice import Kernel
+from zakai.selection.laws import independent, log_density
+
+ORDER, REACH = 14, 24
+"""Of the smoothing kernel, and the cells that it spans on either side."""
+
+BLOCK = 16
+
+SIZES = {1: (256, 640, 1536, 3072), 2: (64, 96, 144, 216, 324, 486, 730), 3: (40, 56, 80, 112, 160, 224)}
+"""Axes are padded with idle nodes to one of these, so that lattices share compiled code."""
+
+
+class Lattice(NamedTuple):
+    low: Any  # (dim,) the first node
+    spacing: Any
+    count: Any  # nodes in use along each axis
+
+    @classmethod
+    def between(cls, low: np.ndarray, high: np.ndarray, spacing: np.ndarray) -> "Lattice":
+        count = np.minimum(np.ceil((high - low) / spacing - 1e-9) + 1, 1e9).astype(int)
+        return cls((low + high - (count - 1) * spacing) / 2, spacing, count)
+
+    @property
+    def high(self) -> np.ndarray:
+        return self.low + (self.count - 1) * self.spacing
+
+    @property
+    def rim(self) -> Any:
+        """The cells at each end that a check goes without."""
+        return 2 + self.count // 24
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """With its idle nodes, if it is not too large."""
+        sizes = SIZES[len(self.count)]
+        return None if self.count.max() > sizes[-1] else tuple(min(n for n in sizes if n >= k) for k in self.count)
+
+    def changed(self, outwards: Any = 0.0, finer: Any = 1.0) -> "Lattice":
+        """With each end moved out by so many cells, (2, dim), and the cells divided by `finer`."""
+        below, above = np.broadcast_to(outwards, (2, len(self.count))) * self.spacing
+        return Lattice.between(self.low - below, self.high + above, self.spacing / finer)
+
+    def nodes(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Their places (n, dim), and which are in use. An idle one lies on the last in use."""
+        indices = np.indices(shape).reshape(len(shape), -1).T
+        return self.low + self.spacing * np.minimum(indices, self.count - 1), (indices < self.count).all(1)
+
+    def masses(self, law: Law, shape: tuple[int, ...]) -> np.ndarray:
+        """A law on the nodes: one that is narrow or rough by its moments, and a joint one by its density."""
+        parts, (x, used) = independent(law, len(shape)), self.nodes(shape)
+        if parts and isinstance(law, Named):
+            lines = map(line_masses, parts, self.low, self.spacing, shape)
+            return reduce(np.multiply.outer, lines).ravel() * used
+        if law.discrete:
+            raise ModelError("A grid needs an initial law with a density, or a single point. Use method='moran'.")
+        return np.exp(log_density(law, x)) * used * self.spacing.prod()
+
+    def law(self, masses: np.ndarray, shape: tuple[int, ...]) -> Law:
+        count, dim = tuple(self.count.tolist()), len(shape)
+        x, masses = self.nodes(count)[0], masses.reshape(shape)[tuple(map(slice, count))].ravel()
+        if dim > 1:
+            return Joint(x, masses, count, everywhere(dim))
+        # The table of its density is interpolated by Fourier's series.
+        fine = np.fft.irfft(np.fft.rfft(masses), 16 * len(x))
+        table = line_marginal(self.low + self.spacing * np.arange(len(fine)) / 16, fine)
+        return Marginal(x[:, 0], masses, table.x, table.below, table.density) if isinstance(table, Marginal) else table
+
+
+def everywhere(dim: int) -> Region:
+    return Region((-np.inf,) * dim, (np.inf,) * dim, (np.inf,) * dim)
+
+
+def line_masses(law: Law, low: float, spacing: float, size: int) -> np.ndarray:
+    """Masses at evenly spaced nodes, that give a smooth function the mean that the law does."""
+    if isinstance(law, Normal) and law.scale > 1.5 * spacing:
+        z = (low + spacing * np.arange(size) - law.loc) / law.scale
+        return np.exp(-(z**2) / 2) * spacing / (law.scale * np.sqrt(2 * np.pi))
+    if law.discrete and np.any(law.sd):
+        raise ModelError(f"A grid has no place for the whole numbers of {law!r}. List the types, or use particles.")
+    return np.asarray(_deposit(law, low, spacing, size))
+
+
+@partial(jax.jit, static_argnums=3)
+def _deposit(law: Law, low: Array, spacing: Array, size: int) -> Array:
+    x, masses = law_nodes(law, everywhere(1), low + spacing * jnp.arange(-REACH, size + REACH, 3), 1.0)
+    place = jnp.clip((x - low) / spacing, -2 * REACH, size + 2 * REACH)[:, None]
+    nodes = place.round().astype(int) + jnp.arange(-REACH, REACH + 1)
+    shares = masses[:, None] * Kernel.of(jnp.zeros(()), ORDER)(place - nodes)
+    return jnp.zeros(size).at[jnp.where(nodes < 0, size, nodes)].add(shares, mode="drop")
+
+
+def toeplitz(stencil: Array) -> Array:
+    """The matrix that moves the share stencil[n - 1 + k] of each mass k cells up."""
+    size = (len(stencil) + 1) // 2
+    return jnp.tile(jnp.roll(jnp.append(stencil, 0), 1 - size), size)[:-size].reshape(size, -1)[:, :size]
+
+
+def along(axis: int, matrix: Any, masses: Array) -> Array:
+    return jnp.moveaxis(jnp.tensordot(masses, matrix, (axis, 0)), -1, axis)
+
+
+def convolved(axis: int, stencil: Any, masses: Array) -> Array:
+    """`along`, with a stencil's matrix. On a line that would take longer to make than to use, so it goes by blocks."""
+    if masses.ndim > 1:
+        return along(axis, toeplitz(stencil), masses)
+    size, count = len(masses), len(masses) // BLOCK
+    shifted = jnp.pad(masses, size - BLOCK).reshape(-1, BLOCK)[np.arange(count)[:, None] + np.arange(2 * count - 1)]
+    columns = jnp.stack([stencil[k : k + 2 * size - BLOCK][::-1] for k in range(BLOCK)])
+    return (shifted.reshape(count, -1) @ columns.T).ravel()
+
+
+def smoothing(variance: Array, size: int) -> Array:
+    """The stencil that adds Gaussian noise, of a variance in cells."""
+    offsets = jnp.arange(1.0 - size, size)
+    return jnp.where(variance > 0, Kernel.of(variance, ORDER)(offsets), offsets == 0)
+
+
+@cache
+def differences(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The stencils of the first and second derivative: central differences of a high order."""
+    k = np.arange(1, ORDER + 1)
+    slope = (-1.0) ** k / k * [comb(2 * ORDER, ORDER + j) / comb(2 * ORDER, ORDER) for j in k]
+    bend = -2 * slope / k
+    first, second = np.r_[-slope[::-1], 0, slope], np.r_[bend[::-1], -2 * bend.sum(), bend]
+    return np.pad(first, size - 1 - ORDER), np.pad(second, size - 1 - ORDER)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Shifts:
+    """A jump whose parts along the axes are independent, and the same from every place."""
+
+    matrices: list[Any]
+
+    @classmethod
+    def of(cls, laws: list[Law], lattice: Lattice, shape: tuple[int, ...]) -> "Shifts":
+        parts = zip(laws, lattice.spacing, shape, strict=True)
+        stencils = [line_masses(law, (1 - size) * step, step, 2 * size - 1) for law, step, size in parts]
+        return cls([s[np.arange(n) - np.arange(n)[:, None] + n - 1] for s, n in zip(stencils, shape, strict=True)])
+
+    def __call__(self, masses: Array) -> Array:
+        masses = masses.reshape([len(matrix) for matrix in self.matrices])
+        for axis, matrix in enumerate(self.matrices):
+            masses = along(axis, matrix, masses)
+        return masses.ravel()
