@@ -41,10 +41,10 @@ def peer(requirement, *workload):
     return json.loads(subprocess.run(uv + script, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
 
 
-def ours(problem, tol=1e-6, method="auto", gradient=False):
+def ours(problem, tol=1e-6, gradient=False, **options):
     """Time the likelihood. Its first call is at the true parameter, and includes planning."""
     start = time.process_time()
-    loglik = zk.likelihood(*problem, tol=tol, method=method)
+    loglik = zk.likelihood(*problem, tol=tol, **options)
     planning, both = time.process_time() - start, jax.jit(jax.value_and_grad(loglik))
 
     def call(k):
@@ -102,7 +102,7 @@ def tracking():
         error = np.sqrt(np.mean(((zk.filter(*problem, method="grid", tol=tol).mean - means) / sds) ** 2))
         if error <= theirs["values"][0]:
             break
-    mine = ours(problem, tol, "grid")
+    mine = ours(problem, tol, method="grid")
     ratio = theirs["seconds"] / mine["seconds"]
     show(f"zakai, tol {tol:g}", mine, f"RMS error of the means {error:.1e} sd; {ratio:.4g}× the peer's speed")
 

@@ -37,7 +37,7 @@ def rival(problem: Problem, mean: np.ndarray, sd: np.ndarray, misfit: np.ndarray
         part = slice(start, start + BATCH)
         centre, unit = (np.resize(a[part], (BATCH, dim)) for a in (mean, sd))
         radial = np.nan_to_num(centre / np.linalg.norm(np.nan_to_num(centre / unit), axis=1, keepdims=True))
-        lines = np.concatenate([unit[:, None] * np.eye(dim)[:16], radial[:, None] * ~region.circles], 1)
+        lines = np.concatenate([unit[:, None] * np.eye(dim)[:16], radial[:, None][:, : dim - 1] * ~region.circles], 1)
         args = problem.system, region, problem.params, pad(take(rows, part), BATCH), centre
         values, tops = take(jax.device_get(_along(*args, np.concatenate([lines, -lines], 1))), slice(len(mean[part])))
         # The deepest valley so far on the way out from the law, and then a rise from it.

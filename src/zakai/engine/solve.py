@@ -42,7 +42,7 @@ def choose(model: Model, method: str) -> str:
     """The method to run, or the reason why the one asked for cannot."""
     if method in (*APPROXIMATE, "particle"):
         return method
-    system, region = model.system, Region.of(model.system, model.values)
+    system, region = _as_readings(model).system, Region.of(model.system, model.values)
     found = structure(system, model.values)
     faults = {
         "its dynamics are not linear with constant noise": not found.affine_transition,
@@ -64,7 +64,7 @@ def choose(model: Model, method: str) -> str:
 
 def pose(model: Model, table: Table, options: Options, **asks: bool) -> tuple[Problem, Planner]:
     """Check the input, and state it as a problem for a planner. `asks` are further fields of `Problem`."""
-    name, tol = choose(_as_readings(model), options.method), options.tol
+    name, tol = choose(model, options.method), options.tol
     check(model, table)
     aim = DEFAULT_TOL[{"kalman": 1, "particle": 3}.get(name, min(model.system.dim, 3))] if tol is None else float(tol)
     problem = Problem(model.system, model.values, table, aim, options, insist=tol is not None, **asks)

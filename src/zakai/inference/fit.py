@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 from zakai.engine.options import Options, whole
+from zakai.engine.solve import choose
 from zakai.errors import InputError, ModelError
 from zakai.inference.maximum import Starts, maximum
 from zakai.io.tables import read_table
@@ -47,6 +48,10 @@ def fit(
     asked = Options.of(method=method, tol=tol, seed=seed, **options)
     table = read_table(data, model.layout, model.system.columns)
     _require_known_noise(model, table)
+    if choose(model, method) == "particle":
+        from zakai.methods.particles import NO_DERIVATIVE
+
+        raise InputError(NO_DERIVATIVE)
     if not bayes:
         return maximum(model, table, asked, starts, level if profile else None)
     if profile or starts != 1:

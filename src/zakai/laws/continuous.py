@@ -28,6 +28,15 @@ from zakai.numerics.special import (
 )
 
 
+@jax.custom_jvp
+def _log_scale(scale: Any) -> Array:
+    """Only the derivative is tamed, so that the compiler sees through log(exp(x)), as in a volatility model."""
+    return jnp.log(scale)
+
+
+_log_scale.defjvps(lambda change, _, scale: change / jnp.where(POSITIVE.rejects(scale), 1.0, scale))
+
+
 class Symmetric(Scalar):
     """loc + scale Z, for Z symmetric about 0."""
 
@@ -36,8 +45,13 @@ class Symmetric(Scalar):
     def __init__(self, loc: Any, scale: Any) -> None:
         self.loc, self.scale = real(loc), real(scale)
 
+    @kernel
+    def logpdf(self, x: Any) -> Array:
+        law = self._tamed()
+        return law._standard((x - law.loc) * (1 / law.scale)) - _log_scale(self.scale) + self._poison()
+
     def _logpdf(self, x: Any) -> Array:
-        return self._standard((x - self.loc) * (1 / self.scale)) - jnp.log(self.scale)
+        return self.logpdf(x)
 
     def _tails(self, x: Any) -> tuple[Array, Array]:
         z = (x - self.loc) / self.scale

@@ -11,23 +11,26 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.methods.grid.common import Region, moments
-from zakai.numerics.resampling import blocks
+from zakai.numerics.resampling import block_sums
 
 
 def summary(x: Array, weights: Array, count: int, region: Region) -> tuple[Array, Array, Array]:
     """Means and sds of particles (states, n), and the largest of their standard errors in sds, from `count` blocks."""
-    # From one of the particles, so that a law with no spread has none by rounding.
-    mean = x[:, 0] + (x - x[:, :1]) @ weights
+    # Measured from a heavy particle, so that one pass loses no accuracy and a law with no spread has none.
+    some = slice(None, None, max(len(weights) // 64, 1))
+    origin = jnp.nan_to_num(x[:, some][:, weights[some].argmax()], posinf=0, neginf=0)
     if region.circles.any():
-        mean, circular = moments(x.T, weights, region)
-    offsets = blocks(region.wrap(x.T - jnp.nan_to_num(mean, posinf=0)).T, count)
-    weights = blocks(weights, count)
-    first, second = (weights * offsets).sum(2), (weights * offsets**2).sum(2)
-    var = second.sum(1)
+        mean, circular = moments(jnp.where(weights > 0, x, 0).T, weights, region)
+        origin = jnp.nan_to_num(mean, posinf=0)
+    offsets = region.wrap(x.T - origin).T
+    shares, first, second = (block_sums(weights, a, count) for a in (None, offsets, offsets**2))
+    shift = first.sum(1, keepdims=True)
+    first, second = first - shift * shares, second - shift * (2 * first - shift * shares)
+    var = jnp.maximum(second.sum(1), 0)
     unit = jnp.where(var > 0, var, 1)
-    of_mean, of_sd = (first**2).sum(1) / unit, (((second - var[:, None] * weights.sum(1)) / unit[:, None]) ** 2).sum(1)
+    of_mean, of_sd = (first**2).sum(1) / unit, (((second - var[:, None] * shares) / unit[:, None]) ** 2).sum(1)
     error = jnp.sqrt(jnp.maximum(of_mean, of_sd / 4).max() * count / (count - 1))
-    return mean, circular if region.circles.any() else jnp.sqrt(var), error
+    return (mean, circular, error) if region.circles.any() else (origin + shift[:, 0], jnp.sqrt(var), error)
 
 
 def renewed(later: Array, x: Array, filtered: Array, plain: Array, enough: Array, region: Region) -> Array:
@@ -36,9 +39,9 @@ def renewed(later: Array, x: Array, filtered: Array, plain: Array, enough: Array
     old, young = 1 / (later**2).sum(1)
 
     def compare() -> Array:
-        (mean, _, error), (other, sd, _) = (summary(x, weights, 16, region) for weights in later)
+        (mean, _, error), (other, sd, _) = (summary(x, weights, min(16, count), region) for weights in later)
         agree = (abs(region.wrap(mean - other)) <= 3 * jnp.maximum(error, old**-0.5) * sd).all()
         return jnp.where(agree, jnp.stack([later[1], filtered]), later)
 
-    due = plain & (old < enough) & (young < np.maximum(count / 30, min(count / 4, 30)))
+    due = plain & (old < enough) & (young < np.maximum(count / 12, min(count / 4, 30)))
     return lax.cond(due, compare, lambda: later)

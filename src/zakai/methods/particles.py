@@ -40,6 +40,11 @@ HARD = {True: 0.15, False: 0.02}
 FAR = 1e100
 """A particle beyond this has exploded."""
 
+NO_DERIVATIVE = (
+    "A particle filter's likelihood has no useful derivative, as resampling makes it jump. For gradients and fits use "
+    "the grid up to three states; beyond, name the method ukf or projection, and see with check how far off it is."
+)
+
 
 class Cue(NamedTuple):
     """What a planner asks of a step, as `Rows.pivot`."""
@@ -179,7 +184,8 @@ class Particles(Method):
         return Atoms(x[:, 0] if self.system.dim == 1 else x, weights)
 
     def points(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
-        return np.asarray(self.sampler.region.wrap(note.x.T, np.nan_to_num(note.report.mean, posinf=0))), note.weights
+        x = np.where(note.weights > 0, note.x, note.x[:, note.weights.argmax(), None]).T
+        return np.asarray(self.sampler.region.wrap(x, np.nan_to_num(note.report.mean, posinf=0))), note.weights
 
     def quantiles(self, notes: Note, levels: np.ndarray) -> np.ndarray:
         laws = (self.law(jax.tree.map(itemgetter(i), notes)) for i in range(len(notes.x)))
@@ -202,11 +208,10 @@ class Particles(Method):
 
         x, weights, tribes = trial.x, trial.weights, self.tribes
         escaped, undefined, at = lax.cond(jnp.isnan(trial.log_g.sum()), self._losses, self._no_losses, cloud, trial)
-        x = jnp.where(jnp.isnan(trial.log_g), cloud.x, x)
         mean, sd, error = lineages.summary(x, weights, tribes, self.sampler.region)
         shares = between(weights, cloud.edges) - jnp.diff(self._even()) / self.count
         variance = cloud.variance.at[1].set(shares @ shares * tribes / (tribes - 1))
-        misfit = self._pull(blind.x, cloud.log_weights, mean) - jnp.where(weights > 0, weights * trial.log_g, 0).sum()
+        misfit = self._misfit(blind.x, cloud.log_weights, trial, mean)
         fits = trial.evidence > -jnp.inf
         signs = Signs(
             trial.effective * fits,
@@ -229,8 +234,10 @@ class Particles(Method):
         steered = jnp.zeros(() if swarm.log_g is None else self.count)
         x, steered = lax.cond(row.first, lambda: swarm.prior(self.count, first)[:2], lambda: (cloud.x, steered))
         x, onward, steps = swarm.move(x, second, self.substeps)
-        log_g = jax.vmap(likelihood_at(self.system, self.params, row), 1)(x)
-        log_g = lax.optimization_barrier(jnp.where((abs(x) < FAR).all(0) & (log_g < jnp.inf), log_g, jnp.nan))
+        log_g = lax.cond(
+            observed(row), jax.vmap(likelihood_at(self.system, self.params, row), 1), lambda x: 0 * x[0], x
+        )
+        log_g = jnp.where((abs(x) < FAR).all(0) & (log_g < jnp.inf), log_g, jnp.nan)
         joint, tilted = cloud.log_weights + log_g + swarm.correction(steered + onward), None
         if self.guided:
             tilted = jnp.nan_to_num(jax.vmap(lambda x: self._tilt(row, x), 1)(x), posinf=0, neginf=0)
@@ -272,12 +279,15 @@ class Particles(Method):
     def _no_losses(self, cloud: Cloud, trial: Trial) -> tuple[Array, Array, Array]:
         return jnp.zeros(()), jnp.zeros(()), jnp.zeros(self.system.dim)
 
-    def _pull(self, predicted: Array, log_weights: Array, mean: Array) -> Array:
-        """Half the square of how far the row moved a mean, in sds of some of the predicted particles."""
+    def _misfit(self, predicted: Array, log_weights: Array, trial: Trial, mean: Array) -> Array:
+        """Half the square of how far the row moved a mean, in predicted sds, less the mean of log g; from a sample."""
         some = slice(None, None, max(self.count // 128, 1))
-        weights, offsets = normalise(log_weights[some])[0], self.sampler.region.wrap(predicted[:, some].T - mean)
-        shift = weights @ offsets
-        return jnp.nan_to_num(shift**2 / (weights @ (offsets - shift) ** 2), posinf=0).max() / 2
+        before, after = (normalise(logs[some])[0] for logs in (log_weights, trial.log_weights))
+        offsets = jnp.where(before[:, None] > 0, self.sampler.region.wrap(predicted[:, some].T - mean), 0)
+        shift = before @ offsets
+        pull = jnp.nan_to_num(shift**2 / (before @ (offsets - shift) ** 2), posinf=0).max() / 2
+        typical = jnp.where(after > 0, after * trial.log_g[some], 0).sum()
+        return pull - jnp.fmax(typical, trial.evidence)
 
     def _even(self) -> Array:
         return jnp.asarray(np.linspace(0, self.count, self.tribes + 1), jnp.int32)
@@ -293,7 +303,4 @@ def _rigid(params: Any) -> Any:
 
 @_rigid.defjvp
 def _no_derivative(*_: Any) -> Any:
-    raise InputError(
-        "A particle filter's likelihood has no useful derivative, as resampling makes it jump. For gradients and fits "
-        "use the grid up to three states, or else name ukf or projection and check them against the particle filter."
-    )
+    raise InputError(NO_DERIVATIVE)

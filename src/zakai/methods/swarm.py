@@ -199,9 +199,14 @@ class Swarm:
 
 
 def normals(key: Array, shape: tuple[int, ...]) -> Array:
-    """Standard normal draws from the fastest generator. They have 24 bits, which is harmless, at a quarter of the cost."""
-    # Without the barrier, every use of the draws would make them again.
-    return lax.optimization_barrier(jax.random.normal(_fast(key), shape, jnp.float32)).astype(float)
+    """Standard normal draws from the fastest generator. Having only 24 bits does them no harm."""
+    key = _fast(key)
+
+    def draw(key: Array) -> Array:
+        return jax.random.normal(key, shape, jnp.float32)
+
+    # The branch keeps the compiler from making them again, and more slowly, in each loop that uses them.
+    return lax.cond(jax.random.key_data(key)[0] > 0, draw, lambda key: -draw(key), key).astype(float)
 
 
 def _fast(key: Array) -> Array:

@@ -24,15 +24,19 @@ def systematic(weights: Array, u: Array) -> tuple[Array, Array]:
     return jnp.minimum(parents, count - 1), jnp.pad(ends, (1, 0))
 
 
-def blocks(values: Array, count: int) -> Array:
-    """The last axis as so many equal blocks, (..., count, length), filled up with zeros."""
-    padding = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % count)]
-    return jnp.pad(values, padding).reshape(*values.shape[:-1], count, -1)
+def block_sums(weights: Array, values: Array | None, count: int) -> Array:
+    """Σ weights × values over each of `count` runs of the last axis. A value with no weight may be anything."""
+    terms = weights if values is None else jnp.where(weights > 0, weights * values, 0)
+    cut = len(weights) // count * count
+    sums = terms[..., :cut].reshape(*terms.shape[:-1], count, -1).sum(-1)
+    return sums.at[..., -1].add(terms[..., cut:].sum(-1))
 
 
 def between(weights: Array, edges: Array) -> Array:
     """The weight between each two consecutive indices of `edges`, without a running sum over all the weights."""
-    parts = blocks(weights, int(np.sqrt(len(weights))))
-    block = jnp.minimum(edges // parts.shape[1], len(parts) - 1)
-    rest = jnp.where(jnp.arange(parts.shape[1]) >= (edges - block * parts.shape[1])[:, None], parts[block], 0)
-    return jnp.diff(jnp.cumsum(parts.sum(1))[block] - rest.sum(1))
+    length = min(64, len(weights))
+    whole = weights[: len(weights) // length * length].reshape(-1, length).sum(1)
+    block = edges // length
+    index = (block * length)[:, None] + np.arange(length, dtype=np.int32)
+    rest = jnp.where(index < edges[:, None], weights.at[index].get(mode="clip"), 0).sum(1)
+    return jnp.diff(jnp.cumsum(jnp.pad(whole, (1, 0)))[block] + rest)
