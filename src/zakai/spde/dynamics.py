@@ -1,0 +1,108 @@
+"""An equation on a grid: dc = (−λ c + N(c, t)) dt + noise, for coefficients c of shape (paths, species, *modes)."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.methods.swarm import normals
+from zakai.spde.space import Grid, Space
+from zakai.spde.terms import Term
+
+
+def _static() -> Any:
+    return field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dynamics:
+    """Numbers are arrays, so that another viscosity or noise compiles nothing."""
+
+    space: Space = _static()
+    drift: Term | None = _static()
+    fluxes: tuple[Term, ...] = _static()
+    multiplier: Term | None = _static()
+    conservative: bool = _static()
+    decay: Any  # λ, (species, *modes)
+    noise: Any  # q, likewise; None without noise
+    stream: Any  # from a vorticity's coefficients to those of ψ; None unless the field is one
+    ends: Any  # (species, 2): the coefficients are those of the field less the ramp between these. Or None
+    damping: Any  # (species,), which acts on the ramp too
+    reads: Any  # 1 for the modes that N reads, else 0; None for all that are held
+    writes: Any  # likewise, for the modes that it moves
+
+    @property
+    def linear(self) -> bool:
+        return self.drift is None and not self.fluxes and self.stream is None and self.ends is None
+
+    def explicit(self, c: Array, t: Array) -> Array:
+        """N(c, t)."""
+        if self.linear:
+            return jnp.zeros_like(c)
+        c = c if self.reads is None else scaled(self.reads, c)
+        space, parts = self.space, []
+        if self.drift or self.fluxes:
+            u = self.field(c)
+            slopes = zip(self.fluxes, space.wavenumbers, strict=False)
+            parts = [turned(-k, space.from_fine(self._apply(flux, u, t))) for flux, k in slopes]
+        if self.drift or self.ends is not None:
+            source = self._apply(self.drift, u, t) if self.drift else 0.0
+            if self.ends is not None:
+                source = source - self.damping.reshape(-1, *[1] * space.dim) * ramp(space, self.ends, space.fine)
+            sides = tuple(map(len, space.coordinates(space.fine)))
+            parts.append(space.from_fine(jnp.broadcast_to(source, c.shape[:2] + sides)))
+        if self.stream is not None:
+            parts.append(self._advection(c))
+        return scaled(self.writes, sum(parts[1:], parts[0]))
+
+    def field(self, c: Array) -> Array:
+        """The values on the fine grid."""
+        u = self.space.to_fine(c)
+        return u if self.ends is None else u + ramp(self.space, self.ends, self.space.fine)
+
+    def loading(self, c: Array, t: Array) -> Array:
+        """C(u) on the fine grid."""
+        assert self.multiplier is not None
+        return self._apply(self.multiplier, self.field(c), t)
+
+    def draw(self, key: Array, paths: int) -> Array:
+        """The coefficients of W(1)."""
+        space = self.space
+        white = normals(key, (paths, len(self.noise), *space.points)) * space.cells() ** -0.5
+        return scaled(self.noise, space.transform(white))
+
+    def _apply(self, term: Term, u: Array, t: Array) -> Array:
+        return jax.vmap(lambda u: term(u, t, Grid(self.space)))(u)
+
+    def _advection(self, c: Array) -> Array:
+        """−u·∇Q."""
+        space, (kx, ky) = self.space, self.space.wavenumbers
+        u, v = space.to_fine(turned(ky * self.stream, c)), space.to_fine(turned(-kx * self.stream, c))
+        if self.conservative:
+            Q = space.to_fine(c)
+            return turned(-kx, space.from_fine(u * Q)) + turned(-ky, space.from_fine(v * Q))
+        # For Q = ω, Basdevant's form needs four transforms instead of five.
+        return scaled(kx**2 - ky**2, space.from_fine(u * v)) + scaled(
+            jnp.multiply(kx, ky), space.from_fine(v * v - u * u)
+        )
+
+
+def ramp(space: Space, ends: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """The straight line between each species' ends, of shape (species, *grid) or one that broadcasts to it."""
+    x = np.ix_(*space.coordinates(shape))[0] / space.lengths[0]
+    left, right = ends.T.reshape(2, -1, *[1] * space.dim)
+    return left + (right - left) * x
+
+
+def scaled(factor: Any, c: Array) -> Array:
+    """Real times complex, without the four products that promotion to complex would cost."""
+    return lax.complex(factor * c.real, factor * c.imag)
+
+
+def turned(factor: Any, c: Array) -> Array:
+    """i times real times complex."""
+    return lax.complex(-factor * c.imag, factor * c.real)

@@ -1,0 +1,153 @@
+"""Steps towards the next time that is asked for, a bounded number in each call. Only the present state is kept."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.numerics.matrices import EPS
+from zakai.spde import steps
+from zakai.spde.dynamics import Dynamics
+
+PATIENCE = 200
+"""So many of the shortest steps in a row mean that the solution cannot be followed."""
+
+STRIDE = 0.05
+"""With noise, the aim for the corrector's size beside the step's: about half the step times the rate of N."""
+
+WOBBLE = 0.1
+"""With multiplicative noise, the aim for the relative change of C in a step."""
+
+_KINDS = np.array([[1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 1, 0], [0, 1, 1]], np.int32)
+"""Whether each part of a controlled step is the rival's, is a half, and is the second half."""
+
+_TINY = np.finfo(float).tiny
+
+
+class Clock(NamedTuple):
+    """All floats, so that it crosses to the host as one array."""
+
+    left: Any  # the time still to go
+    h: Any  # the step to try next
+    steps: Any = 0.0  # tried so far
+    stuck: Any = 0.0  # shortest steps in a row; inf once the solution is lost
+    peak: Any = 0.0  # the largest finite norm of the solution
+    worst: Any = 0.0  # the largest relative error of a step taken; or with noise, the largest mean square of C
+
+
+class Course(NamedTuple):
+    end: Any
+    shortest: Any
+    longest: Any
+    aim: Any  # the relative error allowed in a step; or with noise, the seed
+    until: Any  # stop when the count of steps reaches this
+
+
+@jax.jit
+def controlled(pair: Dynamics, state: Any, clock: Array, course: Array) -> tuple[Any, Array]:
+    """Without noise. The state is the solution and its rival, which has more modes and steps twice as long.
+
+    `pair` has the masks of both. The rival is the less stable and the less accurate in time, so it sets the step: each
+    of its steps is also taken in two halves, for the local error.
+    """
+    plan = Course(*course)
+
+    def step(state: Any, now: Clock, t: Array, h: Array) -> tuple[Any, Array, Array, Array, Array]:
+        c, rival = state
+        weights = jax.vmap(steps.weights, (None, 0))(pair, h * np.array([1, 0.5]))
+
+        # As a loop, the five steps are compiled once.
+        def one(last: Array, kind: Array) -> tuple[Array, Array]:
+            wide, half, second = kind
+            reads, writes = jax.tree.map(lambda mask: mask[wide], (pair.reads, pair.writes))
+            start = jnp.where(second, last, jnp.where(wide, rival, c))
+            timing = t + second * h / 2, h / (1 + half), jax.tree.map(lambda w: w[half], weights)
+            return (steps.smooth_step(replace(pair, reads=reads, writes=writes), start, *timing),) * 2
+
+        new, (other, _, halves, _, _) = lax.scan(one, c, _KINDS)
+        norm = steps.size(new)
+        error = steps.size(other - halves) / (jnp.maximum(norm, steps.size(c)) + _TINY) + 0 * norm
+        forced = now.h <= plan.shortest
+        taken = (error <= plan.aim) | forced
+        factor = jnp.clip(jnp.nan_to_num(0.85 * (plan.aim / error) ** 0.2, nan=0), 0.2, 5)
+        state = jnp.where(taken, new, c), jnp.where(taken, other, rival)
+        return state, taken, factor, jnp.where(taken, norm + steps.size(other), 0), jnp.where(taken & ~forced, error, 0)
+
+    return _march(step, state, clock, plan)
+
+
+@jax.jit
+def fixed(dynamics: Dynamics, state: Any, clock: Array, course: Array) -> tuple[Any, Array]:
+    """Without noise, in steps of a given length."""
+
+    def step(state: Any, now: Clock, t: Array, h: Array) -> tuple[Any, Any, Any, Array, Any]:
+        c = steps.smooth_step(dynamics, state[0], t, h, steps.weights(dynamics, h))
+        return (c, None), True, 1.0, steps.size(c), 0.0
+
+    return _march(step, state, clock, Course(*course))
+
+
+@partial(jax.jit, static_argnames="copies")
+def noisy(dynamics: Dynamics, state: Any, clock: Array, course: Array, copies: int = 1) -> tuple[Any, Array]:
+    """The state is the solution and the last C(u). Its paths are so many `copies` of one set of noises.
+
+    A step's length is settled before its noise is drawn, and no step is taken back: either would bias the law.
+    """
+    plan, space = Course(*course), dynamics.space
+
+    def power(c: Array, weight: Any = 1.0) -> Array:
+        return (weight * (c.real**2 + c.imag**2)).sum(space.axes)
+
+    def step(state: Any, now: Clock, t: Array, h: Array) -> tuple[Any, Any, Array, Array, Any]:
+        c, before = state
+        key = jax.random.wrap_key_data(jnp.stack([plan.aim, now.steps]).astype(jnp.uint32), impl="threefry2x32")
+        W = jnp.concatenate([dynamics.draw(key, len(c) // copies)] * copies)
+        new, correction, C = steps.noisy_step(dynamics, c, t, h, W)
+        norm, strain, level = steps.size(new), jnp.zeros(()), jnp.ones(())
+        if not dynamics.linear:
+            # Where the field is renewed in a step, the error is of first order in the correction and not of second.
+            waves, moved = (space.squares > 0).astype(float), power(new - c)
+            share = jnp.sqrt(power(correction).sum(1) / ((moved + (1e3 * EPS) ** 2 * power(new)).sum(1) + _TINY))
+            renewed = power(new - c, waves).sum() / (2 * power(new, waves).sum() + _TINY)
+            strain = jnp.sqrt(share.max() * (share.max() + jnp.minimum(renewed, 1))) / STRIDE
+        if C is not None:
+            level = (C**2).mean()
+            wobble = ((C - before) ** 2).mean() / (jnp.maximum(level, 1e-6 * now.worst) + _TINY)
+            strain = jnp.maximum(strain, jnp.where(now.steps > 0, wobble, 0) / WOBBLE**2)
+        factor = jnp.where(strain < 0.1, 2.0, jnp.clip(strain**-0.5, 0.3, 1.2))
+        return (new, C), True, factor, norm + 0 * strain, level
+
+    return _march(step, state, clock, plan)
+
+
+def _march(step: Any, state: Any, clock: Array, plan: Course) -> tuple[Any, Array]:
+    """`step` gives the new state, whether it moved, the factor for the next step, its norm and an entry for `worst`."""
+
+    def going(carry: tuple[Any, Array]) -> Array:
+        now = Clock(*carry[1])
+        return (now.left > 0) & (now.steps < plan.until) & (now.stuck < PATIENCE)
+
+    def advance(carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        state, now = carry[0], Clock(*carry[1])
+        count = jnp.maximum(jnp.ceil(now.left / now.h * (1 - 1e-9)), 1)
+        h = now.left / count
+        state, taken, factor, norm, worst = step(state, now, plan.end - now.left, h)
+        # A step that was cut short to land on the end is no reason to shorten the next.
+        wanted = jnp.where(factor >= 1, jnp.maximum(now.h, factor * h), factor * h)
+        sound, held_back = jnp.isfinite(norm), (wanted < plan.shortest) & (plan.shortest < plan.longest)
+        return state, jnp.stack(
+            Clock(
+                left=jnp.where(taken & sound, jnp.where(count > 1, now.left - h, 0), now.left),
+                h=jnp.clip(wanted, plan.shortest, plan.longest),
+                steps=now.steps + 1,
+                stuck=jnp.where(sound, jnp.where(held_back, now.stuck + 1, 0), jnp.inf),
+                peak=jnp.where(sound, jnp.maximum(now.peak, norm), now.peak),
+                worst=jnp.where(sound, jnp.maximum(now.worst, worst), now.worst),
+            )
+        )
+
+    return lax.while_loop(going, advance, (state, clock))

@@ -1,0 +1,74 @@
+"""Whether a grid holds a solution for which there is no estimate of the error: one with noise, or with fixed steps.
+
+The test is the share of the variance in the upper half of the modes, whose products fall off the grid. It may be
+little more than what the noise and the initial values put there under the linear part alone.
+"""
+
+import numpy as np
+
+from zakai.spde.dynamics import Dynamics
+from zakai.spde.problem import Problem
+from zakai.spde.space import Space
+
+SHARE = 3e-3
+"""Of the variance: what the nonlinear terms may put into the upper half."""
+
+ROUGH = 0.25
+"""Of the variance: what may lie in the upper half over the whole run, or be lost beyond the grid, with any noise."""
+
+
+class Watch:
+    """Running totals for each species, averaged over the paths."""
+
+    def __init__(self, problem: Problem, dynamics: Dynamics, start: np.ndarray) -> None:
+        self.problem, self.dynamics, space = problem, dynamics, problem.space
+        self.waves = space.weights * (space.squares > 0)
+        self.upper = self.waves * ~space.below(0.25)
+        self.start, self.paths = self._power(start), len(start)
+        self.level = 0.0  # the largest mean square of the multiplier
+        self.largest = self._sum(self.start, self.waves + 1e-20 * space.weights)
+        self.excess, self.when, self.top, self.total = np.zeros((4, len(self.start)))
+
+    def see(self, t: float, c: np.ndarray, level: float) -> None:
+        power, faded = self._power(c), np.exp(-2 * (t - self.problem.times[0]) * self.dynamics.decay)
+        total = self._sum(power, self.waves + 1e-20 * self.problem.space.weights)
+        top = np.maximum(self._sum(power - (1 + self.dynamics.linear) * faded * self.start, self.upper), 0)
+        self.when, self.excess = np.where(top > self.excess, t, self.when), np.maximum(top, self.excess)
+        self.largest, self.level = np.maximum(self.largest, total), level
+        self.top, self.total = self.top + top, self.total + total
+
+    def complaint(self) -> str | None:
+        space, allowed = self.problem.space, SHARE * self.largest
+        if self.dynamics.noise is not None:
+            larger = Space(tuple(2 * n for n in space.points), space.lengths, space.boundary)
+            response, inside = self._response(larger), larger.below(0.5, space.period)
+            kept, lost = self._sum(response, inside), self._sum(response, ~inside)
+            if (lost > ROUGH / 2 * np.maximum(kept, self.largest)).any():
+                share = np.nanmax(lost / (lost + kept))
+                return f"{share:.0%} or more of the noise's effect lies in waves too short for the grid"
+            forced = response * inside * ~larger.below(0.25, space.period)
+            expected = self._sum(forced, 1.0)
+            scatter = np.sqrt(self._sum(forced**2, 1.0) * (1 + space.walled) / self.paths)
+            allowed = allowed + 2 * expected + 10 * scatter
+            if self.problem.terms and (self.top > ROUGH * self.total).any():
+                return f"{np.nanmax(self.top / self.total):.0%} of its variance lies in the upper half of the modes"
+        if (self.excess > allowed).any():
+            i = np.argmax(self.excess > allowed)
+            share = self.excess[i] / self.largest[i]
+            return f"at t = {self.when[i]:g}, {share:.1%} of its variance lies in the upper half of the modes"
+        return None
+
+    def _response(self, space: Space) -> np.ndarray:
+        """What each coefficient adds to the integral of u² by the end, under the linear part and the noise."""
+        problem = self.problem
+        z = np.maximum(2 * problem.span * problem.decay(space.squares), 1e-300)
+        q = np.nan_to_num(problem.equation.amplitudes(np.sqrt(space.squares)))
+        modes = space.counts * (space.squares > 0)
+        return self.level * modes * q**2 * problem.span * -np.expm1(-z) / z
+
+    def _sum(self, power: np.ndarray, weight: np.ndarray | float) -> np.ndarray:
+        return (power * weight).sum(self.problem.space.axes)
+
+    @staticmethod
+    def _power(c: np.ndarray) -> np.ndarray:
+        return (c.real**2 + c.imag**2).mean(0)
