@@ -120,9 +120,9 @@ def _size_and_reach(problem: Problem, kinds: tuple[Kind, ...]) -> tuple[int, Rea
         size = max(size, 4 * dim)
     if radius is not None and radius < np.inf and kinds:
         reach = localise(problem, kinds, float(radius))
-    elif radius is None and dim > size and kinds and not problem.smoothed and 4 * coupling(problem)[0] <= size / 2:
+    elif radius is None and dim > size and kinds and not problem.smoothed and 4 * coupling(problem)[0] <= size:
         with suppress(InputError):
-            reach = localise(problem, kinds, size / 2)
+            reach = localise(problem, kinds, 0.75 * size)
     if reach is None and radius is None and not options.particles:
         size = max(size, 2 * dim)
     if size * dim > MOST_ENTRIES or (not options.particles and size > 4000):

@@ -15,7 +15,7 @@ from zakai.engine.sweep import Run, join
 from zakai.errors import InputError, ModelError
 from zakai.methods.method import Report
 from zakai.methods.projection.families import Exponential, Family, General, Polynomials
-from zakai.methods.projection.filter import Account, Projection
+from zakai.methods.projection.filter import MOST_STEPS, Account, Projection
 from zakai.methods.projection.window import Rule
 from zakai.methods.sampler import Sampler
 
@@ -28,8 +28,12 @@ STRIDE = {1: 0.4, 2: 0.8}
 ROUGH = 1.5
 """Nodes that leave a law rougher than this are refined."""
 
-LIMITS = (31, 255, 4095)
-"""Steps in a gap. A gradient costs less under a lower limit."""
+LIMITS = (31, 255, 4095, 2**20)
+"""Steps and pieces in a gap. A gradient costs less under a lower limit."""
+
+GRAIN = 2e-3
+"""The likelihood has slight kinks where steps or windows change. A fit that is told of this error measures its
+curvature across many of them, rather than at one."""
 
 ORDERS, MOST_HALVINGS = 3, 6
 
@@ -64,10 +68,11 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
                 family=family,
                 rule=Rule(problem.region, tuple(NODES[dim][level] * (2 + int(wall)) // 2 for wall in walled)),
                 branching=degree // 2 + 1 if isinstance(family, Polynomials) else 5,
-                most=2 * options.substeps if options.substeps else LIMITS[-1] * (1 if parts < 4 else 2**MOST_HALVINGS),
+                most=max(LIMITS[-1], 2 * (options.substeps or 0)),
                 repeated=problem.repeated,
                 stride=np.float64(STRIDE[dim] / degree),
                 parts=None if options.tol is None else np.float64(parts),
+                doubt=np.float64(GRAIN / len(rows.t) if problem.roomy and options.tol is None else 0),
                 negligible=np.float64(options.tol or 1e-4),
             )
             known[level, parts] = _found(problem, Run(method, rows, 512))
@@ -157,7 +162,7 @@ def _found(problem: Problem, run: Run) -> Found:
 def _unresolved(found: Found) -> bool:
     failed = found.failed
     roughness = found.account.roughness[: failed.argmax() + 1 if failed.any() else None]
-    return bool((roughness > ROUGH).any() and found.account.steps.max() < LIMITS[-1])
+    return bool((roughness > ROUGH).any() and found.account.steps.max() < MOST_STEPS)
 
 
 def _attempt(problem: Problem, runs: list[Found], value: Any, checks: Any) -> Attempt:
@@ -181,8 +186,8 @@ def _trouble(problem: Problem, found: Found) -> str:
     step, method = int(found.failed.argmax()), found.run.method
     account = Account(*(field[step] for field in found.account))
     assert isinstance(method, Projection)
-    if account.steps >= method.most:
-        return f"The SDE explodes, or is too fast to cross this gap in {method.most:,} steps. Check the units, or use the grid."
+    if account.steps >= MOST_STEPS and not problem.options.substeps:
+        return f"The SDE explodes, or is too fast to cross this gap in {MOST_STEPS:,} steps. Check the units of time."
     if account.lost > method.negligible:
         if abs(account.lost_at).max() > 1e10 * (1 + abs(found.report.mean[: max(step, 1)]).min()):
             return "The SDE explodes."

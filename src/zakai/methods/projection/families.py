@@ -165,7 +165,7 @@ def regress(features: Array, y: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def _hermite(degrees: np.ndarray, z: Any) -> Any:
-    """Orthonormal Hermite polynomials (degrees, n). Horner's rule for all at once vectorises, as a recurrence does not."""
+    """Orthonormal Hermite polynomials (degrees, n). Horner's rule vectorises, as a recurrence does not."""
     unit = np.eye(degrees.max() + 1)
     terms = np.array([np.pad(herme2poly(unit[k]), (0, len(unit) - 1 - k)) / math.factorial(k) ** 0.5 for k in degrees])
     return reduce(lambda total, term: total * z + term, terms.T[::-1, :, None])

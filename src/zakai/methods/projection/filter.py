@@ -34,7 +34,7 @@ from zakai.numerics.precision import float64, namespace
 SMOOTH = 0.3
 """A posterior that is rougher than this on its nodes gets nodes of its own."""
 
-MOST_ZOOMS = 40
+MOST_STEPS, MOST_ZOOMS = 4000, 40
 
 
 class Density(NamedTuple):
@@ -90,11 +90,12 @@ class Projection(Method):
     family: Family = static()
     rule: Rule = static()
     branching: int = static()  # points for each noise
-    most: int = static()  # steps in a gap
+    most: int = static()  # passes of the loop through a gap
     repeated: bool = static()  # for a likelihood, which may be differentiated and needs no residual
     stride: Any  # rate × step
     parts: Any  # equal pieces of each such step, or None
     negligible: Any  # lost mass
+    doubt: Any  # of each step's log-likelihood
 
     def init(self, row: Rows) -> State:
         x, weights = self._drawn(self.system, row, 8)
@@ -117,7 +118,9 @@ class Projection(Method):
             return lax.cond(now.left > 0, lambda: self._step(now, transport), lambda: now._replace(left=zero - 1))
 
         def arrived(now: Progress) -> Array:
-            return (now.left <= 0 if self.repeated else now.left < 0) | (row.gap == 0) | self._failed(now.state)
+            most = np.inf if self.sampler.substeps else MOST_STEPS * (1 if self.parts is None else self.parts)
+            lost = self._failed(now.state) | (now.state.account.steps >= most)
+            return (now.left <= 0 if self.repeated else now.left < 0) | (row.gap == 0) | lost
 
         start = Progress(state, row.gap + zero, zero, zero, state.density.window, state.account.time, zero)
         end = until(arrived, advance, start, self.most + 1)
@@ -150,7 +153,7 @@ class Projection(Method):
         if self.system.next is None and not self.repeated:
             mean = account.bound / jnp.where(account.time > 0, account.time, 1)
             extra = {"residual": mean, "hellinger_bound": jnp.minimum(account.bound, 2**0.5), "degree": account.degree}
-        return Report(note.loglik, note.mean, note.sd, jnp.zeros(()), extra or ())
+        return Report(note.loglik, note.mean, note.sd, self.doubt, extra or ())
 
     @float64
     def law(self, note: Note) -> Law:

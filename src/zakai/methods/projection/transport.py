@@ -79,6 +79,9 @@ class Transport:
         if not (self.sampler.structure.affine_transition and not self.sampler.region.bounded.any()):
             # A step should not spread a narrow law over features of the dynamics that it has not yet seen.
             rate = jnp.maximum(rate, divide(mean, 4 * var + mean * gap).max())
+        if len(x) == 1 and not self.sampler.structure.affine_drift:
+            # Under a slow drift the family errs so little that a long step would err more.
+            rate = jnp.maximum(rate, 0.4 / gap)
         return each, rate
 
     def step(self, x: Array, rates: Array, left: Array, h: Array) -> tuple[Array, np.ndarray]:
