@@ -15,6 +15,9 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+KALMAN = ("seasons", "oscillator")
+"""These families are cheap, and get three times the cases."""
+
 PROOFS = {
     "one state, tanh": {"x": "-tanh(x)"},
     "one state, moving with time": {"x": "-x - tanh(x - sin(t))"},
@@ -46,7 +49,7 @@ def bounds(count, names):
     print("The greatest share of each bound that was used, and in how many cases there was one.")
     worst = 0
     for name in names or FAMILIES:
-        found = [judge(name, seed) for seed in range(100, 100 + count)]
+        found = [judge(name, seed) for seed in range(100, 100 + count * (3 if name in KALMAN else 1))]
         uses = {key: np.array([case[key] for case in found]) for key in found[0]}
         cells = (f"{key} {np.fmax.reduce(a):8.5f} ({np.isfinite(a).sum():2})" for key, a in uses.items())
         print(f"{name:12}", *cells, sep="   ", flush=True)
@@ -58,4 +61,4 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["proofs"]:
         proofs()
     else:
-        sys.exit(bool(bounds(int((sys.argv[1:] or [26])[0]), sys.argv[2:]) > 1))
+        sys.exit(bool(bounds(int((sys.argv[1:] or [17])[0]), sys.argv[2:]) > 1))

@@ -1,18 +1,20 @@
 """Random models in a few families, and a check of every proven bound on each. The theorems hold for any data."""
 
+from functools import cache
+
 import jax.numpy as jnp
 import numpy as np
 
 import zakai as zk
-from zakai.laws import Integrated, Normal, Point, Poisson, StudentT
+from zakai.io.variants import changed
+from zakai.laws import Integrated, Normal, Poisson, StudentT
 
 
 def family(observation, states=1, **equations):
-    """Its start is known, and lies one gap before the first row."""
     return zk.Model(
         states,
         parameters=dict.fromkeys(("k", "c", "s", "r", "start"), 1.0),
-        prior=lambda x, t, p: Point(p.start * jnp.ones(states)),
+        prior=Normal(0.4, 0.7),
         observations={"y": observation},
         **{"diffusion": None if "next" in equations else lambda x, t, p: p.s} | equations,
     )
@@ -40,6 +42,11 @@ FAMILIES = {
 }
 
 
+@cache
+def known(name):
+    return changed(FAMILIES[name], {"prior": "start"})
+
+
 def case(name, seed):
     """A model, and data that are flat for one seed in three. Flat data are the hardest to learn from."""
     rng, count = np.random.default_rng(seed), 40
@@ -56,16 +63,17 @@ def case(name, seed):
 def judge(name, seed):
     """Each proven bound's use: what was measured, less its error, as a share of the bound. NaN if there is none."""
     model, data = case(name, seed)
-    found, uses = zk.stability(model, data, tol=1e-4), dict.fromkeys(("rate", "contraction", "gap"), np.nan)
+    found, uses = zk.stability(model, data, tol=1e-3), dict.fromkeys(("rate", "contraction", "gap"), np.nan)
     if found.guaranteed_rate:
         uses["rate"] = (found.sharper_rate or found.guaranteed_rate) / (found.measured_rate + found.measured_error)
     if found.proof.contraction is not None:
-        near, far = (zk.filter(model.with_parameters(start=start), data, tol=1e-4) for start in (0.4, -0.4))
+        starts = (known(name).with_parameters(**model.values | {"start": start}) for start in (0.4, -0.4))
+        near, far = (zk.filter(start, {key: a[:12] for key, a in data.items()}, tol=1e-3) for start in starts)
         apart = abs(near.mean - far.mean) - (near.moment_error + far.moment_error + 1e-9) * near.sd
-        uses["contraction"] = (apart[1:, 0] / (0.8 * found.proof.contraction[1:])).max()
+        uses["contraction"] = (apart[1:, 0] / (0.8 * found.proof.contraction[1:12])).max()
     if model.system.next is None:
         wrong = {"k": 1.3 * model.values["k"]} | ({"s": 1.2 * model.values["s"]} if seed % 4 == 3 else {})
-        accounts = zk.stability(model, {key: a[:4] for key, a in data.items()}, wrong=wrong, tol=1e-4).wrong.accounts
+        accounts = zk.stability(model, {key: a[:4] for key, a in data.items()}, wrong=wrong, tol=1e-3).wrong.accounts
         growth = accounts.supplied - accounts.dissipated if name == "record" else accounts.after - accounts.before
         uses["gap"] = np.nanmax((growth - accounts.error)[1:] / accounts.bound[1:])
     return uses

@@ -12,6 +12,7 @@ from zakai.engine.forgetting.dissipation import Rates, rates, thin
 from zakai.engine.forgetting.slope import settled
 from zakai.engine.laws import RunLaws
 from zakai.engine.options import APPROXIMATE, Options
+from zakai.engine.solve import choose
 from zakai.engine.sweep import take
 from zakai.inference.divergence import by_row, resolved
 from zakai.inference.filter import infer
@@ -29,7 +30,7 @@ CLOSE = 0.01
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Accounts:
-    """For each row, of the gap before it. KL is KL(true‖wrong), and the bounds are proven for that gap on these data."""
+    """Of the gap before each row. KL is KL(true‖wrong), and the bounds are proven for that gap on these data."""
 
     before: np.ndarray  # KL at the gap's start
     after: np.ndarray  # KL at its end, before any discrete reading
@@ -111,9 +112,10 @@ def compare_models(true: Model, wrong: Model, table: Table, options: Options, co
         first, second = (infer(Result, "filtered", model, table, options) for model in (true, wrong))
         return Comparison(results=(first, second), note=note)
     # Gauss's rule in the root of the time, since a law changes fastest just after a reading.
-    roots, weights = gauss(int(np.clip(1000 // len(table), 3, 12)))
+    exact = all(choose(model, options.method) == "kalman" for model in (true, wrong))
+    roots, weights = gauss(int(np.clip(1000 // len(table), 3, 12 if exact else 5)))
     finer, starts, ends = _within_gaps(table, roots**2)
-    if options.tol is None and true.system.dim == 1:  # its default is far finer than the integrals over time
+    if options.tol is None and true.system.dim == 1 and not exact:  # the default is far finer than that rule
         options = replace(options, tol=1e-4)
     results = [infer(Result, "filtered", model, finer, options) for model in (true, wrong)]
     dynamics, periods = (

@@ -216,7 +216,9 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
         raise refusal
     schedule, spans = Schedule.of(model.system, model.values, table), series_spans(table)
     decay = follow(laws, result.sd, table.rows.first)
-    measured = mean_rate(decay, table.rows.t, spans, uneven=not (schedule.complete and schedule.spacing))
+    measured = mean_rate(
+        decay, table.rows.t, spans, uneven=not (schedule.complete and schedule.spacing), several=model.system.dim > 1
+    )
     if not (result.sd != 0).any():  # the state is known throughout, so there is nothing to perturb
         measured = None
     pair = [

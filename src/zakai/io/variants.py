@@ -14,6 +14,7 @@ from zakai.model import equations
 from zakai.model.formulas import Vocabulary
 from zakai.model.model import Model, located
 from zakai.model.names import suggest
+from zakai.numerics.precision import float64
 
 _BUILDERS: dict[str, Any] = {
     "prior": equations.blocks,
@@ -22,6 +23,7 @@ _BUILDERS: dict[str, Any] = {
 }
 
 
+@float64
 def changed(model: Model, changes: Mapping[str, Any]) -> Model:
     """`changes` holds parameters' values, and any of `prior`, `drift` and `diffusion`.
 

@@ -86,11 +86,12 @@ def _number(value: float) -> str:
 def _compared(label: str, pair: "Comparison") -> list[tuple[str, str]]:
     first, second = pair.results
     hellinger, row = pair.hellinger, pair.merged_after
+    most, last = _number(np.fmax.reduce(hellinger)), _number(hellinger[-1])
     within = f"within 0.01 from row {row:,} on" if row else "not within 0.01 by the last row"
     return [
         (
             label,
-            f"Hellinger distance up to {_number(np.fmax.reduce(hellinger))}, at last {_number(hellinger[-1])}; {within}",
+            f"Hellinger distance up to {most}, at last {last}; {within}",
         ),
         ("  log-likelihood", f"{first.loglik:.8g} against {second.loglik:.8g}"),
     ]

@@ -23,7 +23,7 @@ ADMITTED = {
 
 @dataclass(frozen=True, kw_only=True)
 class Guarantee:
-    """Rates are per unit of time. With no `rate` there is no conclusion, which never means that the filter is unstable."""
+    """Rates are per unit of time. No `rate` means no conclusion, and never that the filter is unstable."""
 
     rate: float | None = None
     theorem: str | None = None  # "riccati", "published" or "convexity"

@@ -57,7 +57,7 @@ def _located(law: Any) -> tuple[Any, Any, list[Any]] | None:
 def hessian(
     model: "Exact", law: Callable[..., Any], columns: tuple[str, ...], values: np.ndarray | None, partial: np.ndarray
 ) -> np.ndarray:
-    """For any readings, or any within the range of `values`. Rows with only some cells need a matrix of zeros to hold."""
+    """For any readings, or any within the range of `values`. It must be semidefinite if some rows are `partial`."""
     known = model.system.values(model.params, np.ones(len(model.inputs)))
     kind = jax.eval_shape(lambda x: law(x, 1.0, known), np.ones(len(model.z)))
     positive = isinstance(kind, laws.LogNormal | laws.Gamma | laws.Exponential) or kind.discrete

@@ -1,4 +1,4 @@
-"""The exact rate of a linear model, observed continuously or at regular times. Its prior and its forcing play no part."""
+"""The exact rate of a linear model, observed continuously or at regular times, whatever its prior and forcing."""
 
 from dataclasses import replace
 from functools import partial

@@ -17,11 +17,12 @@ class Measured(NamedTuple):
     error: float  # infinite if the rate is only known to be at least this
 
 
-def mean_rate(decay: Decay, t: np.ndarray, spans: list[slice], uneven: bool) -> Measured | None:
+def mean_rate(decay: Decay, t: np.ndarray, spans: list[slice], uneven: bool, several: bool) -> Measured | None:
     """The least-squares slope after the transient, over all series. None if no time passes.
 
     The error is 2.5 standard errors from the spread between blocks, or the change from the first half to the second if
-    that is more. Where the rows are `uneven` in their gaps or readings, it covers what was left out too.
+    that is more. Where the rows are `uneven` in their gaps or readings, it covers what was left out too. With `several`
+    states it adds an e-fold over the time used, since modes that turn or take over late can hide so much.
     """
     gap, drop, late = np.zeros(len(t)), np.zeros(len(t)), np.zeros(len(t), bool)
     for span in spans:
@@ -47,7 +48,7 @@ def mean_rate(decay: Decay, t: np.ndarray, spans: list[slice], uneven: bool) -> 
     def rates(pieces: int) -> np.ndarray:
         return np.diff(np.interp(np.linspace(0, times[-1], pieces + 1), times, logs)) * pieces / times[-1]
 
-    error = max(2.5 * rates(count).std(ddof=1) / count**0.5, np.ptp(rates(2)))
+    error = max(2.5 * rates(count).std(ddof=1) / count**0.5, np.ptp(rates(2))) + several / times[-1]
     if uneven or decay.vanished.any():
         error += abs(drop.sum() / gap.sum() - rate)
     return Measured(float(rate), float(error))
