@@ -132,16 +132,16 @@ class Tempering:
 
     def ask(self, state: Members) -> tuple[Members, Array]:
         """Symmetric moves, along all axes or one: by the difference of two members, or by a step of any length."""
-        key, first, second, third = jax.random.split(state.key, 4)
+        key, first, second = jax.random.split(state.key, 3)
         x, u = state.x, jax.random.uniform(first, (7, self.size), jnp.float32).astype(float)
         a, b = (u[:2] * self.size).astype(int)
         axis, single = jnp.arange(self.dim)[:, None] == (u[2] * self.dim).astype(int), u[3] < 0.5
         noise = normals(second, x.shape)
         apart = (x[:, a] - x[:, b]) * jnp.where(u[5] < 0.5, 1, 1.5 * u[6] / np.sqrt(self.dim))
         blind = noise * jnp.where(u[5] < 0.4 * single, 0.5, jnp.exp(-1 - 7 * u[6]))
-        moved = fold(x + jnp.where(u[4] < jnp.where(single, 0.3, 0.7), apart, blind) * (axis | ~single))
-        anywhere = lax.cond(state.values.max() > -jnp.inf, lambda: moved, lambda: jax.random.uniform(third, x.shape))
-        return state._replace(key=key), anywhere
+        step = jnp.where(u[4] < jnp.where(single, 0.3, 0.7), apart, blind) * (axis | ~single)
+        # With no living member yet, a long step folds to anywhere alike.
+        return state._replace(key=key), fold(x + jnp.where(state.values.max() > -jnp.inf, step, 2 * noise))
 
     def tell(self, state: Members, points: Array, values: Array) -> Members:
         key, first, second = jax.random.split(state.key, 3)

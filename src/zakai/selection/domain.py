@@ -11,35 +11,14 @@ from zakai.numerics.elements import Mesh, lobatto
 from zakai.numerics.matrices import EPS
 from zakai.selection.fitness import undefined
 from zakai.selection.landscape import Landscape, Peaks, no_ground_state
-from zakai.selection.spectrum import Hamiltonian, States, along, interpolation, others
+from zakai.selection.solved import Solved
+from zakai.selection.spectrum import Hamiltonian, others
 
 DEGREES = {1: (16, 12), 2: (13, 10), 3: (11, 9)}
 """Of a mesh and of its check."""
 
-NODES = {False: (1500, 60_000, 300_000), True: (3000, 200_000, 1_200_000)}
+NODES = {False: (1500, 100_000, 700_000), True: (3000, 250_000, 1_500_000)}
 """The most, without and with a tol of the user's."""
-
-
-class Solved(NamedTuple):
-    hamiltonian: Hamiltonian
-    states: States
-
-    @property
-    def population(self) -> tuple[np.ndarray, np.ndarray]:
-        """The stationary law h / ∫h, as types (n, dim) and their masses."""
-        u = np.stack(np.meshgrid(*(mesh.nodes for mesh in self.hamiltonian.meshes), indexing="ij"), -1)
-        masses = (self.hamiltonian.weights * self.states.values[..., 0]).ravel()
-        return self.hamiltonian.landscape.place(u).reshape(len(masses), -1), masses / masses.sum()
-
-    def moments(self) -> np.ndarray:
-        x, masses = self.population
-        origin = self.hamiltonian.landscape.origin
-        shift = masses @ (x - origin)
-        return np.stack([shift, np.sqrt(abs(masses @ (x - origin - shift) ** 2))])
-
-    def at(self, lines: list[np.ndarray]) -> np.ndarray:
-        """The states on a product of points."""
-        return along(list(map(interpolation, self.hamiltonian.meshes, lines)), self.states.values)
 
 
 class Errors(NamedTuple):
@@ -55,7 +34,7 @@ def attempts(landscape: Landscape, peaks: Peaks, tol: float, insist: bool) -> It
     dim, mirrored, walls = peaks.x.shape[1], np.min(group, 0) < 0, landscape.walls
     edges = [_first(peaks, axis, pins, walls[axis], mirrored[axis]) for axis, pins in enumerate(landscape.kinks(peaks))]
     (degree, coarse), most = DEGREES[dim], NODES[insist][dim - 1]
-    rough, streak, last = 0.5 * np.sqrt(tol), np.zeros((dim, 2)), None
+    rough, streak, drift, last = 0.5 * np.sqrt(tol), np.zeros((dim, 2)), np.inf, None
 
     def solve(degree: int, start: Solved | None) -> Solved:
         closed = [tuple(np.isclose(line[[0, -1]], wall, 1e-12, 0)) for line, wall in zip(edges, walls, strict=True)]
@@ -70,7 +49,7 @@ def attempts(landscape: Landscape, peaks: Peaks, tol: float, insist: bool) -> It
         ends, tails = _ends(found), _tails(found, peaks)
         loose = ends[0] > 0.03 * tol
         # A second state that fills any box belongs to a continuum, whose edge its energy nears.
-        drift = abs(found.states.gap - last.states.gap) if last and streak.any() else np.inf
+        drift = 2 * abs(found.states.gap - last.states.gap) if last and streak.any() else drift
         spills = ends[1] > 0.1 * np.sqrt(tol)
         grow, last = loose | spills & (drift > 0.3 * tol * found.states.gap), found
         if not grow.any() and max(map(np.max, tails)) <= rough or _size(edges, degree) > most / 2:

@@ -10,19 +10,16 @@ import numpy as np
 from zakai.engine.options import Options, one_of, whole
 from zakai.errors import AccuracyError, InputError, ModelError
 from zakai.laws import Law, Normal
-from zakai.methods.grid.common import Region
-from zakai.methods.grid.law import Marginal, Weighted
-from zakai.numerics.elements import Mesh
 from zakai.numerics.precision import float64
 from zakai.selection.evolve import dimension, evolve
 from zakai.selection.fitness import Fitness
 from zakai.selection.flow import listing, measured
 from zakai.selection.landscape import Landscape, Peaks, no_ground_state
-from zakai.selection.laws import Resampled, log_density, widened
+from zakai.selection.laws import widened
 from zakai.selection.mutation import Parts, read_bounds
 
 if TYPE_CHECKING:
-    from zakai.selection.domain import Solved
+    from zakai.selection.solved import Solved
 
 AIMS = 1e-9, 1e-6, 1e-5
 """In one to three dimensions, without a tol of the user's."""
@@ -51,7 +48,7 @@ class GroundState:
         """h* at types (..., dim), or at numbers in one dimension. It is positive, and ∫h*² = 1."""
         if self.solved is None:
             raise InputError("Particles give no minimiser: use method='grid', in up to three dimensions.")
-        return _minimiser(self.solved, x)
+        return self.solved.minimiser(x)
 
     @cached_property
     @float64
@@ -84,16 +81,11 @@ class GroundState:
         """
         dim, t = self.landscape.fitness.dim, np.asarray(t, float)
         law = widened(initial, dim)
-        if law.discrete or law.size != dim or not (t >= 0).all():
-            raise InputError(
-                f"The bound needs times from 0 on, and an initial law with a density in {dim} dimension(s)."
-            )
-        square = law.expect(
-            lambda x: np.exp(log_density(law, np.reshape(x, (-1, dim)))).reshape(np.shape(x)[dim > 1 :])
-        )
-        overlap = min(float(law.expect(self.minimiser) / np.sqrt(square)), 1.0)
+        if self.solved is None or law.discrete or not (t >= 0).all():
+            raise InputError("The bound needs a ground state from the grid, a law with a density, and times from 0 on.")
+        overlap = min(self.solved.overlap(law), 1.0)
         with np.errstate(divide="ignore"):
-            return np.exp(-(self.gap or 0) * t) * np.sqrt(1 - overlap**2) / np.float64(max(overlap, 0))
+            return np.exp(-self.solved.states.gap * t) * np.sqrt(1 - overlap**2) / np.float64(max(overlap, 0))
 
     def __repr__(self) -> str:
         lines = {"method": f"{self.method}  (estimated error {self.error:.1e})"}
@@ -155,7 +147,7 @@ def _meshed(landscape: Landscape, peaks: Peaks, tol: float | None) -> tuple[Grou
     for solved, errors in attempts(landscape, peaks, aim, tol is not None):
         idle = idle + 1 if best and errors.worst > 0.7 * best[1].worst else 0
         best = (solved, errors) if best is None or errors.worst <= best[1].worst else best
-        if errors.worst <= aim or idle == 4:
+        if errors.worst <= aim or idle == 4 or solved.states.gap < solved.states.noise:
             break
     if best is None:
         raise AccuracyError("The fitness has more fine detail than a mesh can hold. Try method='moran'.")
@@ -169,46 +161,10 @@ def _meshed(landscape: Landscape, peaks: Peaks, tol: float | None) -> tuple[Grou
         error=errors.worst,
         landscape=landscape,
         solved=solved,
-        population=partial(_stationary, solved),
+        population=solved.law,
     )
     blurred = solved.states.gap < 1e-7 * peaks.energy
     return state, "The gap is too small to resolve." if blurred else "The fitness is too rough for the mesh."
-
-
-def _minimiser(solved: "Solved", x: Any) -> Any:
-    from zakai.selection.spectrum import interpolation
-
-    landscape, meshes, x = solved.hamiltonian.landscape, solved.hamiltonian.meshes, np.asarray(x, float)
-    shape = x.shape[:-1] if len(meshes) > 1 else x.shape
-    if len(meshes) > 1 and x.shape[-1:] != (len(meshes),):
-        raise InputError(f"x has shape {x.shape}, and its last axis must have {len(meshes)} entries.")
-    found, points = [], landscape.inner(x.reshape(-1, len(meshes)))
-    for u in np.array_split(points, 1 + len(points) // 1024):
-        first, *rest = map(interpolation, meshes, u.T)
-        values = np.tensordot(first, solved.states.values[..., 0], 1)
-        for matrix in rest:
-            values = np.einsum("pi...,pi->p...", values, matrix)
-        found.append(values)
-    return (np.maximum(np.concatenate(found), 0) / np.sqrt(abs(np.linalg.det(landscape.axes)))).reshape(shape)[()]
-
-
-def _stationary(solved: "Solved") -> Law:
-    (x, masses), landscape, meshes = solved.population, solved.hamiltonian.landscape, solved.hamiltonian.meshes
-    if len(meshes) == 1:
-        edges = np.interp(np.arange(8 * len(meshes[0].edges) - 7) / 8, range(len(meshes[0].edges)), meshes[0].edges)
-        fine = Mesh(landscape.place(edges[:, None])[:, 0], meshes[0].degree)
-        table = solved.at([Mesh(edges, fine.degree).nodes])[:, 0] * fine.weights
-        return Marginal(x[:, 0], masses, *fine.tabulate(table / table.sum()))
-    ground, size = solved.states.values[..., 0], (160, 56)[len(meshes) - 2]
-    held = [mesh.nodes[indices] for mesh, indices in zip(meshes, np.nonzero(ground > 1e-8 * ground.max()), strict=True)]
-    lines = [u.min() + np.ptp(u) * (np.arange(size) + 0.5) / size for u in held]
-    table, u = solved.at(lines)[..., 0], np.stack(np.meshgrid(*lines, indexing="ij"), -1)
-    total = (solved.hamiltonian.weights * ground).sum() * np.sqrt(abs(np.linalg.det(landscape.axes)))
-    region = Region(*map(tuple, landscape.bounds.T.tolist()), (np.inf,) * len(meshes))
-    nodes, exact = landscape.place(u).reshape(table.size, -1), Weighted(x, masses)
-    return Resampled(
-        nodes, table.ravel() / table.sum(), table.shape, region, exact, lambda x: _minimiser(solved, x) / total
-    )
 
 
 def _sampled(

@@ -119,7 +119,7 @@ def refuges(task: Task, figures: Figures) -> np.ndarray:
 
 
 class Peaks(NamedTuple):
-    x: np.ndarray  # (peaks, dim), the best first
+    x: np.ndarray  # (peaks, dim), the highest first
     widths: np.ndarray  # where the fall in fitness pays for the kinetic energy
     energy: float  # the best one's share of that: the scale of the spectrum
 
@@ -167,20 +167,23 @@ class Landscape:
         mirrored = np.where(cloud < low, 2 * low - cloud, 2 * high - cloud)
         cloud = self.inner(np.where((cloud < low) | (cloud > high), np.where(np.isfinite(even), even, mirrored), cloud))
         u = cloud[np.arange(STARTS), self(cloud).argmax(1)]
-        u, level = climb(self, u, 0.03 * abs(u - self.inner(centre)).max(1), 50)
+        u, level = climb(self, u, 0.03 * abs(u - self.inner(centre)).max(1), 25)
+        u, level = climb(self, u, 0.1 * np.nan_to_num(self._widths(u, level).min(1), posinf=0), 30)
         if not (level > -np.inf).any():
             raise undefined(self.place(u[STARTS // 2]))
         if dim <= 50:
             u, level = self._polished(u, level)
         widths = self._widths(u, level)
         energy = np.where(np.isfinite(widths).all(1) & (level > -np.inf), (0.5 / widths**2).sum(1) - level, np.inf)
-        order, far = np.argsort(energy), abs(self.place(u) - centre).max(1) > FAR / 30
-        best = order[0]
+        best, far = np.argmin(energy), abs(self.place(u) - centre).max(1) > FAR / 30
         if level.max() == np.inf:
             raise no_ground_state("the fitness is not bounded above")
         if not np.isfinite(energy[best]) or level[far].max(initial=-np.inf) >= level[best]:
             raise no_ground_state("the fitness is as high far out as anywhere")
-        kept = order[(energy[order] <= energy[best] + 3 / widths[best].min() ** 2) & ~far[order]]
+        around = self(u[:, None] + 0.1 * np.nan_to_num(widths, posinf=0)[:, None] * np.r_[np.eye(dim), -np.eye(dim)])
+        sloping = around.max(1) - level > 1e-3 / widths.min(1) ** 2
+        chosen = (energy <= energy[best] + 3 / widths[best].min() ** 2) & ~far & ~(sloping & (level < level[best]))
+        kept = np.flatnonzero(chosen)[np.argsort(-level[chosen])]
         near = np.tril((abs(u[kept, None] - u[kept]) < 0.3 * widths[kept]).all(-1), -1).any(1)
         return Peaks(u[kept[~near]], widths[kept[~near]], float((0.5 / widths[best] ** 2).sum()))
 

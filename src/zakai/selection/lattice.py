@@ -27,7 +27,7 @@ ORDER, REACH = 14, 24
 
 BLOCK = 16
 
-SIZES = {1: (256, 640, 1536, 3072), 2: (64, 96, 144, 216, 324, 486, 730), 3: (40, 56, 80, 112, 160, 224)}
+SIZES = {1: (512, 1280, 3072), 2: (64, 96, 144, 216, 324, 486, 730), 3: (40, 56, 80, 112, 160, 224)}
 """Axes are padded with idle nodes to one of these, so that lattices share compiled code."""
 
 
@@ -126,7 +126,7 @@ def convolved(axis: int, stencil: Any, masses: Array) -> Array:
         return along(axis, toeplitz(stencil), masses)
     size, count = len(masses), len(masses) // BLOCK
     shifted = jnp.pad(masses, size - BLOCK).reshape(-1, BLOCK)[np.arange(count)[:, None] + np.arange(2 * count - 1)]
-    columns = jnp.stack([stencil[k : k + 2 * size - BLOCK][::-1] for k in range(BLOCK)])
+    columns = jnp.asarray(stencil)[jnp.arange(BLOCK)[:, None] + jnp.arange(2 * size - BLOCK)[::-1]]
     return (shifted.reshape(count, -1) @ columns.T).ravel()
 
 
@@ -151,16 +151,15 @@ def differences(size: int) -> tuple[np.ndarray, np.ndarray]:
 class Shifts:
     """A jump whose parts along the axes are independent, and the same from every place."""
 
-    matrices: list[Any]
+    stencils: list[Any]
 
     @classmethod
     def of(cls, laws: list[Law], lattice: Lattice, shape: tuple[int, ...]) -> "Shifts":
         parts = zip(laws, lattice.spacing, shape, strict=True)
-        stencils = [line_masses(law, (1 - size) * step, step, 2 * size - 1) for law, step, size in parts]
-        return cls([s[np.arange(n) - np.arange(n)[:, None] + n - 1] for s, n in zip(stencils, shape, strict=True)])
+        return cls([line_masses(law, (1 - size) * step, step, 2 * size - 1) for law, step, size in parts])
 
     def __call__(self, masses: Array) -> Array:
-        masses = masses.reshape([len(matrix) for matrix in self.matrices])
-        for axis, matrix in enumerate(self.matrices):
-            masses = along(axis, matrix, masses)
+        masses = masses.reshape([(len(stencil) + 1) // 2 for stencil in self.stencils])
+        for axis, stencil in enumerate(self.stencils):
+            masses = convolved(axis, stencil, masses)
         return masses.ravel()

@@ -20,7 +20,7 @@ from zakai.methods.grid.law import Atoms
 from zakai.methods.method import Method, Report, static
 from zakai.model.table import Rows
 from zakai.selection.fitness import Fitness, Population
-from zakai.selection.lattice import Lattice, along, convolved, differences, everywhere, smoothing, toeplitz
+from zakai.selection.lattice import Lattice, convolved, differences, everywhere, smoothing
 from zakai.selection.mutation import Mutation
 from zakai.selection.task import fitness_moments
 
@@ -145,7 +145,7 @@ class Masses(Method):
         b = jax.vmap(lambda x: system.drift(x, t, {}))(self.x) / self.lattice.spacing
         C = jax.vmap(lambda x: system.diffusion(x, t, {}))(self.x) / self.lattice.spacing[:, None]
         a = (C[:, :, None] * C[:, None]).sum(-1)
-        first, second = zip(*(map(toeplitz, differences(size)) for size in shape), strict=True)
+        first, second = zip(*map(differences, shape), strict=True)
 
         def generator(masses: Array) -> Array:
             def times(factor: Array) -> Array:
@@ -153,8 +153,8 @@ class Masses(Method):
 
             total = jnp.zeros(shape)
             for i in range(len(shape)):
-                flux = sum((along(j, first[j], times(a[:, i, j])) for j in range(i)), -times(b[:, i]))
-                total += along(i, first[i], flux) + along(i, second[i], times(a[:, i, i] / 2))
+                flux = sum((convolved(j, first[j], times(a[:, i, j])) for j in range(i)), -times(b[:, i]))
+                total += convolved(i, first[i], flux) + convolved(i, second[i], times(a[:, i, i] / 2))
             return self.used * total.ravel() + jumps(masses)
 
         return generator, mutation.rate + (np.pi * abs(b).sum(1) + np.pi**2 / 4 * abs(a).sum((1, 2))).max()

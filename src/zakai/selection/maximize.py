@@ -32,7 +32,7 @@ class Maximum:
     value: float
     success: bool  # the target was reached, several populations agreed, or the schedule was completed
     message: str
-    nfev: int  # evaluations; one with its gradient counts as one
+    nfev: int  # evaluations
     nit: int  # generations
     names: tuple[str, ...] = ()
 
@@ -103,7 +103,7 @@ def maximize(
         search.budget = whole("max_evaluations", max_evaluations, 100)
     size = None if particles is None else whole("particles", particles, 8)
     stages = search.stages(size) if schedule is None else [_scheduled(schedule, size or 256, len(box))]
-    success, message = schedule is not None, "the schedule was completed" if schedule is not None else "no two agreed"
+    success, message = True, "the schedule was completed"
     heights = []
     for count, stage in enumerate(stages):
         heights.append(search.anneal(stage, polish))
@@ -190,7 +190,7 @@ class Search:
         return float(best.value)
 
     def _run(self, stage: Blending | Tempering) -> tuple[Any, Best]:
-        most = int(min(self.left // stage.size, 1000 + 200 * self.dim if isinstance(stage, Blending) else 1e9))
+        most = int(min(self.left / stage.size, 1000 + 200 * self.dim if isinstance(stage, Blending) else 1e9))
         if most < 1 and not self.evaluations:
             raise InputError(f"max_evaluations is below the {stage.size} of one generation.")
         seed, none = self.rng.integers(2**32), Best(self.best.z, np.float64(-np.inf), np.int64(0))
@@ -254,7 +254,7 @@ def _told(stage: Any, state: Any, best: Best, points: Array, values: Array) -> t
     return stage.tell(state, points, values), best
 
 
-_start = jax.jit(lambda stage, seed: stage.start(jax.random.key(seed)))
+_start = jax.jit(lambda stage, seed: stage.start(jax.random.key(seed, impl="philox2x32")))
 _ask = jax.jit(lambda stage, state: stage.ask(state))
 _tell = jax.jit(_told)
 

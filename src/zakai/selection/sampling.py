@@ -85,7 +85,7 @@ def _sample(task: Task, how: Sampling, count: int) -> Found:
         sizes = np.exp(growth - growth.max(1, keepdims=True))
         # A Moran population counts as one, whatever its growth, unless it has died out.
         shares = np.isfinite(growth) * 1.0 if how.selects else sizes
-        shares /= shares.sum(1, keepdims=True)
+        shares = shares / shares.sum(1, keepdims=True)
         figures, errors = _pooled(report, shares)
         figures = figures._replace(log_growth=growth.max(1) + np.log(sizes.mean(1)))
         errors = errors._replace(log_growth=sizes.std(1, ddof=1) / sizes.mean(1) / np.sqrt(how.runs))

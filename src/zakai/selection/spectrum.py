@@ -34,6 +34,10 @@ def along(matrices: Any, values: np.ndarray) -> np.ndarray:
     return values
 
 
+def product_of(lines: Any) -> np.ndarray:
+    return np.stack(np.meshgrid(*lines, indexing="ij"), -1)
+
+
 def interpolation(mesh: Mesh, u: np.ndarray) -> np.ndarray:
     """The matrix from nodal values to those at u, which are 0 beyond the ends."""
     element = np.searchsorted(mesh.edges[1:-1], u)
@@ -75,7 +79,7 @@ class Hamiltonian:
             hair = 8 * EPS * (abs(u) + offset) + 1e-13 * slope
             lines.append((u + hair * np.r_[1, np.zeros(mesh.degree - 1), -1]).ravel())
             shares.append(np.eye(mesh.size)[:, mesh.index.ravel()] * (rule * slope).ravel() / mesh.weights[:, None])
-        values = self.landscape.raw(np.stack(np.meshgrid(*lines, indexing="ij"), -1))
+        values = self.landscape.raw(product_of(lines))
         broken = ~(values < np.inf)
         top = np.max(values, where=~broken, initial=-LETHAL)
         V = along(shares, np.where(broken, LETHAL, np.minimum(top - values, LETHAL)))

@@ -75,9 +75,10 @@ class Task:
         rows = Rows(self.times, gap, first, first.copy(), np.ones(len(gap), bool), none, none, none)
         if self.mutation.generations:
             return subdivide(rows, np.round(gap))
-        system, (centres, widths) = self.mutation.system, bumps(self.initial, self.dim)
+        system = self.mutation.system
         if not (self.fitness.timed or self.mutation.diffuses and structure(system, {}).timed):
             return rows
+        centres, widths = bumps(self.initial, self.dim)
         points = centres[0] + np.outer([0.1, -1.3, 2.2], np.nan_to_num(widths[0]))
 
         def drift(x: Array, t: Array, values: Any) -> Array:
