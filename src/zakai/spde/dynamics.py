@@ -34,6 +34,7 @@ class Dynamics:
     damping: Any  # (species,), which acts on the ramp too
     reads: Any  # 1 for the modes that N reads, else 0; None for all that are held
     writes: Any  # likewise, for the modes that it moves
+    folds: Any = None  # likewise, for the modes in which the drift's aliasing is exaggerated, to show its effect
 
     @property
     def linear(self) -> bool:
@@ -54,7 +55,8 @@ class Dynamics:
             if self.ends is not None:
                 source = source - self.damping.reshape(-1, *[1] * space.dim) * ramp(space, self.ends, space.fine)
             sides = tuple(map(len, space.coordinates(space.fine)))
-            parts.append(space.from_fine(jnp.broadcast_to(source, c.shape[:2] + sides)))
+            modes = space.from_fine(jnp.broadcast_to(source, c.shape[:2] + sides))
+            parts.append(modes if self.folds is None else modes + scaled(self.folds, space.aliases(modes)))
         if self.stream is not None:
             parts.append(self._advection(c))
         return scaled(self.writes, sum(parts[1:], parts[0]))

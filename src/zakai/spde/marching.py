@@ -63,10 +63,10 @@ def controlled(pair: Dynamics, state: Any, clock: Array, course: Array) -> tuple
         # As a loop, the five steps are compiled once.
         def one(last: Array, kind: Array) -> tuple[Array, Array]:
             wide, half, second = kind
-            reads, writes = jax.tree.map(lambda mask: mask[wide], (pair.reads, pair.writes))
+            masks = jax.tree.map(lambda mask: mask[wide], dict(reads=pair.reads, writes=pair.writes, folds=pair.folds))
             start = jnp.where(second, last, jnp.where(wide, rival, c))
             timing = t + second * h / 2, h / (1 + half), jax.tree.map(lambda w: w[half], weights)
-            return (steps.smooth_step(replace(pair, reads=reads, writes=writes), start, *timing),) * 2
+            return (steps.smooth_step(replace(pair, **masks), start, *timing),) * 2
 
         new, (other, _, halves, _, _) = lax.scan(one, c, _KINDS)
         norm = steps.size(new)

@@ -45,7 +45,7 @@ def draw(field: "Field") -> Figure:
                 _snapshot(ax, field, u[i], colours)
                 ax.set_title(f"t = {field.times[i]:.4g}", fontsize=10, color=GREY)
                 ax.label_outer(remove_inner_ticks=True)
-        _colour_bar(axes[:1] if flat else axes, colours, name)
+        _colour_bar(axes[:1] if flat else axes, colours, "" if flat else name)
     return figure
 
 
@@ -86,6 +86,10 @@ def animate(field: "Field", path: Path, form: str) -> None:
         sample = Image.fromarray(np.concatenate([np.asarray(frames[i]) for i in (0, len(frames) // 2, -1)]))
         palette = sample.quantize(255, Image.Quantize.MAXCOVERAGE)
         frames = [frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames]
+        entries = np.reshape(palette.getpalette() or [], (-1, 3))
+        entries[frames[0].getpixel((0, 0))] = 255  # the page stays white
+        for frame in frames:
+            frame.putpalette(entries.ravel().tolist())
     frames[0].save(path, form, save_all=True, append_images=frames[1:], duration=FRAME_MS, loop=0)
 
 

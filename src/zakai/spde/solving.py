@@ -142,7 +142,9 @@ def _pair(problem: Problem) -> Dynamics:
     dynamics = problem.dynamics(space)
     movable = space.below(0.5, space.fine) & ((space.squares > 0) | (problem.equation.alpha is None))
     reads, writes = (np.stack([dynamics.writes, wide]) for wide in (space.below(0.45, space.fine), movable))
-    return replace(dynamics, reads=reads, writes=writes)
+    # Both sample the drift on one grid. Where it is rough, as a source is at a Dirichlet wall, they must not err alike.
+    folds = np.multiply.outer([False, True], space.below(0.1, space.fine))
+    return replace(dynamics, reads=reads, writes=writes, folds=folds)
 
 
 def _sweep(problem: Problem, pair: Dynamics, aim: float) -> _Pass:

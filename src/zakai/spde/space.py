@@ -125,6 +125,13 @@ class Space:
     def from_fine(self, values: Any) -> Any:
         return self.transform(values) if self.wide else self._resized(self.transform(values), self.period)
 
+    def aliases(self, modes: Any) -> Any:
+        """What a grid half as fine along one axis, then along the other, would add to each coefficient."""
+        xp = namespace(modes)
+        if self.dim == 1:
+            return xp.flip(modes, -1).conj()
+        return xp.roll(xp.flip(modes, self.axes), 1, -2).conj() + xp.roll(modes, modes.shape[-2] // 2, -2)
+
     def analyse(self, values: np.ndarray) -> np.ndarray:
         """The held coefficients of values on the user's grid."""
         return self.transform(self._resampled(values, self.fine)) if self.wide else self.transform(values) * self.kept
