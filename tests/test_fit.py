@@ -4,7 +4,9 @@ import json
 import runpy
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +17,10 @@ from zakai import Parameter
 from zakai.cli.process import run
 from zakai.inference.surface import Surface
 from zakai.laws import Normal
+from zakai.numerics.ascent import Height
+from zakai.numerics.summit import search
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 NILE = pd.read_csv(EXAMPLES / "nile.csv")
@@ -176,6 +182,27 @@ def test_nothing_to_fit():
         zk.fit(independent(lambda p: Normal(p.m, 1), m=Parameter(0, fixed=True)), SAMPLE)
 
 
+def test_an_approximate_filter_s_maximum_claims_no_error():
+    found = zk.fit(NORMAL, SAMPLE, method="ekf")
+    assert found.loglik == pytest.approx(stats.norm.logpdf(SAMPLE["y"], MEAN, SD).sum(), abs=1e-3)
+    assert found.to_dict()["loglik_error"] is None and "error unknown" in str(found)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_gradient_that_jumps_still_gives_the_covariance(seed):
+    """As a lattice's does, by many times the error of its heights."""
+    rng, hessian = np.random.default_rng(seed), 100 * np.array([[1, -0.9, 0.1], [-0.9, 1, 0.1], [0.1, 0.1, 1]])
+    terrain = SimpleNamespace(
+        logarithmic=np.ones(3, bool),
+        rough=True,
+        height=lambda u, floor=None: Height(-u @ hessian @ u / 2 + rng.uniform(-3e-4, 3e-4), 7e-4),
+        slope=lambda u: -hessian @ u + rng.uniform(-0.1, 0.1, 3),
+    )
+    summit = search(terrain, np.array([0.3, 0.1, -0.4]), np.ones(3, bool), lambda _: None)
+    assert summit.reached
+    np.testing.assert_allclose(np.diag(summit.covariance()[0]), np.diag(np.linalg.inv(hessian)), rtol=0.15)
+
+
 def test_the_command_writes_the_model_back_with_its_comments(tmp_path, monkeypatch, capsys, nile):
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
@@ -190,6 +217,7 @@ def test_the_command_writes_the_model_back_with_its_comments(tmp_path, monkeypat
 
 def test_intervals_cover_at_their_nominal_rate_on_a_double_well():
     """At a level of one half, a few replicates show intervals that are too wide as well as too narrow."""
+    jax.config.update("jax_disable_most_optimizations", False)
     errors, covered = runpy.run_path(str(EXAMPLES.parent / "benchmarks/intervals.py"))["replicate"](12, 200, 0.5)
     assert stats.binomtest(int(covered.sum()), covered.size).pvalue > 1e-3
     assert stats.chi2.ppf(1e-3, errors.size) < (errors**2).sum() < stats.chi2.isf(1e-3, errors.size)

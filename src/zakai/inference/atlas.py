@@ -28,6 +28,10 @@ class Density:
         self.surface, self.priors, self.logarithmic = surface, priors, surface.logarithmic
         self._prior = jax.jit(jax.value_and_grad(self.log_prior))
 
+    @property
+    def rough(self) -> bool:
+        return self.surface.rough
+
     def log_prior(self, u: Any) -> Array:
         x = self.surface.coordinates.numbers(u)
         densities = (law.logpdf(x[i]).sum() for i, law in enumerate(self.priors))

@@ -5,7 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from zakai.engine.options import APPROXIMATE, Options
+from zakai.engine.options import Options
 from zakai.errors import AccuracyError
 from zakai.inference.fitted import Estimate, Fit, held
 from zakai.inference.progress import announce
@@ -153,7 +153,7 @@ def _fit(
         table=surface.table,
         method=surface.plan.name,
         loglik=loglik,
-        loglik_error=None if surface.plan.name in APPROXIMATE else error,
+        loglik_error=surface.stated(error),
         parameters={name: estimates[name] for name in model.parameters},
         names=tuple(surface.names),
         covariance=covariance,

@@ -70,7 +70,7 @@ class Posterior(Estimates):
             table=surface.table,
             method=surface.plan.name,
             loglik=loglik.value,
-            loglik_error=loglik.error,
+            loglik_error=surface.stated(loglik.error),
             parameters={name: Marginal(**estimate) for name, estimate in fixed.items()} | marginals,
             names=tuple(draws),
             covariance=np.atleast_2d(np.cov(x.reshape(-1, len(draws)).T)),

@@ -10,11 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from zakai.engine.options import SMALLEST_TOL, Options
+from zakai.engine.options import APPROXIMATE, SMALLEST_TOL, Options
 from zakai.engine.plan import ROUNDING, Estimate, Plan
 from zakai.engine.score import score
 from zakai.engine.solve import Shortfall, pose, solve
 from zakai.errors import AccuracyError, InputError, ModelError
+from zakai.methods.grid.moving import MovingGrid
 from zakai.model.checks import check
 from zakai.model.model import Model
 from zakai.model.structure import thresholds
@@ -68,6 +69,11 @@ class Surface:
                 f"{model.source}: {min(steps)} sets where the dynamics jump, and the grid has no derivative in it. "
                 "Fix it, or write the jump as a steep logistic()."
             )
+
+    @property
+    def rough(self) -> bool:
+        """The lattice places its nodes anew at every point."""
+        return isinstance(self.plan.runs[0].method, MovingGrid)
 
     def at(self, u: np.ndarray) -> Model:
         return self.model.with_parameters(**dict(zip(self.names, self.coordinates.numbers(u), strict=True)))
@@ -125,6 +131,10 @@ class Surface:
         self.tol = tol if problem.insist else max(tol, min(3 * found.error, 1))
         self._last = u, found
         return found
+
+    def stated(self, error: float) -> float | None:
+        """The error to report. An approximate filter's covers only its steps, so it has none to state."""
+        return None if self.plan.name in APPROXIMATE else error
 
     def answer(self, u: np.ndarray) -> Height:
         """The height to the user's tol or the default, by a plan made for this very point if the last one misses."""

@@ -24,6 +24,10 @@ class Terrain(Protocol):
     def logarithmic(self) -> np.ndarray:
         """Which coordinates are logs, or log odds."""
 
+    @property
+    def rough(self) -> bool:
+        """Whether the gradient jumps from point to point, by many times the error of the heights."""
+
     def height(self, u: np.ndarray, floor: float = -np.inf) -> Height:
         """-inf where there is no value, or where it is plainly below `floor`."""
 

@@ -5,6 +5,7 @@ Each round measures the Hessian and climbs from it. The search ends only when a 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class Summit:
         """The inverse of the curvature, NaN for coordinates that it leaves open; and which of those form ridges."""
         values, vectors = self.point.modes()
         flat = values <= self.blur
-        ridge = np.linalg.norm(vectors[:, flat], axis=1) > max(1e-2, self.blur**0.5)
+        ridge = np.linalg.norm(vectors[:, flat], axis=1) > np.clip(self.blur**0.5, 1e-2, 0.2)
         spread = vectors[:, ~flat] * self.point.widths[:, None]
         known = self.point.free & ~ridge
         return np.where(known & known[:, None], spread / values[~flat] @ spread.T, np.nan), ridge
@@ -59,9 +60,10 @@ def search(terrain: Terrain, start: np.ndarray, free: np.ndarray, tell: Callable
             break
         if promise(terrain, point) > max(10 * enough, point.noise) and point.u is not before.u:
             continue
+        keen = not terrain.rough or point.height.error < 100 * GOAL  # the gradient can lead to a ridge's very crest
         if (moved := _off_plateau(terrain, point, start, ends, inner) or _off_saddle(terrain, point, blur)) is not None:
             point = moved
-        elif goal > FINE_GOAL and (abs(point.modes()[0]) < 4 * blur).any():
+        elif goal > FINE_GOAL and keen and (abs(point.modes()[0]) < 4 * blur).any():
             goal = FINE_GOAL
         elif promise(terrain, point) > max(LEVEL, point.noise):
             break
@@ -83,13 +85,34 @@ def _stand(terrain: Terrain, u: np.ndarray, free: np.ndarray) -> Point | None:
 
 def _measured(terrain: Terrain, point: Point, central: bool) -> tuple[Point, float]:
     """The point with its Hessian, and the error of that Hessian's eigenvalues."""
+    if terrain.rough and point.free.any() and (found := _measured_widely(terrain, point)):
+        return found
     steps = np.clip(point.height.error**0.5, 1e-3, 0.1) * np.minimum(point.widths, scales(terrain, point))
-    found, skew = curvature(terrain, point, steps, central)
-    point = replace(point, curvature=found)
-    widths = np.where(point.free & (np.diag(found) != 0), point.widths, 0)
+    hessian, skew = curvature(terrain, point, steps, central)
+    point = replace(point, curvature=hessian)
+    widths = np.where(point.free & (np.diag(hessian) != 0), point.widths, 0)
+    return point, _blur(point, np.linalg.norm(skew * widths * widths[:, None]))
+
+
+def _measured_widely(terrain: Terrain, point: Point) -> tuple[Point, float] | None:
+    """The same by steps that dwarf the gradient's jumps: up to half the peak's width, along each of its own axes."""
+    values, vectors = point.modes()
+    length, free = np.clip(5 * point.height.error ** (1 / 3), 1e-3, 0.5), point.free
+    steps = length * vectors * point.widths[:, None] / np.sqrt(np.maximum(abs(values), 0.01))
+    steps /= np.maximum(1, 2 * abs(steps / scales(terrain, point)[:, None]).max(0))
+    changes = np.array([terrain.slope(point.u - step) - terrain.slope(point.u + step) for step in steps.T])
+    if not np.isfinite(bends := changes[:, free] @ steps[free] / 2).all():
+        return None
+    inverse = np.linalg.inv(steps[free]) @ np.eye(len(free))[free]
+    point = replace(point, curvature=inverse.T @ (bends + bends.T) / 2 @ inverse)
+    longest = np.linalg.norm(steps / point.widths[:, None], axis=0).max()
+    return point, _blur(point, np.linalg.norm(bends - bends.T) / 2 / max(longest, length) ** 2)
+
+
+def _blur(point: Point, skew: Any) -> float:
     # Off the crest of a curved ridge, the slope bends the Hessian.
-    bend = np.linalg.norm(np.where(point.free, point.slope, 0) * widths)
-    return point, float(3e-7 + 3 * np.linalg.norm(skew * widths * widths[:, None]) + min(bend, 0.01))
+    bend = np.linalg.norm(np.where(point.free & (np.diag(point.curvature) != 0), point.slope * point.widths, 0))
+    return float(3e-7 + 3 * skew + min(bend, 0.01))
 
 
 def _off_plateau(
