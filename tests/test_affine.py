@@ -19,7 +19,7 @@ model = cache(lambda dim: general(dim, 1))
 
 
 @pytest.fixture(autouse=True)
-def float64():
+def float64(unoptimised):
     with jax.enable_x64(True):
         yield
 

@@ -80,6 +80,7 @@ def linear(model, gaps, y):
     ],
     ids=["Kalman", "Benes", "CIR-Poisson", "Wright-Fisher"],
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_the_four_exact_filters(model, gap, y, mean, variance, loglik):
     result = zk.filter(model, table([gap] * 3, y), method="grid", tol=1e-9)
 
@@ -88,6 +89,7 @@ def test_the_four_exact_filters(model, gap, y, mean, variance, loglik):
 
 
 @pytest.mark.parametrize("seed", range(36))
+@pytest.mark.usefixtures("unoptimised")
 def test_the_error_estimate_covers_the_true_error(seed):
     rng = np.random.default_rng(seed)
     gaps, tol = 10 ** rng.uniform(-2, 0, 25), 10 ** rng.uniform(-8, -2)
@@ -174,6 +176,7 @@ def test_awkward_likelihoods(sensor, density, cuts):
     assert_within(zk.filter(walk(sensor), UNIT_GAPS, tol=1e-6), truth, 1e-6)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_a_wall_reflects_and_cuts_the_prior():
     x, dx = gauss_panels([0, 2, 4, 9])
     images = stats.norm.pdf(x, x[:, None], 0.6) + stats.norm.pdf(-x, x[:, None], 0.6)
@@ -184,6 +187,7 @@ def test_a_wall_reflects_and_cuts_the_prior():
     assert_within(result, truth, 1e-8)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_a_state_stays_where_drift_and_noise_vanish():
     # Feller's diffusion dx = √x dW has E exp(-u x) = exp(-u x₀ / (1 + u t / 2)), and an atom at zero.
     model = walk(Poisson, states={"x": zk.State(min=0)}, prior=0.7, diffusion=lambda x, t, p: jnp.sqrt(x), data=START)
@@ -193,6 +197,7 @@ def test_a_state_stays_where_drift_and_noise_vanish():
     assert_within(result, (-0.35, 0.7 / 4, np.sqrt(0.7 / 4)), 1e-8)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_noise_that_fades_slowly_towards_a_wall_reflects_there():
     # dx = (0.2 - x) dt + x^¼ dW settles to a density ∝ exp(0.8 √x - 4 x^1.5 / 3) / √x; here u = √x.
     model = walk(
@@ -209,6 +214,7 @@ def test_noise_that_fades_slowly_towards_a_wall_reflects_there():
     assert_within(zk.filter(model, {"t": [50], "y": [0.2]}, tol=1e-2), truth, 1e-2)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_a_circle_wraps_and_has_circular_moments():
     angles, x = np.array([2.6, 3.1, -2.9, -3.1]), np.linspace(-np.pi, np.pi, 200, endpoint=False)
     kernel = sum(stats.norm.pdf(x + 2 * np.pi * n, x[:, None] + 0.4, 0.6) for n in range(-2, 3))
@@ -228,6 +234,7 @@ def test_a_circle_wraps_and_has_circular_moments():
     np.testing.assert_allclose(spread, result.sd[-1, 0] * np.array([-1, 1]), rtol=0.05)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_a_drift_with_a_jump_keeps_its_stationary_law():
     # dx = -sign(x) dt + 0.6 dW settles to Laplace(0, 0.18), whatever its start.
     model = walk(lambda x: Normal(x, 0.3), drift=lambda x, t, p: -jnp.sign(x), data=START)
@@ -266,6 +273,7 @@ def test_time_and_inputs_in_a_nonlinear_model(states):
     assert_within(zk.filter(model, data, tol=1e-5), (exact.loglik, m**2 + P, np.sqrt(4 * m**2 * P + 2 * P**2)), 1e-5)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_doses_and_series():
     # A dose multiplies a geometric Brownian motion, so log x is linear.
     layout = zk.Layout(series="who", inputs=["dose"])
@@ -294,6 +302,7 @@ def test_doses_and_series():
     assert_within(zk.filter(model, data), (exact.loglik, mean, mean * np.sqrt(np.expm1(exact.sd**2))), 1e-6)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_a_nonlinear_chain():
     model = walk(
         lambda x: Normal(x, 0.3),
@@ -324,6 +333,7 @@ def test_a_nonlinear_chain():
     ],
     ids=["births", "deaths", "switch"],
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_chains_of_counts(prior, step, pmf0, pmf):
     model = walk(lambda x: Normal(x, 2), prior=prior, diffusion=None, next=lambda x, t, p: step(x[0]))
     x = np.arange(80)
@@ -403,6 +413,7 @@ def test_refusals_name_their_cause(model, y, error, words):
         zk.filter(model, {"t": [0, 1], "y": y})
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_a_formula_may_be_undefined_where_there_is_no_mass():
     model = walk(Poisson, prior=Normal(30, 1))
     x, dx = gauss_panels([20, 30, 40])

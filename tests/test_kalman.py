@@ -20,7 +20,7 @@ NAN = np.nan
 
 
 @pytest.fixture(autouse=True)
-def float64():
+def float64(unoptimised):
     with jax.enable_x64(True):
         yield
 

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from dense import double_well, forward_backward, joint_gaussian, linear_model
+from generated import named, vector
 from scipy import stats
 
 import zakai as zk
 from zakai.engine import reversal, sweep
-from zakai.laws import Binomial, Normal, Poisson
+from zakai.laws import Binomial, MultiNormal, Normal, Poisson
 from zakai.methods.grid.fixed import FixedGrid
 from zakai.methods.grid.moving import MovingGrid
 
@@ -50,6 +51,7 @@ def require_sample(x, mean, cov):
 
 
 @pytest.mark.parametrize("name", list(LINEAR)[:4])
+@pytest.mark.usefixtures("unoptimised")
 def test_kalman_laws_and_paths_are_those_of_the_joint_gaussian(name):
     model, p = linear(name)
     mean, cov = joint_gaussian(p, T, Y)
@@ -58,10 +60,26 @@ def test_kalman_laws_and_paths_are_those_of_the_joint_gaussian(name):
     require_sample(result.paths(4000, seed=1).x, mean, cov)
 
 
+def matrix(p, name):
+    return vector(p, name, 4).reshape(2, 2)
+
+
+PLANE = zk.Model(
+    2,
+    parameters=named(m=np.zeros(2), **dict.fromkeys("FCPR", np.eye(2))),
+    drift=lambda x, t, p: matrix(p, "F") @ x,
+    diffusion=lambda x, t, p: matrix(p, "C"),
+    prior=lambda x, t, p: MultiNormal(vector(p, "m", 2), matrix(p, "P")),
+    observations={("y0", "y1"): lambda x, t, p: MultiNormal(x, matrix(p, "R"))},
+)
+
+
 @pytest.mark.parametrize("name", ["noise in one state", "round"])
 def test_the_lattice_agrees_in_two_states(name):
     """A round law has no axes of its own, so the backward pass must use those that the forward pass chose."""
-    model, p = linear(name)
+    p = linear(name)[1]
+    C = np.pad(p["C"], ((0, 0), (0, 2 - p["C"].shape[1])))
+    model = PLANE.with_parameters(**named(C=C, **{key: p[key] for key in "mFPR"}))
     mean, cov = joint_gaussian(p, T, Y)
     result = zk.smooth(model, columns(T, Y), method="grid", tol=1e-3)
     assert isinstance(result.laws.run.method, MovingGrid)
@@ -173,6 +191,7 @@ def test_a_chain_of_counts():
 
 
 @pytest.mark.parametrize("method", ["kalman", "grid"])
+@pytest.mark.usefixtures("unoptimised")
 def test_little_memory_changes_nothing(method, monkeypatch):
     t = np.arange(200) / 10
     data, model = {"t": t, "y": np.sin(t)}, walk()
