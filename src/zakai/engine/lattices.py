@@ -83,12 +83,18 @@ class Ladder:
         """Whether the steps in time have an error."""
         return self.problem.system.next is None and (self.problem.structure.timed or not self.template.motion.exact)
 
+    @cached_property
+    def timed_rows(self) -> Rows:
+        """The data's rows, cut wherever the dynamics change quickly in time."""
+        problem, rows = self.problem, self.problem.table.rows
+        if not (self.splits and problem.structure.timed):
+            return rows
+        points = np.asarray(problem.region.clamp(np.random.default_rng(0).normal(size=(4, problem.system.dim))))
+        return resolve_time(problem.system, problem.params, rows, points, max(0.01 * problem.tol, 1e-7))
+
     def cut(self, longest: float) -> bool:
         """Cut the gaps into pieces of at most this length, unless there would be too many."""
-        problem, rows = self.problem, self.problem.table.rows
-        if self.splits and problem.structure.timed:
-            points = np.asarray(problem.region.clamp(np.random.default_rng(0).normal(size=(4, problem.system.dim))))
-            rows = resolve_time(problem.system, problem.params, rows, points, max(0.01 * problem.tol, 1e-7))
+        rows = self.timed_rows
         counts = np.ceil(rows.gap / longest) if self.splits and not self.template.motion.exact else np.ones(len(rows.t))
         if counts.sum() > most_steps(rows):
             return False
