@@ -94,3 +94,14 @@ def wave(rows):
     """Times with three different gaps, and a slow wave with a rough pattern on it."""
     k = np.arange(rows)
     return k / 8 + k % 3 / 32, np.sin(k / 50) + (37 * k % 101 - 50) / 100
+
+
+SENSOR_GAP, SENSOR_SD = 1e-3, 0.5
+
+
+def sensor(rows):
+    """Increments of dY = x dt + 0.5 dV on a double well, every 0.001."""
+    rng, x, path = np.random.default_rng(6), 0.5, []
+    for z in rng.standard_normal(rows).tolist():
+        path.append(x := x + SENSOR_GAP * well_drift(x) + SENSOR_GAP**0.5 * z)
+    return np.array(path) * SENSOR_GAP + SENSOR_SD * SENSOR_GAP**0.5 * np.random.default_rng(7).standard_normal(rows)

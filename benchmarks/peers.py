@@ -12,8 +12,8 @@ from timing import measure
 PARTICLES, SUBSTEPS = int(os.environ.get("PARTICLES", 10_000)), 10
 
 
-def bootstrap(readings, start, move, log_weight, repeats):
-    """A bootstrap filter that resamples systematically at every row, with the model in plain NumPy for speed."""
+def bootstrap(readings, start, move, log_weight, repeats, resample=1.0):
+    """A bootstrap filter that resamples systematically, by default at every row, with the model in plain NumPy for speed."""
     import particles
 
     def run(seed):
@@ -23,7 +23,7 @@ def bootstrap(readings, start, move, log_weight, repeats):
         model.M0 = lambda count: start(draw)
         model.M = lambda row, x: move(x, draw)
         model.logG = lambda row, _, x: log_weight(readings[row], x)
-        smc = particles.SMC(fk=model, N=PARTICLES, resampling="systematic", ESSrmin=1.0)
+        smc = particles.SMC(fk=model, N=PARTICLES, resampling="systematic", ESSrmin=resample)
         smc.run()
         return smc.logLt
 
@@ -54,6 +54,19 @@ def double_well():
 
     return bootstrap(
         data.double_well(), lambda draw: euler(draw(PARTICLES), draw), euler, lambda y, x: log_normal(y - x, 0.5), 5
+    )
+
+
+def sensor(rows):
+    """The start of the continuous record, with one Euler step for each sample."""
+    h, sd = data.SENSOR_GAP, data.SENSOR_SD
+    return bootstrap(
+        data.sensor(int(rows)),
+        lambda draw: draw(PARTICLES),
+        lambda x, draw: x + h * data.well_drift(x) + h**0.5 * draw(PARTICLES),
+        lambda change, x: x * (change - x * h / 2) / sd**2,
+        repeats=7,
+        resample=0.5,
     )
 
 

@@ -1,8 +1,8 @@
 """Plans for a law that is weighted all along each gap, by any method.
 
 Between samples Y is straight, so Zakai's equation is ∂ρ = L*ρ + Vρ with V = hᵀR⁻¹Y' - hᵀR⁻¹h / 2. A gap is cut into n
-pieces, and each piece's weight is applied at its middle, as an ordinary reading of Y'. That is Strang's splitting: it
-keeps the law positive, and its error is a series in 1/n², which is removed by extrapolating over n.
+pieces, and half of each piece's weight is applied at either end, as an ordinary reading of Y'. That is Strang's
+splitting: it keeps the law positive, and its error is a series in 1/n², which extrapolation over n removes.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +23,8 @@ from zakai.model import signals
 from zakai.model.structure import structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows, Table
+from zakai.numerics.jaxprs import CONSTANT, degree
+from zakai.numerics.matrices import EPS
 
 LEVELS = (1, 2, 3, 4, *(k * 2**j for j in range(1, 14) for k in (3, 4)))
 """Pieces in a gap."""
@@ -32,6 +34,8 @@ WINDOW = 4
 
 CAUTION = 3.0
 
+LOOKED_AT = 100_000
+
 STEPS = {False: (30_000, 3), True: (500_000, 8)}
 """Without and with a tol of the user's, a level may have so many steps, or else so many pieces."""
 
@@ -39,7 +43,7 @@ TOO_SHARP = "The record tells too much within each gap, or the dynamics are too 
 
 
 class Level(NamedTuple):
-    """A plan for the table with readings at the middles of so many pieces."""
+    """A plan for the table with readings at the ends of so many pieces."""
 
     pieces: int
     plan: Plan
@@ -111,7 +115,7 @@ class Solved(NamedTuple):
     table: Table
     estimate: Estimate  # on the rows of the problem's table
     trouble: str
-    wobble: float  # how far a law's sd moves between a reading and the end of its piece
+    wobble: float  # how far half a piece's reading moves a law's sd
 
 
 class Ladder:
@@ -191,37 +195,63 @@ class Ladder:
             raise Undefined(int(owner[error.row]), error.x) from None
         last = np.searchsorted(owner, np.arange(len(source)), "right") - 1
         level = Level(pieces, plan, last, np.bincount(owner, self._noise(rows), len(source)))
-        ends = last[self.weighted]
+        ends = np.flatnonzero(rows.gap[:LOOKED_AT] * self.weighted[owner[:LOOKED_AT]] > 0)
+        # The readings at a gap's opening stand for half a piece, and nothing else changes the law there.
+        ends = ends[(rows.gap[ends - 1] == 0) & ~rows.first[ends - 1]] - 1
         wobble = np.nan_to_num(abs(found.sd[ends - 1] / found.sd[ends] - 1), posinf=0).max(1)
-        return Solved(level, table, level.gathered(found), trouble, np.quantile(wobble, 0.9) if ends.size else 0.0)
+        return Solved(
+            level, table, level.gathered(found), trouble, np.quantile(wobble, 0.9) if ends.size else 0.3 / pieces
+        )
 
     def _rows(self, pieces: int) -> tuple[Rows, np.ndarray]:
-        """Readings at the middles of the pieces, then the row itself; and the row that each leads to."""
+        """Readings at the ends of the pieces, then the row itself if it does more; and the row that each leads to."""
         problem, rows, marked = self.problem, self.problem.table.rows, self.marked
-        counts = 1 + pieces * self.weighted
+        apart = not marked.all() or problem.system.after_row is not None
+        counts = np.where(self.weighted, pieces + 1 + apart, 1)
         owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        left = (np.cumsum(counts, dtype=np.int32) - 1)[owner] - np.arange(len(owner), dtype=np.int32)
-        ends, opens, length = left == 0, np.diff(owner, prepend=-1) > 0, rows.gap[owner] / pieces
-        gap = np.where(ends & opens, rows.gap[owner], length / (1 + (ends | opens)))
-        y = np.where(ends[:, None] != marked, self.y[owner], np.nan)
-        inputs = np.where(ends[:, None], rows.inputs[owner], rows.held[owner])
+        place = np.arange(len(owner), dtype=np.int32) - (np.cumsum(counts) - counts).astype(np.int32)[owner]
+        weighted, opens = self.weighted[owner], place == 0
+        reads, length = weighted & (place <= pieces), rows.gap[owner] / pieces
+        # A jump in time lies at an end of the gap, and must be seen from inside.
+        t, inset = rows.t[owner], 4 * EPS * np.maximum(abs(rows.t), rows.gap)[owner]
+        t -= reads * np.clip((pieces - place) * length, inset, pieces * length - inset)
+        duration = np.where(reads, length / (1 + (opens | (place == pieces))), 1)
+        inputs = np.where(reads[:, None], rows.held[owner], rows.inputs[owner])
         finer = Rows(
-            t=rows.t[owner] - np.maximum(left - 0.5, 0) * length,
-            gap=gap,
+            t=t,
+            gap=np.where(weighted, length * (reads & ~opens), rows.gap[owner]),
             first=rows.first[owner] & opens,
             opening=rows.opening[owner],
             real=np.ones(len(owner), bool),
-            y=y,
-            inputs=np.column_stack([inputs, np.where(ends, 1, length)]),
-            held=np.column_stack([rows.held[owner], length]) if inputs.size else np.broadcast_to(1.0, (len(owner), 1)),
-            inserted=~(ends & rows.jumps[owner]),
+            y=np.where(reads[:, None] == marked, self.y[owner], np.nan),
+            inputs=np.column_stack([inputs, duration]),
+            held=np.column_stack([rows.held[owner], duration]) if inputs.size else np.broadcast_to(1.0, (len(t), 1)),
+            inserted=~((np.diff(owner, append=-1) != 0) & rows.jumps[owner]),
         )
-        if not problem.repeated or problem.system.after_row or problem.structure.driven or self.name in APPROXIMATE:
-            return finer, owner
-        # A likelihood needs no law at a row, so a row that reads nothing need not be a step.
-        idle = ends & ~opens & np.isnan(y).all(1) & np.append(~finer.first[1:], False)
-        gap[1:] += (gap * idle)[:-1]
-        return take(finer, ~idle), owner[~idle]
+        return self._merged(finer, owner) if problem.repeated and self.symmetric and self._steady() else (finer, owner)
+
+    def _merged(self, rows: Rows, owner: np.ndarray) -> tuple[Rows, np.ndarray]:
+        """A likelihood needs no law at a row, so the readings on its two sides can be one.
+
+        Levels can then be compared only at the ends of the stretches that were merged, which are kept short.
+        """
+        y, duration = rows.y, rows.inputs[:, -1]
+        joins = (np.diff(owner) > 0) & ~rows.first[1:] & (np.isnan(y[1:]) == np.isnan(y[:-1])).all(1)
+        joins &= ~np.isnan(y[1:, self.marked]).all(1) & (owner[1:] % max(len(self.weighted) // 256, 1) > 0)
+        ends, left = owner[np.append((np.diff(owner) > 0) & ~joins, True)], np.flatnonzero(joins)
+        y[left] += (y[left + 1] - y[left]) * (duration[left + 1] / (duration[left] + duration[left + 1]))[:, None]
+        duration[left] += duration[left + 1]
+        kept = np.append(True, ~joins)
+        return take(rows, kept), ends[np.searchsorted(ends, owner[kept])]
+
+    def _steady(self) -> bool:
+        """Whether a reading's law is the same on both sides of a row."""
+        system, params = self.problem.system, self.problem.params
+
+        def laws(when: tuple[Any, Any], x: Any, params: Values) -> list[Any]:
+            return jax.tree.leaves([law(x, when[0], system.values(params, when[1])) for _, law in system.observations])
+
+        return degree(laws, (np.zeros(()), np.zeros(len(system.inputs))), np.zeros(system.dim), params) <= CONSTANT
 
     def _noise(self, rows: Rows) -> np.ndarray:
         system, params, size = self.problem.system, self.problem.params, CHUNKS[-1 if len(rows.t) > CHUNKS[3] else 3]

@@ -111,8 +111,13 @@ class Run:
 
     def reports(self, params: Values, notes: bool = False) -> Report:
         """Every step's report. `notes` changes only which compiled program gives them."""
-        reports = [chunk.report for chunk in self.chunks(params, notes)]
-        return join(reports[::-1] if self.smoothed else reports)
+        found = None
+        for steps, _, report, _, _ in self.chunks(params, notes):
+            found = found or jax.tree.map(lambda a: np.empty((len(self.rows.t), *a.shape[1:]), a.dtype), report)
+            for whole, part in zip(jax.tree.leaves(found), jax.tree.leaves(report), strict=True):
+                whole[steps] = part
+        assert found is not None
+        return found
 
     def traced(self, params: Values) -> Report:
         """`reports` as one differentiable program. Its gradient recomputes each chunk rather than store them all."""

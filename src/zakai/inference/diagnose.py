@@ -178,12 +178,15 @@ def diagnose(
 def _innovations(model: Model, table: Table, laws: RunLaws) -> np.ndarray:
     """Each change in a continuous record, less the one that the law at the row before expects, in sds."""
     system, params, rows = model.system, model.values, table.rows
-    # A row's own reading stands for a unit of time, so its variance is that of h plus the noise's.
+    # The variance of a row's own reading is that of h, plus the noise's over the time that it stands for.
     mean, sd = np.roll(predictive.ask(laws, predictive.moments, [0.0]), 1, 0).transpose(2, 0, 1)
     noise, before = signals.noise_variances(system, params, rows), np.roll(rows.y, 1, 0)
     known = ~rows.first[:, None] & ~(signals.columns(system, params, Integrated) & np.isnan(before))
     with np.errstate(all="ignore"):
-        variance = np.maximum(sd**2 - np.roll(noise, 1, 0), 0) + noise / rows.gap[:, None]
+        variance = (
+            np.maximum(sd**2 - np.roll(noise / laws.run.rows.inputs[laws.steps, -1:], 1, 0), 0)
+            + noise / rows.gap[:, None]
+        )
         return np.where(known, (signals.slopes(system, params, table) - mean) / np.sqrt(variance), np.nan)
 
 

@@ -21,6 +21,9 @@ from zakai.model.structure import thresholds
 from zakai.model.system import Values
 from zakai.numerics.precision import float64
 
+LONG = 1_000_000
+"""Past so many steps, plain calls do not compile the whole table into one program, which would hold several copies."""
+
 
 def likelihood(
     model: Model, data: Any, *, method: str = "auto", tol: float | None = None, **options: Any
@@ -37,6 +40,7 @@ class Likelihood:
     """See `likelihood`. `error` is the estimated error of the last plain call."""
 
     _compiled: Callable[[Any], Array]
+    _plain: Callable[[Any], Array]
 
     def __init__(self, model: Model, data: Any, options: Options) -> None:
         self.model, self.table = model, read_table(data, model.layout, model.system.columns)
@@ -51,7 +55,7 @@ class Likelihood:
         if len(values) > len(self._values) or not all(isinstance(value, float) for value in values.values()):
             values = self.model.with_parameters(**parameters).values
         with jax.enable_x64(True):
-            value, self.error = np.asarray(self._compiled(np.array(list(values.values())))).tolist()
+            value, self.error = np.asarray(self._plain(np.array(list(values.values())))).tolist()
         # A value out of bounds gives NaN too, and is refused here.
         return self._plan(self.model.with_parameters(**parameters)) if math.isnan(value) else value
 
@@ -74,12 +78,17 @@ class Likelihood:
         self.plan, self.error = plan, float(estimate.loglik_error)
         # Without a tol of the user's, the plan may have settled for less than the default.
         self.tol = problem.tol if problem.insist else max(problem.tol, min(3 * self.error, 1))
-        self._compiled = jax.jit(checked(model, plan, self.tol))
+        self._compiled = self._plain = jax.jit(checked(model, plan, self.tol))
+        if sum(len(run.rows.t) for run in plan.runs) > LONG:
+            self._plain = checked(model, plan, self.tol, np)
         return float(estimate.loglik.sum())
 
 
-def checked(model: Model, plan: Plan, tol: float) -> Callable[[Array], Array]:
-    """From a vector of parameter values to the log-likelihood, NaN where the plan does not hold, and its error."""
+def checked(model: Model, plan: Plan, tol: float, xp: Any = jnp) -> Callable[[Array], Array]:
+    """From a vector of parameter values to the log-likelihood, NaN where the plan does not hold, and its error.
+
+    With NumPy for `xp` it sweeps from the host, and cannot be traced.
+    """
     planned = np.array(list(model.values.values()))
     # Bounds and periods are part of a plan, and so are a grid's cuts where the dynamics jump and a record's sd.
     built_in = [*model.structural, *(thresholds(model.system, model.values) if plan.name == "grid" else ())]
@@ -90,10 +99,11 @@ def checked(model: Model, plan: Plan, tol: float) -> Callable[[Array], Array]:
     def evaluate(vector: Array) -> Array:
         params = dict(zip(model.values, vector, strict=True))
         reports = [
-            on_device(run).traced(params if weight else lax.stop_gradient(params))
+            run.reports(params) if xp is np else on_device(run).traced(params if weight else lax.stop_gradient(params))
             for run, weight in zip(plan.runs, plan.value, strict=True)
         ]
-        estimate = plan.combine(reports, jnp)
+        with np.errstate(all="ignore"):
+            estimate = plan.combine(reports, xp)
         total, error = estimate.loglik.sum(), lax.stop_gradient(estimate.loglik_error)
         total += sum(jnp.sqrt(0 * params[name]) for name in built_in)  # zero, with a derivative of NaN
         allowed = jnp.isfinite(vector) & (vector >= low) & (vector <= high) & ~(frozen & (vector != planned))

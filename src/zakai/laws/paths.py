@@ -25,6 +25,9 @@ class Continuous(Named):
         """A reading that weights the state as this much time does, if the state stands still."""
         raise NotImplementedError
 
+    def log_likelihood(self, y: Any) -> Array:
+        return jnp.where(jnp.isnan(y).all(), 0.0, jnp.nan)
+
 
 class Signal(Continuous):
     """`h` is a number or a vector of channels. `sd` is a number, one for each channel, or the matrix R itself."""
