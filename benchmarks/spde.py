@@ -72,7 +72,7 @@ def our_burgers(points, tol):
 def burgers():
     """From sin x with viscosity 0.1 to t = 2, against 1024 cells"""
     theirs = fastest("burgers", lambda errors: f"error {errors[0]:.1e}")
-    for points, tol in ((64, 2e-3), (64, 1e-4), (128, 1e-6)):
+    for points, tol in ((64, 1e-2), (64, 1e-4), (128, 1e-6)):
         ours = fresh(our_burgers, points, tol)
         show(f"zakai, {points} points, tol {tol:g}", ours, f"error {ours['values'][0]:.1e}", theirs)
 
@@ -109,12 +109,12 @@ def transforms():
     fine, there_and_back = np.tile(swirl(128), (3, 3)), lambda _, u: jax.numpy.fft.irfft2(jax.numpy.fft.rfft2(u))
     pairs = jax.jit(lambda u: jax.lax.fori_loop(0, 100, there_and_back, u))
     for label, noise, step, evaluations in (
-        ("noise", "k < 4", 0.004, 2),
-        ("fixed steps", 0, 0.008, 4),
+        ("noise", "k < 4", None, 2),
+        ("fixed steps", 0, 0.004, 4),
         ("tol", 0, None, 10),
     ):
         flow = spde.NavierStokes(1e-3, noise=noise)
-        ours = measure(lambda _, f=flow, h=step: spde.solve(f, swirl(256), [0, 0.4], step=h).steps, 3)
+        ours = measure(lambda _, f=flow, h=step: spde.solve(f, swirl(256), [0, 0.2], step=h).steps, 3)
         alone = measure(lambda _: pairs(fine)[0, 0], 3)["seconds"] / 100 * 2 * evaluations * ours["values"][0]
         show(label, ours, f"{ours['values'][0]:.0f} steps, {alone / ours['seconds']:.0%} in transforms")
 

@@ -1,6 +1,7 @@
 """An equation on a grid: dc = (−λ c + N(c, t)) dt + noise, for coefficients c of shape (paths, species, *modes)."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -71,6 +72,16 @@ class Dynamics:
         assert self.multiplier is not None
         return self._apply(self.multiplier, self.field(c), t)
 
+    def frequency(self, c: Array, t: Array) -> Array:
+        """The highest frequency at which transport carries the shortest waves past a point."""
+        if self.stream is not None:
+            speeds = list(self._velocity(c))
+        else:
+            u = self.field(c)
+            speeds = [jax.jvp(partial(self._apply, G, t=t), (u,), (jnp.ones_like(u),))[1] for G in self.fluxes]
+        found = jnp.asarray(sum(abs(k).max() * abs(v) for k, v in zip(self.space.wavenumbers, speeds, strict=True)))
+        return jnp.where(found < jnp.inf, found, 0).max()
+
     def draw(self, key: Array, paths: int) -> Array:
         """The coefficients of W(1)."""
         space = self.space
@@ -80,10 +91,14 @@ class Dynamics:
     def _apply(self, term: Term, u: Array, t: Array) -> Array:
         return jax.vmap(lambda u: term(u, t, Grid(self.space)))(u)
 
+    def _velocity(self, c: Array) -> tuple[Array, Array]:
+        kx, ky = self.space.wavenumbers
+        return self.space.to_fine(turned(ky * self.stream, c)), self.space.to_fine(turned(-kx * self.stream, c))
+
     def _advection(self, c: Array) -> Array:
         """−u·∇Q."""
         space, (kx, ky) = self.space, self.space.wavenumbers
-        u, v = space.to_fine(turned(ky * self.stream, c)), space.to_fine(turned(-kx * self.stream, c))
+        u, v = self._velocity(c)
         if self.conservative:
             Q = space.to_fine(c)
             return turned(-kx, space.from_fine(u * Q)) + turned(-ky, space.from_fine(v * Q))

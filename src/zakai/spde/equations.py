@@ -55,7 +55,7 @@ class Equation:
             raise ModelError(f"dim is {dim!r} and length is {length!r}: a domain has one dimension or two.")
         self.dim = 2 if len(self.lengths) == 2 else dim
         self.noise = by_species("noise", 0.0 if noise is None else noise, species)
-        self.amplitudes(np.arange(3.0))
+        self.noisy = noise is not None and bool(self.amplitudes(np.arange(3.0)).any() or any(map(varies, self.noise)))
         self.drift = Term.of("reaction" if isinstance(self, ReactionDiffusion) else "drift", drift, species)
         self.multiplier = Term.of("multiplier", multiplier, species)
         self.flux = flux
@@ -72,10 +72,6 @@ class Equation:
     def __repr__(self) -> str:
         viscosity = ", ".join(f"{v:g}" for v in self.viscosity)
         return f"{self.name} with viscosity {viscosity}" + " and noise" * self.noisy
-
-    @property
-    def noisy(self) -> bool:
-        return any(map(varies, self.noise)) or bool(self.amplitudes(np.ones(1)).any())
 
     @property
     def truncation(self) -> bool:

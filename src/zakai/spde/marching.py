@@ -22,6 +22,9 @@ STRIDE = 0.05
 WOBBLE = 0.1
 """With multiplicative noise, the aim for the relative change of C in a step."""
 
+SMALL = 1024
+"""Up to so many coefficients an operation costs less than its launch, so independent steps are taken side by side."""
+
 _KINDS = np.array([[1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 1, 0], [0, 1, 1]], np.int32)
 """Whether each part of a controlled step is the rival's, is a half, and is the second half."""
 
@@ -61,14 +64,18 @@ def controlled(pair: Dynamics, state: Any, clock: Array, course: Array) -> tuple
         weights = jax.vmap(steps.weights, (None, 0))(pair, h * np.array([1, 0.5]))
 
         # As a loop, the five steps are compiled once.
-        def one(last: Array, kind: Array) -> tuple[Array, Array]:
+        def one(last: Array, kind: Array) -> Array:
             wide, half, second = kind
             masks = jax.tree.map(lambda mask: mask[wide], dict(reads=pair.reads, writes=pair.writes, folds=pair.folds))
             start = jnp.where(second, last, jnp.where(wide, rival, c))
             timing = t + second * h / 2, h / (1 + half), jax.tree.map(lambda w: w[half], weights)
-            return (steps.smooth_step(replace(pair, **masks), start, *timing),) * 2
+            return steps.smooth_step(replace(pair, **masks), start, *timing)
 
-        new, (other, _, halves, _, _) = lax.scan(one, c, _KINDS)
+        if c.size <= SMALL:
+            rounds = _KINDS[[[0, 1, 3], [0, 2, 4]]]
+            other, halves, new = lax.scan(lambda *a: (jax.vmap(one)(*a), None), jnp.stack([c] * 3), rounds)[0]
+        else:
+            new, (other, _, halves, _, _) = lax.scan(lambda *a: (one(*a),) * 2, c, _KINDS)
         norm = steps.size(new)
         error = steps.size(other - halves) / (jnp.maximum(norm, steps.size(c)) + _TINY) + 0 * norm
         forced = now.h <= plan.shortest
@@ -114,6 +121,10 @@ def noisy(dynamics: Dynamics, state: Any, clock: Array, course: Array, copies: i
             share = jnp.sqrt(power(correction).sum(1) / ((moved + (1e3 * EPS) ** 2 * power(new)).sum(1) + _TINY))
             renewed = power(new - c, waves).sum() / (2 * power(new, waves).sum() + _TINY)
             strain = jnp.sqrt(share.max() * (share.max() + jnp.minimum(renewed, 1))) / STRIDE
+        if dynamics.fluxes or dynamics.stream is not None:
+            # Heun's method amplifies a wave of frequency ω by (ωh)⁴/8 in a step. Viscosity must undo that.
+            fastest, viscous = dynamics.frequency(c, t) + _TINY, dynamics.decay.max(space.axes).min()
+            strain = jnp.maximum(strain, h * fastest / jnp.maximum(2 * jnp.cbrt(viscous / fastest), 0.5))
         if C is not None:
             level = (C**2).mean()
             wobble = ((C - before) ** 2).mean() / (jnp.maximum(level, 1e-6 * now.worst) + _TINY)

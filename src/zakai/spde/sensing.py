@@ -21,7 +21,7 @@ from zakai.numerics.precision import float64, namespace
 from zakai.spde.dynamics import scaled
 from zakai.spde.equations import Equation, SuperBrownian
 from zakai.spde.field import Field
-from zakai.spde.problem import Problem, finite
+from zakai.spde.problem import Problem, finite, require_room
 from zakai.spde.space import Space
 from zakai.spde.terms import amplitudes, by_species, number
 
@@ -52,11 +52,12 @@ class Basis:
         sides = [self.along(axis, x, int(axis == derivative)) for axis, x in enumerate(points.T)]
         return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), sides)[:, self.skip :]
 
-    def values(self, a: Any) -> Any:
-        """From (..., functions) to (..., *points)."""
+    def values(self, a: Any, space: Space | None = None) -> Any:
+        """From (..., functions) to (..., *points), on its own grid or another."""
+        matrices = self.matrices if space is None else [self.along(*side) for side in enumerate(space.coordinates())]
         a = namespace(a).pad(a, [(0, 0)] * (a.ndim - 1) + [(self.skip, 0)])
-        a = a.reshape(*a.shape[:-1], *(B.shape[1] for B in self.matrices)) @ self.matrices[-1].T
-        return a if self.space.dim == 1 else self.matrices[0] @ a
+        a = a.reshape(*a.shape[:-1], *(B.shape[1] for B in matrices)) @ matrices[-1].T
+        return a if self.space.dim == 1 else matrices[0] @ a
 
     def coefficients(self, u: Any) -> Any:
         a = (u * self.space.cells()) @ self.matrices[-1]
@@ -155,13 +156,17 @@ class SensorModel(Model):
         errors = self.values["sd"] * np.random.default_rng(whole("seed", seed, 0)).standard_normal(exact.shape)
         return {"time": field.times} | dict(zip(self.columns, (exact + offsets + errors).T, strict=True))
 
-    def field(self, result: Any) -> Field:
-        """The mean field at each row of a result of `filter`, `smooth` or `forecast`."""
-        problem, mean = self.problem, np.asarray(result.mean)
+    def field(self, result: Any, points: int | None = None) -> Field:
+        """The mean field at each row of a result of `filter` or `smooth`, on the model's grid or on so many points."""
+        problem, mean, space = self.problem, np.asarray(result.mean), self.problem.space
+        if points is not None:
+            space = replace(space, points=(whole("points", points, max(space.points)),) * space.dim)
+            require_room(space, len(self._species), len(mean))
         if mean.shape[1:] != (self.system.dim,):
             raise InputError(f"This result has {mean.shape[-1]} states, and the model {self.system.dim}.")
-        frames = self.basis.values(mean.reshape(1, len(mean), len(self._species), -1)) + problem.base
-        return Field(replace(problem, times=np.asarray(result.times)), frames, steps=0)
+        problem = replace(problem, space=space, times=np.asarray(result.times))
+        frames = self.basis.values(mean.reshape(1, len(mean), len(self._species), -1), space) + problem.base
+        return Field(replace(problem, initial=frames[:, 0]), frames, steps=0)
 
     @property
     def _species(self) -> tuple[str, ...]:

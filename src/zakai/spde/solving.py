@@ -92,7 +92,8 @@ def _plain(problem: Problem, step: float | None, seed: int, copies: int) -> Fiel
             values[:, i] = space.sample(c) + problem.base
     field = Field(problem, values, int(now.steps), seed=seed if noisy else None)
     if watch and (complaint := watch.complaint()):
-        raise AccuracyError(f"The solution is under-resolved: {complaint}. {_finer(problem)}", field)
+        unstable = " A step that is too long has the same effect." * bool(step and not dynamics.linear)
+        raise AccuracyError(f"The solution is under-resolved: {complaint}. {_finer(problem)}{unstable}", field)
     return field
 
 
