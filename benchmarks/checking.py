@@ -3,9 +3,11 @@
     python benchmarks/checking.py [probe] [states] [refinement] [bounds] [budget] [speed]
 
 "eff" is the RMS estimate over the RMS truth, and "miss" the RMS error of the estimate over the same: ideally 1 and 0.
+ONLY="mild ekf|well05" picks cases by a pattern, and SETS=3 pools so many data sets.
 """
 
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -22,8 +24,12 @@ from checking_cases import CASES, compare, draw
 import zakai as zk
 from zakai.inference.divergence import by_row
 
-SETS = int(os.environ.get("SETS", 3))
+SETS = int(os.environ.get("SETS", 1))
 FILTERS = {"ekf": {"method": "ekf"}, "ukf": {"method": "ukf"}, "projection": {"method": "projection", "degree": 2}}
+
+
+def skipped(name, kind):
+    return not re.search(os.environ.get("ONLY", ""), f"{name} {kind}")
 
 
 def pairs(name, references, probes=None, **options):
@@ -43,6 +49,8 @@ def probe():
     """The probe and the scout against the grid, on sets of 1000 rows"""
     names = "mild projection, mild ekf, benes projection, logvol projection, cubic ukf, well05 projection, well15 ekf"
     for name, method in map(str.split, f"{names}, mirror ekf, duffing ekf".split(", ")):
+        if skipped(name, method):
+            continue
         truth, found = pairs(name, ("grid", "probe"), 1000 if name != "duffing" else 100, **FILTERS[method])
         (eff, miss), (distance, _) = (compare(pooled(found, f), pooled(truth, f)) for f in ("shift", "hellinger"))
         true, said = (np.sqrt(np.mean([check.mean_error**2 for check in checks])) for checks in (truth, found))
@@ -58,6 +66,8 @@ def probe():
 def states():
     """The EKF on copies of one state, turned so that all are coupled, on 1000 rows"""
     for name, dim in (("mild", 4), ("mild", 6), ("mild", 10), ("well05", 6)):
+        if skipped(name, dim):
+            continue
         (model, U), (table, means, loglik) = (
             cases.turned(cases.mild if name == "mild" else cases.well, 0.5, dim),
             cases.copies(name, dim),
@@ -76,6 +86,8 @@ def states():
 def refinement():
     """A projection filter of higher degree as the reference"""
     for name, degree in (("mild", 2), ("logvol", 2), ("well05", 2), ("well15", 2), ("well05", 4), ("well05", 6)):
+        if skipped(name, degree):
+            continue
         truth, found = pairs(name, ("grid", "projection"), 0, method="projection", degree=degree)
         eff, miss = compare(pooled(found, "shift"), pooled(truth, "shift"))
         print(f"  {name:<8}degree {degree} against {degree + 2}  eff {eff:.2f}  miss {miss:.2f}", flush=True)
@@ -94,6 +106,8 @@ def budget():
     for name, method in map(
         str.split, ("mild projection", "mild ekf", "logvol projection", "well05 ekf", "well15 ekf")
     ):
+        if skipped(name, method):
+            continue
         table, options = draw(name, 3000), FILTERS[method]
         bound = zk.check(CASES[name], draw(name), simulated=64_000, probes=0, **options).budget
         t = np.append(table["t"], np.random.default_rng(0).uniform(0, table["t"][-1], 1500))
@@ -111,6 +125,8 @@ def budget():
 def speed():
     """The command on 1000 rows, as a whole process with an empty cache and then again, in CPU seconds"""
     for dim in (1, 10):
+        if skipped("states", dim):
+            continue
         with tempfile.TemporaryDirectory() as folder:
             model, table = Path(folder, "model.toml"), Path(folder, "data.csv")
             ring = [f"-x{i} - 0.3 * x{i}^3" + f" + 0.3 * x{(i + 1) % dim}" * (dim > 1) for i in range(dim)]

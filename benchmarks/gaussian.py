@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import run  # noqa: F401  # first, since it pins the process to one core
@@ -33,13 +34,17 @@ FORMS = {
 
 
 def ours(method, form):
-    """All of `zk.filter`: reading and checking the table, planning, and every row's mean and sd."""
+    """The pass that gives every row's moments, as the peer's call does; and all of `zk.filter`, checks included."""
     dynamics, options = FORMS[form]
     sensor = {("a", "b", "c"): lambda x, t, p: Normal(x, SD)}
     model = zk.Model(3, prior=Normal(data.LORENZ_START, 2**0.5), observations=sensor, **dynamics)
     table = {"t": GAP * np.arange(ROWS), **dict(zip("abc", data.lorenz(ROWS).T, strict=True))}
-    zk.filter  # noqa: B018  # imported on first use, and the peer's import is not timed either
-    return measure(lambda _: zk.filter(model, table, method=method, **options).loglik, 21)
+    for module in ("inference.filter", "engine.gaussians"):
+        import_module(f"zakai.{module}")  # the peer's import is not timed either
+    whole = measure(lambda _: zk.filter(model, table, method=method, **options).loglik, 11)
+    laws = zk.filter(model, table, method=method, **options).laws
+    sweep = measure(lambda _: laws.run.reports(laws.params).loglik.sum(), 21)
+    return sweep | {"first": whole["first"], "whole": whole["seconds"]}
 
 
 def timed(*command):
@@ -57,7 +62,8 @@ def main():
         for form in FORMS:
             mine = timed(sys.executable, __file__, method, form)
             ratio = theirs["seconds"] / mine["seconds"]
-            run.show(form, mine, f"loglik {mine['values'][0]:.6f}; {ratio:.3g}× the peer's speed")
+            whole = f"zk.filter {1000 * mine['whole']:.1f} ms"
+            run.show(form, mine, f"loglik {mine['values'][0]:.6f}; {ratio:.3g}× the peer's speed; {whole}")
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def test_a_linear_model_has_no_error_and_no_budget():
 def test_the_budget_is_within_four_times_the_truth():
     # The κ-weighted KL divergence from the grid's law is 0.00095, as benchmarks/checking.py measures it.
     budget = checked(MILD, "auto", simulated=19_200, probes=0).budget
-    assert 0.00095 < budget.kl and budget.kl * (1 - 3 * budget.relative_se) / (1 + 3 * budget.relative_se) < 4 * 0.00095
+    assert budget.kl > 0.00095 and budget.kl * (1 - 3 * budget.relative_se) / (1 + 3 * budget.relative_se) < 4 * 0.00095
     assert (budget.rows, budget.paths) == (300, 64)
 
 
@@ -108,7 +108,7 @@ def test_long_fixed_steps_show_beside_the_bound():
 @pytest.mark.parametrize("method", ["ekf", pytest.param("ukf", marks=slow)])
 def test_no_bound_is_violated_on_random_models(method):
     gap, row = np.array([cases.trial(seed, method=method) for seed in range(6)]).T
-    assert 0.1 < gap.min() and gap.max() <= 1 and 0.3 < row.max() <= 1
+    assert gap.min() > 0.1 and gap.max() <= 1 and 0.3 < row.max() <= 1
 
 
 def test_the_ceiling_is_the_likelihoods_highest_value():

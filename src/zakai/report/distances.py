@@ -32,7 +32,7 @@ def draw_check(check: "Check") -> Figure:
     lower.plot(x, check.hellinger_bound, color=DATA_COLOURS[1], label="added by the gap alone (bound)", **dots)
     lower.set_ylim(bottom=0)
     bottom.plot(x, np.log10(check.bayes_factor), color=DATA_COLOURS[1], label="on an inherited error (bound)", **dots)
-    names = result.states[worst], "error of its mean, in sds", "Hellinger distance", "log₁₀ of the factor"
+    names = result.states[worst], "shift, in sds", "Hellinger distance", "log₁₀ of the factor"
     for ax, name in zip(axes, names, strict=True):
         if check.lost_rows.size:
             lines = {"transform": ax.get_xaxis_transform(), "label": "lost mode" if ax is top else None}

@@ -22,6 +22,9 @@ def verdict(check: "Check") -> str:
     result, lost, method = check.result, check.lost_rows, check.method
     small = check.mean_error < check.resolution
     off = f"its means are off by {'under ' * small}{max(check.mean_error, check.resolution):.2g} sd"
+    worst = np.nan_to_num(abs(check.shift)).max(1)
+    if check.grade == "close" and worst.max() > 0.5:
+        off += f" (but by {worst.max():.2g} at row {result.table.numbers[worst.argmax()]})"
     if math.isfinite(check.loglik_error):
         noise = 2 * np.nan_to_num(check.optimal_loglik_error)
         off += f" and its log-likelihood by {'under ' * bool(check.loglik_error < noise)}"

@@ -45,7 +45,9 @@ def judge(probed: Probed | None, scout: Callable[[bool], Scouted], varies: np.nd
     guess, hellinger, sharp = np.zeros(varies.shape), np.full(count, np.nan), np.zeros(count, bool)
     trusted, slack = np.zeros(count, bool), np.zeros(count)
     if probed is not None:
+        # Among probes whose weights are uneven, one with even weights has only been lucky.
         good = probed.effective >= 0.5
+        good &= np.convolve(np.pad(good, 10, "symmetric"), np.ones(21), "valid") >= 16
         sharp[probed.rows], hellinger[probed.rows] = good, probed.hellinger
         guess[sharp] = probed.shift[good]
         # A row between two probes may err as much as those that were probed.
