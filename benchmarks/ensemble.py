@@ -116,16 +116,16 @@ def accuracy():
     show("40 members, all else by default", ours(4, particles=40))
     show("40 members, stochastic", ours(4, particles=40, update="stochastic"))
     show("20 members, and so localised", ours(4, particles=20))
-    show("every default: 400 members", ours(2))
+    show("every default: 100 members", ours(2))
 
 
 def large():
-    """10,000 states, all read, 100 rows, every default; from building the model to the quantiles"""
+    """10,000 states, all read, 100 rows, 40 members; from building the model to the quantiles"""
     import zakai as zk
 
     states, readings = truth(10_000, 100)
     start = time.process_time()
-    result = zk.filter(*problem(states, readings), method="enkf")
+    result = zk.filter(*problem(states, readings), method="enkf", localisation=20)
     seconds, _ = time.process_time() - start, result.quantiles([0.05, 0.95])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
     print(f"  filter {seconds:.1f} s, peak memory {peak:.0f} MB, RMSE {rmse(result.mean, states):.3f}")

@@ -34,7 +34,9 @@ def test_the_mean_is_near_the_optimal_filters(degree, most):
     truth = zk.filter(WELL, readings(), method="grid", tol=1e-3)
     found = zk.filter(WELL, readings(), method="projection", degree=degree)
     assert error(found, truth) < most and abs(found.loglik - truth.loglik) < 5 * most
-    assert (found.laws.run.reports(WELL.values, True).extra["degree"] == degree).all() and found.loglik_error is None
+    with jax.enable_x64(True):
+        fitted = found.laws.run.reports(WELL.values, True).extra["degree"]
+    assert (fitted == degree).all() and found.loglik_error is None
 
 
 def test_the_bound_covers_the_distance_that_a_gap_adds():
