@@ -248,11 +248,12 @@ class Projection(Method):
         return self._refit(state.density.theta, x, weights / weights.sum(), account, held)
 
     def _refit(self, previous: Array | None, x: Array, weights: Array, account: Account, held: Any = None) -> State:
-        window, x = self.rule.around(x, weights)
+        # Without barriers, each of the many sums over these points would compute them again.
+        window, x = self.rule.around(*lax.optimization_barrier((x, weights)))
         if held is not None:
             low, high = (jnp.where(held[0], kept, own) for kept, own in zip(held[1][2:], window[2:], strict=True))
             window = window._replace(low=low, high=high)
-        nodes = self.rule.nodes(window)
+        nodes = lax.optimization_barrier(self.rule.nodes(window))
         theta, degree, misfit = self.family.fit(window, nodes, x, weights, previous)
         logs = self.family.logs(theta, nodes.x, nodes.z) + nodes.log_volume
         log_mass = jax.nn.logsumexp(logs)

@@ -100,7 +100,7 @@ class Transport:
             found = jax.vmap(lambda y: flow(y, left - h / 2, h / 2, half))(shaken)
             return region.clamp(stack(found).T).T
 
-        found = ends(x)
+        found = lax.optimization_barrier(ends(x))
         if self.differentiable:
             # A node that is lost must not be followed at all, or its NaN would reach every derivative.
             sound = (abs(found) < 1e100).all((0, 1))
