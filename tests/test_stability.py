@@ -175,6 +175,7 @@ def test_coefficients_that_vary_in_time():
     assert_allclose(zk.stability(scaled).sharper_rate, 1, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_proof_in_two_coupled_states():
     turn = np.array([[0.8, 0.6], [-0.6, 0.8]])
 
@@ -378,6 +379,7 @@ def test_the_perturbation_inequality(seed):
         assert (found <= bound).all() and found[0] > 0.99 * bound[0]
 
 
+@pytest.mark.slow
 def test_other_readings_void_the_bounds():
     wrong = sde(lambda x, t: 0 * x, lambda x: Normal(x[0], 0.7), ["x"], prior=Normal(0, 1))
 
@@ -389,7 +391,7 @@ def test_other_readings_void_the_bounds():
 @pytest.mark.parametrize(
     ("name", "seed"),
     [
-        pytest.param(name, seed, marks=[] if name == "well" and seed < 5 else pytest.mark.slow)
+        pytest.param(name, seed, marks=[] if (name, seed) == ("well", 3) else pytest.mark.slow)
         for name in FAMILIES
         for seed in (0, 3, 5)
     ],
@@ -400,6 +402,14 @@ def test_no_proven_bound_is_violated(name, seed):
     assert np.nanmax(uses) <= 1
 
 
+def test_no_conclusion_is_no_failure(capsys):
+    assert run(["stability", str(EXAMPLES / "tbill.toml"), "--json"]) == 0
+
+    found = json.loads(capsys.readouterr().out)
+    assert found["guaranteed_rate"] is None and found["measured_rate"] is None and "bound" in found["reason"]
+
+
+@pytest.mark.slow
 def test_the_command(capsys):
     model, data = (str(EXAMPLES / f"nile.{suffix}") for suffix in ("toml", "csv"))
 

@@ -170,15 +170,15 @@ class Expr:
     def gathered(self) -> "Expr":
         """Over a common power of each sum, where that is shorter: 1/P - x²/P² is 1/P² if P = 1 + x²."""
         found = self
-        for atom in sorted({atom for m in self.terms for atom, _ in m if _is(atom, "sum")}, key=repr):
+        sums: set[Any] = {atom for monomial in self.terms for atom, _ in monomial if _is(atom, "sum")}
+        for atom in sorted(sums, key=repr):
             powers = [dict(monomial).get(atom, 0) for monomial in found.terms]
             if not powers or (lowest := min(powers)) >= 0 or max(powers) - lowest > 4:
                 continue
             total = Expr()
             for (monomial, factor), power in zip(found.terms.items(), powers, strict=True):
-                rest = (
-                    _raised(atom, -(steps := int(power - lowest))) * atom.argument**steps if power - lowest >= 1 else 1
-                )  # type: ignore[union-attr]
+                steps = int(power - lowest)
+                rest = _raised(atom, -steps) * atom.argument**steps if steps else 1
                 total += Expr([(monomial, factor)]) * rest
             found = min(found, total, key=lambda u: len(u.terms))
         return found

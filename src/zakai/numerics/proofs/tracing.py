@@ -74,7 +74,8 @@ class Reader:
         known = dict(zip([*jaxpr.invars, *jaxpr.constvars], [*args, *closed.consts], strict=True))
 
         def read(var: Any) -> np.ndarray:
-            return np.asarray(var.val, var.aval.dtype) if isinstance(var, Literal) else np.asarray(known[var])
+            aval = var.aval
+            return np.asarray(var.val, aval.dtype) if isinstance(var, Literal) else np.asarray(known[var])
 
         for eqn in jaxpr.eqns:
             found = self._apply(eqn, list(map(read, eqn.invars)))
