@@ -42,7 +42,7 @@ def likelihood():
     seconds, error = theirs["seconds"] * scale, np.std(theirs["values"], ddof=1) * scale**0.5
     print(f"particles, scaled up from {STRETCH} samples: {seconds:.0f} s, sd {error:.2f}", flush=True)
     start = time.process_time()
-    loglik = zk.likelihood(MODEL, record(ROWS), tol=0.2)
+    loglik = zk.likelihood(MODEL, record(ROWS), tol=0.3)
     planning, mine = time.process_time() - start, measure(lambda k: loglik({"k": 1 + k / 1e4}), 3)
     print(
         f"zakai: {mine['seconds']:.2f} s ({seconds / mine['seconds']:.0f}×), first {planning + mine['first']:.0f} s, "

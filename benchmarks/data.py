@@ -101,7 +101,7 @@ SENSOR_GAP, SENSOR_SD = 1e-3, 0.5
 
 def sensor(rows):
     """Increments of dY = x dt + 0.5 dV on a double well, every 0.001."""
-    rng, x, path = np.random.default_rng(6), 0.5, []
-    for z in rng.standard_normal(rows).tolist():
-        path.append(x := x + SENSOR_GAP * well_drift(x) + SENSOR_GAP**0.5 * z)
-    return np.array(path) * SENSOR_GAP + SENSOR_SD * SENSOR_GAP**0.5 * np.random.default_rng(7).standard_normal(rows)
+    x, path = 0.5, np.random.default_rng(6).standard_normal(rows)
+    for k, z in enumerate(path):
+        path[k] = x = x + SENSOR_GAP * well_drift(x) + SENSOR_GAP**0.5 * z
+    return path * SENSOR_GAP + SENSOR_SD * SENSOR_GAP**0.5 * np.random.default_rng(7).standard_normal(rows)

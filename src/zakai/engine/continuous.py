@@ -34,6 +34,9 @@ WINDOW = 4
 
 CAUTION = 3.0
 
+USUAL = 10_000
+"""Without a tol of the user's, the aim is for each so many samples."""
+
 LOOKED_AT = 100_000
 
 STEPS = {False: (30_000, 3), True: (500_000, 8)}
@@ -52,7 +55,7 @@ class Level(NamedTuple):
 
     def gathered(self, found: Estimate, xp: Any = np) -> Estimate:
         """From its own rows to the table's."""
-        owner = np.searchsorted(self.last, np.arange(len(found.loglik)))
+        owner = np.repeat(np.arange(len(self.last)), np.diff(self.last, prepend=-1))
         if xp is np:
             loglik, blame = (np.bincount(owner, a, len(self.last)) for a in (found.loglik, found.blame))
         else:
@@ -127,16 +130,21 @@ class Ladder:
         self.marked = signals.columns(problem.system, problem.params)
         self.y = signals.slopes(problem.system, problem.params, problem.table)
         self.weighted = ~np.isnan(self.y[:, self.marked]).all(1)
+        self.gaps = _evened(problem.table.rows)
         # An approximate filter's update is not symmetric in time, so its series has odd powers too.
         self.symmetric = name not in APPROXIMATE or structure(self.system, problem.params).linear_gaussian
 
     def extrapolated(self) -> Iterator[Attempt]:
         problem, power, done = self.problem, 2 if self.symmetric else 1, list[Solved]()
+        if not problem.insist:
+            problem = replace(problem, tol=problem.tol * max(self.weighted.sum() / USUAL, 1))
         for pieces in filter(self.allows, LEVELS):
             done = [self.solve(pieces, problem.tol / (8 if power == 2 else 100)), *done[: WINDOW - 1]]
             if not np.isfinite(done[0].estimate.loglik).all():
                 yield self.attempt(done[:1], [1.0], [])
                 return
+            if len(done) == 2 and problem.repeated and power == 2:
+                yield self.cheaply(*done)
             if len(done) > 1:
                 steps = np.array([1 / solved.level.pieces for solved in done]) ** power
                 value = _to_zero(steps)
@@ -144,12 +152,19 @@ class Ladder:
                 own = problem.miss(_across(Plan(self.name, (), value), [solved.estimate for solved in done]))
                 stuck = own > 1 and own > problem.miss(attempt.estimate) / 2
                 yield attempt._replace(trouble=done[0].trouble if stuck else TOO_SHARP)
-                if stuck:
+                if stuck or problem.miss(attempt.estimate) <= 1:
                     return
             if not problem.repeated:
                 # Only the finest level's runs are needed again, and a long table's are large.
                 attempt = None
                 done[0] = done[0]._replace(level=done[0].level._replace(plan=Plan("", (), ())), table=problem.table)
+
+    def cheaply(self, fine: Solved, coarse: Solved) -> Attempt:
+        """The coarse level answers, and the fine one needs no checks of its own: its errors show in the difference."""
+        plan = fine.level.plan
+        runs, value = zip(*(pair for pair in zip(plan.runs, plan.value, strict=True) if pair[1]), strict=True)
+        bare = fine._replace(level=fine.level._replace(plan=replace(plan, runs=runs, value=value, checks=())))
+        return self.attempt([bare, coarse], [0.0, 1.0], [[2.0, -2.0]])
 
     def sampled(self) -> Iterator[Attempt]:
         """Noise is not extrapolated. A level with pieces three times as long, and fewer particles, shows the bias."""
@@ -211,7 +226,7 @@ class Ladder:
         owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         place = np.arange(len(owner), dtype=np.int32) - (np.cumsum(counts) - counts).astype(np.int32)[owner]
         weighted, opens = self.weighted[owner], place == 0
-        reads, length = weighted & (place <= pieces), rows.gap[owner] / pieces
+        reads, length = weighted & (place <= pieces), self.gaps[owner] / pieces
         # A jump in time lies at an end of the gap, and must be seen from inside.
         t, inset = rows.t[owner], 4 * EPS * np.maximum(abs(rows.t), rows.gap)[owner]
         t -= reads * np.clip((pieces - place) * length, inset, pieces * length - inset)
@@ -258,6 +273,14 @@ class Ladder:
         sensors = tuple((law, (part.start, part.stop)) for (_, law), part in signals.signals(system, params))
         parts = (pad(take(rows, slice(start, start + size)), size) for start in range(0, len(rows.t), size))
         return np.concatenate([_pure_noise(system, sensors, params, part) for part in parts])[: len(rows.t)]
+
+
+def _evened(rows: Rows) -> np.ndarray:
+    """The gaps, made equal where they differ from the usual one only by the rounding of the times."""
+    alike = (abs(rows.gap - np.median(rows.gap)) <= np.minimum(4 * EPS * abs(rows.t).max(), 1e-9 * rows.gap)) & (
+        rows.gap > 0
+    )
+    return np.where(alike, rows.gap[alike].mean(), rows.gap) if alike.any() else rows.gap
 
 
 def _to_zero(steps: np.ndarray) -> np.ndarray:

@@ -38,16 +38,18 @@ class RunLaws:
 
     @float64
     def diagnostics(self) -> dict[str, np.ndarray]:
-        """A projection filter's mean residual and Hellinger bound, over the gap before each row."""
-        found, gap = self.run.reports(self.params).extra, self.run.rows.gap
+        """A projection filter's mean residual, Hellinger bound and least degree, over the gap before each row."""
+        found, gap = self.run.reports(self.params, notes=True).extra, self.run.rows.gap
 
-        def total(values: np.ndarray) -> np.ndarray:
-            return np.add.reduceat(np.append(values, 0), np.column_stack([self._opens, self.steps + 1]).ravel())[::2]
+        def total(values: np.ndarray, how: np.ufunc = np.add) -> np.ndarray:
+            return how.reduceat(np.append(values, 0), np.column_stack([self._opens, self.steps + 1]).ravel())[::2]
 
         if not isinstance(found, dict):
             return {}
         residual = total(np.where(gap > 0, found["residual"], 0) * gap) / np.where(total(gap) > 0, total(gap), 1)
-        return {"residual": residual, "hellinger_bound": np.minimum(total(found["hellinger_bound"]), np.sqrt(2))}
+        bound = np.minimum(total(found["hellinger_bound"]), np.sqrt(2))
+        degree = {"degree": total(found["degree"], np.minimum)} if "degree" in found else {}
+        return {"residual": residual, "hellinger_bound": bound} | degree
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RunLaws, (self.run, self.params, self._rows, self.finer), {"_opens": self._opens}

@@ -26,6 +26,7 @@ class Options:
     particles: int | None = None  # or members of an ensemble
     proposal: str = "guided"
     scheme: str = "weak2"
+    resample: float = 0.5  # when the effective number of particles falls below this share
     degree: int | None = None
     family: Any = None  # "gaussian", "polynomial", or a `laws.Statistics` or `laws.Parametric`
     update: str | None = None
@@ -52,6 +53,8 @@ class Options:
         for name, least in (("substeps", 1), ("particles", 2), ("degree", 2)):
             if getattr(self, name) is not None:
                 whole(name, getattr(self, name), least)
+        if not (_number(self.resample) and 0 <= self.resample <= 1):
+            raise InputError(f"resample is {self.resample!r}: it must be a share from 0 (never) to 1 (always).")
         self._check_projection()
         self._check_ensemble()
 

@@ -121,7 +121,7 @@ class Search:
                 # Runs that are compared must be independent.
                 seed=np.random.SeedSequence([problem.options.seed, *job[:2]]).generate_state(1)[0],
                 substeps=job.substeps,
-                resample=float(getattr(problem.options, "resample", 0.5)),
+                resample=float(problem.options.resample),
                 enough=16 / problem.tol**2,
             )
             longest = 64 if 64 * 8 * job.count * (problem.system.dim + 2) <= MEMORY else 8

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,11 +75,14 @@ def locate(header: Sequence[str], wanted: Wanted, source: str) -> list[int]:
     """Where each wanted column is. Letter case and spacing count only if they tell two columns apart."""
     names = [name.strip() for name in header]
     listing = ", ".join(map(quoted, names[:30])) + (f" and {len(names) - 30} more" if len(names) > 30 else "")
+    exact, loose, asked = defaultdict(list), defaultdict(list), set(wanted)
+    for i, name in enumerate(names):
+        exact[name].append(i)
+        if name not in asked:
+            loose[_fold(name)].append(i)
 
     def place(name: str) -> int:
-        found = [i for i, other in enumerate(names) if other == name] or [
-            i for i, other in enumerate(names) if _fold(other) == _fold(name) and other not in wanted
-        ]
+        found = exact.get(name) or loose[_fold(name)]
         if len(found) > 1:
             raise DataError(f"{source}: the column {quoted(name)} is named twice. The columns are {listing}.")
         if not found:

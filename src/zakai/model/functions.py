@@ -62,8 +62,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{prefix + name: _unary(f"arc{name}") for name in _CIRCULAR for prefix in ("a", "arc")},
 }
 
-LAWS: dict[str, Callable[..., Any]] = {
-    name: getattr(laws, name) for name in laws.__all__ if name not in ("Custom", "Law", "Point", "Stationary")
-}
+_PYTHON_ONLY = "Custom", "Law", "Parametric", "Point", "Stationary", "Statistics"
+LAWS: dict[str, Callable[..., Any]] = {name: getattr(laws, name) for name in laws.__all__ if name not in _PYTHON_ONLY}
 
 CONSTANTS = {"pi": np.float64(np.pi), "inf": np.float64(np.inf)}

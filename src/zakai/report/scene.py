@@ -14,6 +14,9 @@ SCORES = np.linspace(-3.5, 3.5, 141)
 
 LEVELS = ndtr(SCORES)
 
+MOST = 32
+"""States and columns that are searched for overlays. A plot shows far fewer."""
+
 
 def overlays(result: "Result") -> dict[int, int]:
     """For each column that measures a state directly, that state.
@@ -22,14 +25,14 @@ def overlays(result: "Result") -> dict[int, int]:
     """
     system, rows = result.model.system, result.table.rows
     pairs, probes = [], []
-    for c, y in enumerate(rows.y.T):
+    for c, y in enumerate(rows.y.T[:MOST]):
         seen = np.flatnonzero(np.isfinite(y) & np.isfinite(result.mean).all(1))
         if not seen.size:
             continue
         sample = seen[np.linspace(0, len(seen) - 1, 16).astype(int)]
         step = 0.3 * (y[seen].std() or abs(y[seen[0]]) or 1.0)
         alone = np.where(np.arange(rows.y.shape[1]) == c, rows.y[sample], np.nan)
-        for j in range(system.dim):
+        for j in range(min(system.dim, MOST)):
             pairs.append((c, j))
             for shift in (0, -step, step):
                 x = result.mean[sample]
