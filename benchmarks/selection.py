@@ -3,8 +3,8 @@
     python benchmarks/selection.py ground [--finest N]
     python benchmarks/selection.py maximize [--cap SECONDS] [--peers FILE]
 
-The peers of `maximize` take about ten minutes, in an environment of their own, which needs `uv`. With --peers their
-results are kept in that file, and read from it if it exists.
+The peers of `maximize` take about 700 times the cap, in an environment of their own, which needs `uv`. Their results
+are kept in the file that --peers names, so a run can be resumed or repeated.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -67,14 +68,20 @@ def ground(finest):
 
 
 def peers(cap, kept):
-    if kept and kept.exists():
-        return json.loads(kept.read_text())
-    uv = ["uv", "run", "--quiet", "--no-project", "--isolated", "--python", sys.executable]
-    script = ["python", "-W", "ignore", Path(__file__).with_name("selection_peer.py"), str(cap)]
-    text = subprocess.run(uv + [f"--with={name}" for name in PEERS] + script, check=True, stdout=subprocess.PIPE).stdout
-    if kept:
-        kept.write_bytes(text)
-    return json.loads(text)
+    """By case and solver, each seed's success, time and evaluations. Seeds that the file lacks are run."""
+
+    def read():
+        return {(seed, case): found for seed, case, found in map(json.loads, kept.read_text().splitlines())}
+
+    with kept.open("a") as file:
+        if (done := len(read()) // (len(EDGES) * len(DIMS))) < SEEDS:
+            uv = ["uv", "run", "--quiet", "--no-project", "--isolated", "--python", sys.executable]
+            script = ["python", "-W", "ignore", Path(__file__).with_name("selection_peer.py"), str(cap), str(done)]
+            subprocess.run(uv + [f"--with={name}" for name in PEERS] + script, check=True, stdout=file)
+    runs = read()
+    return {
+        case: {name: [runs[seed, case][name] for seed in range(SEEDS)] for name in runs[0, case]} for _, case in runs
+    }
 
 
 def searches(function, dim):
@@ -112,6 +119,6 @@ if __name__ == "__main__":
     parser.add_argument("name", choices=["ground", "maximize"])
     parser.add_argument("--finest", type=int, default=511, help="the most nodes along an axis for eigsh")
     parser.add_argument("--cap", type=float, default=1.5, help="the most CPU seconds of one run of a peer")
-    parser.add_argument("--peers", type=Path)
+    parser.add_argument("--peers", type=Path, default=Path(tempfile.mkdtemp(), "peers.jsonl"))
     given = parser.parse_args()
     ground(given.finest) if given.name == "ground" else maximize(given.cap, given.peers)

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 
@@ -55,7 +56,7 @@ def race(solver, function, dim, seed, cap):
         nonlocal count, best
         value = float(function(rotation @ (x - shift), np))
         count, best = count + 1, min(best, value)
-        if best < TARGET or count % 200 == 0 and time.process_time() - start > cap:
+        if best < TARGET or count % 50 == 0 and time.process_time() - start > cap:
             raise Stop
         return value
 
@@ -80,12 +81,6 @@ def solvers():
 
 
 if __name__ == "__main__":
-    found = {
-        f"{function.__name__} {dim}": {
-            name: [race(solver, function, dim, seed, float(sys.argv[1])) for seed in range(SEEDS)]
-            for name, solver in solvers().items()
-        }
-        for function in EDGES
-        for dim in DIMS
-    }
-    print(json.dumps(found))
+    for seed, function, dim in product(range(int(sys.argv[2]), SEEDS), EDGES, DIMS):
+        found = {name: race(solver, function, dim, seed, float(sys.argv[1])) for name, solver in solvers().items()}
+        print(json.dumps([seed, f"{function.__name__} {dim}", found]), flush=True)

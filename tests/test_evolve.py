@@ -60,7 +60,7 @@ def test_mean_fitness_can_fall_but_the_energy_cannot_rise():
 
 
 def test_a_faint_tail_on_a_far_higher_peak_takes_over():
-    """Under a fitness log(1 + ...) without mutation the flow is a mixture of two Gaussians at t = 1."""
+    """Without mutation, under this fitness, the flow is a mixture of two Gaussians at t = 1."""
 
     def fitness(x):
         return jnp.logaddexp(0, 90 - 2 * (x[0] - 12) ** 2)
@@ -77,6 +77,7 @@ def test_pure_selection_raises_mean_fitness_at_the_rate_of_its_variance():
     close(integrate.romb(flow.fitness_variance, times[1]), flow.mean_fitness[-1] - flow.mean_fitness[0])
 
 
+@slow
 def test_pure_selection_stays_within_the_first_support():
     flow, t = evolve(bowl, Uniform(1, 2), [0, 9], mutation=0, tol=1e-6), 9
     close(flow.mean[1], stats.truncnorm(3, 6, scale=t**-0.5).mean())
@@ -154,8 +155,9 @@ def test_jumps_to_a_fixed_law_and_a_drift_beside_an_interaction():
     close([flow.mean[:, 0], flow.sd[:, 0] ** 2], [np.exp(-1.5 * TIMES), np.full(5, 0.5)])
 
 
-def test_any_diffusion():
-    flow = evolve(bowl, START, TIMES, mutation=Diffusion(lambda x: -0.75 * x, 1.0), tol=1e-6)
+@pytest.mark.parametrize("bounds", [[(-30, 30)], pytest.param(None, marks=slow)])
+def test_any_diffusion(bounds):
+    flow = evolve(bowl, START, TIMES, mutation=Diffusion(lambda x: -0.75 * x, 1.0), bounds=bounds, tol=1e-6)
     m = np.exp(-1.25 * TIMES)
     close([flow.mean[:, 0], flow.sd[:, 0] ** 2, flow.mean_fitness], [m, np.full(5, 0.5), -(m**2 + 0.5) / 2])
     close(flow.law(2).expect(lambda x: x**2), m[2] ** 2 + 0.5)
@@ -190,12 +192,14 @@ def test_finite_types_follow_their_matrices():
     close(evolve(fitness, start, [0, 60], mutation=Generations(kernel)).law(1).weights, perron / perron.sum(), 1e-12)
 
 
+@slow
 def test_sequences_with_an_additive_fitness_evolve_site_by_site():
     flow = evolve(lambda x: -0.7 * x.sum(), Bernoulli(0.2), [0, 2], mutation=Sequences(6, 0.3), tol=1e-8)
     u = [0.8, 0.2] @ linalg.expm(2 * np.array([[-0.3, 0.3], [0.3, -1.0]]))
     close([*flow.mean[1], flow.log_growth[1]], [u[1] / u.sum()] * 6 + [6 * np.log(u.sum())], 1e-8)
 
 
+@slow
 def test_a_changed_variable_is_seen_by_the_next_call():
     k = 1.0
 

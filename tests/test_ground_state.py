@@ -128,6 +128,7 @@ def test_the_flow_settles_at_the_rate_of_the_gap():
     assert_allclose([flow.energy[-1], flow.mean_fitness[-1]], [state.energy, -state.energy], atol=1e-7)
 
 
+@slow
 def test_of_two_equal_peaks_the_flatter_wins_as_selection_sharpens():
     for beta in (1e2, 1e4):
         state = ground_state(lambda x, beta=beta: beta * jnp.maximum(bowl(x - 2), 4 * bowl(x + 2)))

@@ -50,7 +50,7 @@ def test_a_plain_python_function_with_a_kink_a_hole_and_its_maximum_on_the_edge(
         seen.append([float(x[0]), float(x[1])])
         return math.nan if x[0] < 0 else x[1] - abs(x[0] - 1.25) + math.cos(9 * (x[0] - 1.25))
 
-    best = maximize(fitness, [(-3, 3), (0, 2)])
+    best = maximize(fitness, [(-3, 3), (0, 2)], max_evaluations=5000)
     assert_allclose([*best.x, best.value], [1.25, 2, 3], atol=1e-8)
     assert best.nfev == len(seen) and (np.abs(np.array(seen) - [0, 1]) <= [3, 1]).all()
 

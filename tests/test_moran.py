@@ -45,7 +45,8 @@ def test_ten_particles_follow_their_birth_chain_and_estimate_the_growth_without_
     assert abs(flow.mean[1, 0] - 0.731058578630) > 4 * flow.errors.mean[1, 0]
 
 
-@pytest.mark.parametrize("exact", [True, pytest.param(False, marks=slow)])
+@pytest.mark.parametrize("exact", [True, False])
+@slow
 def test_the_growth_is_unbiased_with_three_particles_that_diffuse(exact):
     flow = evolve(bowl, START, [0, 1], method="moran", particles=3, runs=4000, exact=exact)
     within(flow, log_growth=np.log(0.519960984246))
@@ -85,6 +86,7 @@ def test_a_tol_sets_the_number_of_particles_or_fails():
         evolve(bowl, START, [0, 1], method="moran", particles=2000, tol=1e-4)
 
 
+@slow
 def test_the_energy_beyond_three_dimensions():
     roots = np.linspace(1, 2, 6)
     state = ground_state(lambda x: bowl(roots * (x - 5)), dim=6, particles=300)

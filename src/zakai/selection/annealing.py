@@ -20,7 +20,7 @@ from zakai.methods.swarm import normals
 from zakai.numerics.resampling import normalise
 from zakai.selection.moran import overwrite
 
-KEPT = 0.25
+KEPT = 0.2
 """The effective share of a blending population that selection leaves."""
 
 SPEED = 0.15
@@ -71,7 +71,11 @@ class Blending:
 
     def tell(self, state: Gaussian, points: Array, values: Array) -> Gaussian:
         (below, scale), d, z, root = _shortfalls(values), len(state.mean), state.z, state.root
-        weights = _boltzmann(below / jnp.where(scale > 0, scale, 1), KEPT * self.size)
+        # Reflection alone would blur a peak near a wall with its image, so draws from beyond the wall count for less.
+        beyond = ((state.mean[:, None] + state.step * root @ z - points) ** 2).sum(0) / (
+            state.step**2 * (root**2).mean() * d
+        )
+        weights = _boltzmann(below / jnp.where(scale > 0, scale, 1) + beyond / 8, KEPT * self.size)
         mu = 1 / (weights @ weights)
         fast, slow = (mu + 2) / (d + mu + 5), (4 + mu / d) / (d + 4 + 2 * mu / d)
         single = 2 / ((d + 1.3) ** 2 + mu)

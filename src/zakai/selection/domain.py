@@ -17,6 +17,8 @@ from zakai.selection.spectrum import Hamiltonian, others
 DEGREES = {1: (16, 12), 2: (13, 10), 3: (11, 9)}
 """Of a mesh and of its check."""
 
+ROUNDS = 60
+
 NODES = {False: (1500, 100_000, 700_000), True: (3000, 250_000, 1_500_000)}
 """The most, without and with a tol of the user's."""
 
@@ -43,7 +45,7 @@ def attempts(landscape: Landscape, peaks: Peaks, tol: float, insist: bool) -> It
         aim = 0.02 * tol * (min(start.states.gap, peaks.energy) if start else peaks.energy)
         return Solved(hamiltonian, hamiltonian.lowest(guess, max(aim, 1e-11 * peaks.energy), group))
 
-    for _ in range(60):
+    for count in range(ROUNDS + 1):
         found = solve(degree, last)
         _require_defined(found, tol)
         ends, tails = _ends(found), _tails(found, peaks)
@@ -51,20 +53,21 @@ def attempts(landscape: Landscape, peaks: Peaks, tol: float, insist: bool) -> It
         # A second state that fills any box belongs to a continuum, whose edge its energy nears.
         drift = 2 * abs(found.states.gap - last.states.gap) if last and streak.any() else drift
         spills = ends[1] > 0.1 * np.sqrt(tol)
-        grow, last = loose | spills & (drift > 0.3 * tol * found.states.gap), found
-        if not grow.any() and max(map(np.max, tails)) <= rough or _size(edges, degree) > most / 2:
-            errors = _errors(found, solve(coarse, found), drift if spills.any() else 0, ends[0].max())
-            if ends[0].max() < 0.01:
-                yield found, errors
-            if not grow.any() and max(map(np.max, tails)) <= rough:
-                rough = max(map(np.max, tails)) / 4
-        streak = (streak + 1) * grow
-        edges = [
+        # In several dimensions each widening is dear, and only a tol of the user's pays for many.
+        hasty = dim > 1 and not insist and found.states.energy + found.states.gap > landscape.threshold()
+        grow, last = loose | spills & (drift > (0.05 if hasty else 0.3 * tol) * found.states.gap), found
+        streak, roughest = (streak + 1) * grow, max(map(np.max, tails))
+        due, rough = not grow.any() and roughest < 10 * rough, rough if grow.any() or roughest > rough else roughest / 4
+        coming = [
             _next(line, tail > rough, np.minimum(streak[axis], 4) * 1.1, walls[axis], mirrored[axis])
             for axis, (line, tail) in enumerate(zip(edges, tails, strict=True))
         ]
-        if _size(edges, degree) > most or streak.max() > 16 or rough < 1e-12:
+        final = _size(coming, degree) > most or streak.max() > 16 or rough < 1e-12 or count == ROUNDS or hasty and due
+        if (due or final) and ends[0].max() < 0.01:
+            yield found, _errors(found, solve(coarse, found), drift if spills.any() else 0, ends[0].max())
+        if final:
             break
+        edges = coming
     if ends[0].max() >= 0.01:
         raise no_ground_state("however wide the domain, the lowest state spreads to its ends")
 
@@ -141,7 +144,7 @@ def _errors(found: Solved, check: Solved, drift: float, edge: float) -> Errors:
         # A large constant in the fitness leaves it only so many digits.
         rounding = 8 * EPS * abs(ours.energy)
         excess = np.maximum(np.array([energy, gap]) - rounding * (ours.gap > 1e-4 * scale), 0) / [scale, ours.gap]
-    return Errors(energy, gap, moved, float(np.nan_to_num(np.max([*excess, moved]), nan=np.inf)))
+    return Errors(energy, gap, moved, float(np.nan_to_num(np.max([*excess, moved]), nan=np.inf, posinf=np.inf)))
 
 
 def _require_defined(found: Solved, tol: float) -> None:

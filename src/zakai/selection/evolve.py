@@ -109,7 +109,7 @@ def _on_grid(task: Task) -> Found:
 
     from zakai.selection import filtering
 
-    if mutation.diffuses or fitness.kinked or task.initial.heavy:
+    if region(mutation).bounded.any() or fitness.kinked or task.initial.heavy:
         return filtering.solve(task if task.insist else replace(task, tol=DEFAULT_TOL[task.dim]))
     try:
         found = gridding.solve(task)

@@ -1,4 +1,4 @@
-"""A linear flow as a filter whose one sensor is the fitness. That brings walls, any diffusion, kinks, heavy tails."""
+"""A linear flow as a filter whose one sensor is the fitness. That brings walls, kinks and heavy tails."""
 
 from dataclasses import replace
 from typing import Any

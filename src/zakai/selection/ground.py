@@ -149,14 +149,13 @@ def _meshed(landscape: Landscape, peaks: Peaks, tol: float | None) -> tuple[Grou
         best = (solved, errors) if best is None or errors.worst <= best[1].worst else best
         if errors.worst <= aim or idle == 4 or solved.states.gap < solved.states.noise:
             break
-    if best is None:
-        raise AccuracyError("The fitness has more fine detail than a mesh can hold. Try method='moran'.")
+    assert best is not None
     solved, errors = best
     state = GroundState(
         method="grid",
         energy=float(solved.states.energy),
         energy_error=float(errors.energy),
-        gap=float(solved.states.gap),
+        gap=float(min(solved.states.gap, landscape.threshold() - solved.states.energy)),
         gap_error=float(errors.gap),
         error=errors.worst,
         landscape=landscape,

@@ -81,15 +81,17 @@ def _directions(count: tuple[int, ...], dim: int) -> np.ndarray:
 def refuges(task: Task, figures: Figures) -> np.ndarray:
     """Places where growth faster than the population's could make up for how little of it gets there."""
     mutation, dim, (centres, widths) = task.mutation, task.dim, bumps(task.initial, task.dim)
-    rows = np.unique(np.linspace(0, len(task.times) - 1, 6).round().astype(int))
-    level = np.gradient(figures.log_growth[rows], task.times[rows]) if np.diff(task.times[rows]).all() else 0 * rows
-    level = np.fmin(level, figures.mean_fitness[rows])
+    rows = np.unique(np.searchsorted(task.times, np.linspace(*task.times[[0, -1]], 6)))
+    if len(rows) == 1:
+        return np.zeros((0, dim))
+    level = np.fmin(np.gradient(figures.log_growth[rows], task.times[rows]), figures.mean_fitness[rows])
     noise = 0 if mutation.noise is None else mutation.noise * np.sqrt(task.span)
     jumps = mutation.kernel is not None or mutation.diffuses
     reach = np.hypot(widths.max(0), noise) + jumps * np.nanmax(figures.sd, 0) + 1e-300
     gaussian = isinstance(task.initial, Normal | MultiNormal | Point)
     some = [Population(figures.mean[k] + np.outer([-1, 1], figures.sd[k]), np.full(2, 0.5)) for k in rows]
-    spans = np.gradient(task.times[rows]) if len(rows) > 1 else [0.0]
+    spans = np.gradient(task.times[rows])
+    spans *= task.span / spans.sum()
 
     def lead(x: np.ndarray) -> np.ndarray:
         """Over the population's growth, at each of the rows."""
@@ -108,9 +110,7 @@ def refuges(task: Task, figures: Figures) -> np.ndarray:
             flat = np.resize(x, (-(-x.size // dim // CHUNK) * CHUNK, dim))
             density = log_density(task.initial, flat)[: cost.size].reshape(cost.shape) + np.log(reach).sum()
             cost = np.fmin(cost, -np.minimum(density, 0))
-        return np.where(
-            excess.max(-1) > 0, np.maximum(excess, 0) @ spans * task.span / (sum(spans) or 1) - cost, -np.inf
-        )
+        return np.where(excess.max(-1) > 0, np.maximum(excess, 0) @ spans - cost, -np.inf)
 
     with np.errstate(all="ignore"):
         radii = 36 * (np.arange(CHUNK * dim) + 1) / (CHUNK * dim)
@@ -187,6 +187,10 @@ class Landscape:
         near = np.tril((abs(u[kept, None] - u[kept]) < 0.3 * widths[kept]).all(-1), -1).any(1)
         return Peaks(u[kept[~near]], widths[kept[~near]], float((0.5 / widths[best] ** 2).sum()))
 
+    def threshold(self) -> float:
+        """Where the continuum begins, if the fitness levels off far out."""
+        return float(-self(self.inner(FAR * _directions((CHUNK,), self.fitness.dim))).max())
+
     def _polished(self, u: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By Newton's steps, which place a smooth peak to the last digit, although its height no longer changes."""
         for _ in range(6):
@@ -203,9 +207,7 @@ class Landscape:
         """Along each axis, on the wider side; infinite where the fitness never falls."""
         dim = u.shape[1]
         sides = np.stack([np.eye(dim), -np.eye(dim)])[:, None]
-        radii, found = np.geomspace(1e-14, 1e14, 94), np.full((2, len(u), dim), np.inf)
-        if dim > 3:
-            radii = radii[::2]
+        radii, found = np.geomspace(1e-14, 1e14, 47), np.full((2, len(u), dim), np.inf)
         for radius in radii:
             fall = level[:, None] - self(u[:, None] + radius * sides)
             found = np.where(np.isinf(found) & (fall > 0.5 / radius**2 + 1e-13 * abs(level)[:, None]), radius, found)
@@ -241,22 +243,24 @@ class Landscape:
         share = rng.random((len(first), 1)) * (rng.random((len(first), 1)) < 0.3)
         u = peaks.x[first] + share * (peaks.x[second] - peaks.x[first])
         u = np.clip(u + 2 * peaks.widths[first] * rng.normal(size=u.shape), *self.walls.T)
-        values = self(u)
-        size = abs(values) + abs(values - values.max()) + peaks.energy
+        values = self.raw(u)
+        size = np.nan_to_num(abs(values) + abs(values - np.nanmax(values)), posinf=0) + peaks.energy
         slack = 2e-14 * size * (1 + abs(self.inner(np.zeros(dim)) - u).max(1) / peaks.widths.min())
 
-        def mirrors(centre: np.ndarray) -> list[np.ndarray]:
-            walls = self.walls - centre[:, None]
-            even = np.isclose(walls[:, 0], -walls[:, 1], 1e-13, 0)
-            flips = (np.array(signs) for signs in product((1, -1), repeat=dim))
-            flips = (signs for signs in flips if even[signs < 0].all())
-            seen = ((signs, self(centre + (u - centre) * signs)) for signs in flips)
-            return [
-                signs for signs, there in seen if ((there == values) | (abs(there - values) <= slack)).mean() > 0.999
-            ]
+        marks = [np.sort(np.r_[pins, walls]) for pins, walls in zip(self.kinks(peaks), self.walls, strict=True)]
 
-        middle = np.where(np.isfinite(self.walls).all(1), self.walls.mean(1), (peaks.x.min(0) + peaks.x.max(0)) / 2)
-        centre, group = max(((c, mirrors(c)) for c in (middle, 0 * middle)), key=lambda pair: len(pair[1]))
+        def mirrors(centre: np.ndarray) -> list[np.ndarray]:
+            lines = zip(marks, centre, peaks.widths[0], strict=True)
+            even = np.array([np.allclose(line - c, c - line[::-1], 0, 1e-11 * w) for line, c, w in lines])
+            flips = (np.array(signs) for signs in product((1, -1), repeat=dim) if even[np.less(signs, 0)].all())
+            seen = ((signs, self.raw(centre + (u - centre) * signs)) for signs in flips)
+            return [signs for signs, there in seen if np.isclose(there, values, 0, slack, equal_nan=True).all()]
+
+        fixed = (line[np.isfinite(line)] for line in marks)
+        middle = np.array(
+            [(v.min() + v.max()) / 2 for v in (a if a.size else b for a, b in zip(fixed, peaks.x.T, strict=True))]
+        )
+        centre, group = max(((c, mirrors(c)) for c in (0 * middle, middle)), key=lambda pair: len(pair[1]))
         other = Landscape(self.fitness, self.bounds, self.place(centre), self.axes)
         x, widths = (
             np.concatenate([(peaks.x - centre) * signs for signs in group]),

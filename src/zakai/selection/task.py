@@ -96,7 +96,9 @@ class Task:
 
             def scaled(error: Any, figure: Any, unit: Any) -> np.ndarray:
                 excess = error - ROUNDING * abs(figure)
-                return np.where(np.isfinite(figure) & ~(excess <= 0), np.nan_to_num(excess / unit, nan=np.inf), 0)
+                return np.where(
+                    np.isfinite(figure) & ~(excess <= 0), np.nan_to_num(excess / unit, nan=np.inf, posinf=np.inf), 0
+                )
 
             return jax.tree.map(scaled, errors, figures, units)
 
