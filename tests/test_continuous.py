@@ -211,3 +211,26 @@ def test_the_pathwise_route_agrees_with_zakais():
 def test_bad_records_are_refused(observation, data, message):
     with pytest.raises(zk.InputError, match=message):
         zk.filter(scalar(observation), data)
+
+
+@pytest.mark.slow
+def test_a_grid_of_two_states_is_kalman_bucy():
+    F, data = np.array([[0, 1], [-1, -0.5]]), rough(10)
+    model = zk.Model(
+        2,
+        drift=lambda x, t, p: F @ x,
+        diffusion=[0, 1],
+        prior=Normal(0, 1),
+        observations={"y": lambda x, t, p: Integrated(x[0], 0.5)},
+    )
+    slopes = (np.diff(data["y"]) / np.diff(data["t"]))[:, None]
+    truth = kalman_bucy(F, np.diag([0, 1]), lambda t: np.eye(1, 2), np.eye(1) / 4, data["t"], slopes, [0, 0], np.eye(2))
+    assert_near(zk.filter(model, data, method="grid", tol=1e-3), truth, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method, error", [("ukf", 0.1), ("projection", 0.01), ("particle", 0.1)])
+def test_approximate_filters_come_near_on_the_sine_sensor(method, error):
+    result = zk.filter(SINE, SMOOTH, method=method)
+    assert result.mean[-1, 0] == pytest.approx(0.259145170622, abs=error)
+    assert result.loglik == pytest.approx(-0.053432098693, abs=error)

@@ -161,3 +161,12 @@ def test_mass_where_a_formula_is_undefined_is_named():
     model = zk.Model("x", diffusion=1, prior=Normal(0.5, 1), observations={"y": lambda x, t, p: Poisson(x[0])})
     with pytest.raises(zk.ModelError, match="is negative at x = -"):
         zk.filter(model, {"t": [0], "y": [1]}, method="particle")
+
+
+def test_a_stationary_prior_of_one_state_is_drawn():
+    cir = dict(drift=lambda x, t, p: 2 - x, diffusion=lambda x, t, p: jnp.sqrt(x), prior="stationary")
+    model = zk.Model({"x": zk.State(min=0)}, observations={"y": lambda x, t, p: Poisson(x[0])}, **cir)
+    result = zk.filter(model, {"t": [0], "y": [3]}, method="particle", substeps=1)
+    # Gamma(4, 2) becomes Gamma(7, 3), and the count is negative binomial.
+    assert abs(result.loglik - np.log(20 * 2**4 / 3**7)) < 4 * result.loglik_error
+    assert result.mean[0, 0] == pytest.approx(7 / 3, abs=4 * result.moment_error * 7**0.5 / 3)

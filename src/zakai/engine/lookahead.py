@@ -21,7 +21,7 @@ from zakai.methods.sampler import Sampler
 from zakai.methods.swarm import Swarm
 from zakai.model.system import Values
 from zakai.model.table import Rows
-from zakai.numerics.matrices import factorise
+from zakai.numerics.colouring import colouring
 
 WINDOW = 48
 """The most steps that are run again for one row."""
@@ -50,13 +50,13 @@ def detour(sampler: Sampler, params: Values, rows: Rows, step: int, mean: np.nda
     for _ in range(60):
         ends = np.vstack([origin, path])[np.minimum(np.arange(WINDOW + 1), count)]
         found = take(jax.device_get(_linearised(sampler, params, window, ends[:-1], ends[1:])), slice(count))
-        A, moved, root, slope, curvature = (np.nan_to_num(part, posinf=0, neginf=0) for part in found)
+        A, moved, spread, slope, curvature = (np.nan_to_num(part, posinf=0, neginf=0) for part in found)
         # Each state's offset from the path, as centre + B u for standard normal u.
         centre, B = np.zeros((count + 1, dim)), np.zeros((count + 1, dim, (count + 1) * dim))
         B[0, :, :dim] = np.diag(unit[0])
         for k in range(count):
             centre[k + 1], B[k + 1] = sampler.region.wrap(moved[k] - path[k]) + A[k] @ centre[k], A[k] @ B[k]
-            B[k + 1, :, (k + 1) * dim : (k + 2) * dim] = root[k]
+            B[k + 1, :, (k + 1) * dim : (k + 2) * dim] = spread[k]
         values, vectors = np.linalg.eigh(-curvature * np.outer(scale, scale))
         J = (vectors * np.maximum(values, 0)[:, None]) @ vectors.mT / np.outer(scale, scale)
         lines = B[1:].reshape(count * dim, -1)
@@ -147,10 +147,9 @@ def _linearised(sampler: Sampler, params: Values, rows: Rows, before: Array, aft
             moves = affine.chain_moves(row)
             found = jax.jacfwd(lambda x: swarm.mean_and_cov(x)[0])(start), *swarm.mean_and_cov(start)
             A, mean, Q = (jnp.where(moves, a, b) for a, b in zip(found, (rest[0], start, rest[1]), strict=True))
-        T, D, _ = factorise(Q + A @ B @ B.T @ A.T)
         log_g = likelihood_at(sampler.system, params, row)
         slope = jnp.where(row.first, 0, A @ jax.jacfwd(begin)(x))
-        return slope, mean, T.T * jnp.sqrt(D), jax.grad(log_g)(y), jax.hessian(log_g)(y)
+        return slope, mean, colouring(Q + A @ B @ B.T @ A.T), jax.grad(log_g)(y), jax.hessian(log_g)(y)
 
     earlier = jax.tree.map(lambda a: jnp.roll(a, 1, 0), rows)
     return jax.vmap(step)(rows, earlier._replace(real=earlier.real.at[0].set(False)), before, after)

@@ -57,12 +57,12 @@ def transition(system: System, structure: Structure, params: Values, row: Rows, 
         step, moves = _chain(system, row.t - row.gap, values), chain_moves(row)
         return Transition(*(jnp.where(moves, a, b) for a, b in zip(step, _rest(system.dim), strict=True)))
     if not structure.timed:
-        return _flow(*_generator(system, jnp.zeros(()), values), row.gap)
+        return flow(*_generator(system, jnp.zeros(()), values), row.gap)
     step = _collocate(system, params, row, stages)
     if structure.timed_slope:
         return step
     # Collocation has a decay to rounding of 1; the exponential has it to rounding of itself.
-    return step._replace(A=_flow(*_generator(system, row.t, values), row.gap).A)
+    return step._replace(A=flow(*_generator(system, row.t, values), row.gap).A)
 
 
 def chain_moves(row: Rows) -> Any:
@@ -192,7 +192,7 @@ def _halvings(size: Array) -> Array:
     return jnp.maximum(jnp.frexp(lax.stop_gradient(size))[1], 0)
 
 
-def _flow(F: Array, u: Array, a: Array, h: Array) -> Transition:
+def flow(F: Array, u: Array, a: Array, h: Array) -> Transition:
     """The transition under constant coefficients."""
     if len(u) == 1:
         z = F[0, 0] * h

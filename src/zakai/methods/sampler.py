@@ -18,12 +18,14 @@ from zakai import laws as named
 from zakai.laws import Censored, Custom, Law, Point, Stationary
 from zakai.laws.named import Scalar
 from zakai.methods import affine
+from zakai.methods.grid.chart import prior_chart
 from zakai.methods.grid.common import Region
 from zakai.methods.schemes import Dynamics
 from zakai.model.structure import Structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
-from zakai.numerics.matrices import EPS, factorise
+from zakai.numerics.colouring import colouring
+from zakai.numerics.matrices import EPS
 from zakai.numerics.precision import traced
 
 FEWEST, FEWEST_TIMED, MOST = 4, 32, 2_000_000
@@ -60,10 +62,11 @@ class Sampler:
     @property
     def settles(self) -> bool:
         """Whether `prior` can draw from a stationary law by itself."""
-        return self.gaussian and not self.region.circles.any()
+        on_line = self.system.dim == 1 and self.system.next is None
+        return (self.gaussian or on_line) and not self.region.circles.any()
 
     def prior(self, params: Values, row: Rows, key: Array, settled: Array | None = None, z: Any = None) -> Array:
-        """A draw at `row.t - row.gap`. `settled` is one from the stationary law, needed where that is not Gaussian.
+        """A draw at `row.t - row.gap`. `settled` is one from the stationary law, needed unless it `settles`.
 
         Given standard normals `z`, one for each state, the laws that are `SMOOTH` use those in place of the key.
         """
@@ -71,7 +74,7 @@ class Sampler:
         blocks, start = self.system.prior(x, t, values), 0
         keys = jax.random.split(key, len(blocks) + 1)
         if settled is None and any(isinstance(law, Stationary) for law in blocks):
-            settled = _gaussian(*affine.stationary(self.system, self.structure, params, row), keys[-1], z)
+            settled = self._settled(params, row, jax.random.normal(keys[-1], x.shape) if z is None else z)
         for index, block in enumerate(blocks):
             law, states = self.system.prior(x, t, values)[index], slice(start, start := start + block.size)
             stationary = settled is not None and isinstance(law, Stationary)
@@ -120,6 +123,15 @@ class Sampler:
 
         return Dynamics(field(system.drift), field(system.diffusion), self.region, self.structure.constant_noise)
 
+    def _settled(self, params: Values, row: Rows, z: Array) -> Array:
+        if self.gaussian:
+            mean, cov = affine.stationary(self.system, self.structure, params, row)
+            return mean + colouring(cov) @ z
+        chart = prior_chart(self.system, self.structure, self.region, params, row)
+        x, log_density = jax.vmap(chart)(np.linspace(-30, 30, 6001)[:, None])
+        mass = jax.nn.softmax(log_density)
+        return jnp.interp(ndtr(z), jnp.cumsum(mass) - mass / 2, x[:, 0])
+
     def _linear(self, params: Values, row: Rows, x: Array, key: Array) -> Array:
         # Under coefficients that vary, a transition may hold only part of a turn of any oscillation.
         count: Any = jnp.ceil(affine.roundings(self.system, self.structure, params, row)) if self.structure.timed else 1
@@ -127,7 +139,7 @@ class Sampler:
         def piece(k: Any, x: Array) -> Array:
             part = row._replace(t=row.t - row.gap * (count - 1 - k) / count, gap=row.gap / count)
             A, shift, Q = affine.transition(self.system, self.structure, params, part)
-            return _gaussian(A @ x + shift, Q, jax.random.fold_in(key, k))
+            return A @ x + shift + colouring(Q) @ jax.random.normal(jax.random.fold_in(key, k), x.shape)
 
         return lax.fori_loop(0, count.astype(int), piece, x) if self.structure.timed else piece(0, x)
 
@@ -182,8 +194,3 @@ def inside(row: Rows, left: Array) -> Array:
     """The time so long before the gap's end. A jump in time lies at an end of the gap, and must be seen from inside."""
     inset = jnp.minimum(4 * EPS * jnp.maximum(abs(row.t), row.gap), row.gap / 2)
     return row.t - jnp.clip(left, inset, row.gap - inset)
-
-
-def _gaussian(mean: Array, cov: Array, key: Array, z: Any = None) -> Array:
-    T, D, _ = factorise(cov)
-    return mean + (jnp.sqrt(D) * (jax.random.normal(key, D.shape) if z is None else z)) @ T

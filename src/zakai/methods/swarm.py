@@ -20,7 +20,8 @@ from zakai.methods.sampler import Sampler, inside
 from zakai.methods.schemes import STRIDE
 from zakai.model.system import Values
 from zakai.model.table import Rows
-from zakai.numerics.matrices import factorise, product
+from zakai.numerics.colouring import colouring
+from zakai.numerics.matrices import product
 
 TYPICAL, FURTHEST = 0.4, 1.5
 """Rate × the length of a piece, for the median particle and for the one furthest out."""
@@ -84,11 +85,11 @@ class Swarm:
             def step(x: Array, key: Array, z: Array) -> Array:
                 if sampler.system.next is not None:
                     return sampler.chain(self.params, row, x, key, z)
-                return product(A, x) + shift + product(root, z)
+                return product(A, x) + shift + product(spread, z)
 
             if sampler.system.next is None:
                 A, shift, Q = affine.transition(sampler.system, sampler.structure, self.params, row)
-                root = _root(Q)
+                spread = colouring(Q)
             y, steered = self._step(step, step, x, key, len(x), None, self.alike)
             return Moved(sampler.region.wrap(y.T).T, steered, jnp.ones((), int))
 
@@ -104,7 +105,7 @@ class Swarm:
         """Over the last `left` of the gap, y near x goes to about y + span · drift(y) + N(0, Q). Returns the three."""
         dynamics, t = self.sampler.dynamics(self.params, self.row), inside(self.row, left / 2)
         F, C = jnp.nan_to_num(jax.jacfwd(dynamics.b)(x, t), posinf=0, neginf=0), dynamics.C(x, t)
-        spans, Q = jax.vmap(lambda u: affine._flow(F, u, C @ C.T, left)[1:], out_axes=(1, None))(jnp.eye(len(x)))
+        spans, Q = jax.vmap(lambda u: affine.flow(F, u, C @ C.T, left)[1:], out_axes=(1, None))(jnp.eye(len(x)))
         return spans, t, Q
 
     def mean_and_cov(self, x: Array) -> tuple[Array, Array]:
@@ -122,11 +123,11 @@ class Swarm:
     def _rest(self, centre: Array, left: Array) -> Callable[[Array, Array], Array]:
         """From a state and standard normal noise to the state at the end of the gap, roughly."""
         if self.sampler.system.next is not None:
-            root = _root(self.mean_and_cov(centre)[1])
-            return lambda y, noise: jnp.where(left > 0, self.mean_and_cov(y)[0] + product(root, noise), y)
+            spread = colouring(self.mean_and_cov(centre)[1])
+            return lambda y, noise: jnp.where(left > 0, self.mean_and_cov(y)[0] + product(spread, noise), y)
         (span, t, Q), dynamics = self.linearised(centre, left), self.sampler.dynamics(self.params, self.row)
-        root = _root(Q)
-        return lambda y, noise: y + product(span, dynamics.b(y, t)) + product(root, noise)
+        spread = colouring(Q)
+        return lambda y, noise: y + product(span, dynamics.b(y, t)) + product(spread, noise)
 
     def _step(self, step: Any, smooth: Any, x: Array, key: Array, size: int, rest: Any, alike: bool) -> tuple[Any, Any]:
         """`step(x, key, z)` for each particle. A guide sees it as `smooth`, followed by `rest` unless that is None."""
@@ -220,8 +221,3 @@ def _probes(x: Array) -> Array:
 
 def _centre(x: Array) -> Array:
     return jnp.nanmedian(_probes(x), 1)
-
-
-def _root(cov: Array) -> Array:
-    T, D, _ = factorise(cov)
-    return T.T * jnp.sqrt(D)

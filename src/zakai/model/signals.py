@@ -17,8 +17,8 @@ from zakai.laws import Increments, Integrated, Law, Point
 from zakai.laws.paths import Continuous, Signal
 from zakai.model.system import Observation, System, Values
 from zakai.model.table import Rows, Table
+from zakai.numerics.colouring import colouring
 from zakai.numerics.jaxprs import CONSTANT, degree
-from zakai.numerics.matrices import factorise
 
 T = TypeVar("T")
 
@@ -152,13 +152,12 @@ def quadratic_variation(system: System, params: Values, table: Table) -> np.ndar
 def recording(system: System, params: Values) -> System:
     """The system with each channel's Y as a further state, which its column gives exactly."""
     as_readings(system, params)
-    dim, sensors = system.dim, [law for (_, law), _ in signals(system, params)]
-    marked = columns(system, params, Signal)
+    sensors: list[Any] = [law for (_, law), _ in signals(system, params)]
+    dim, marked = system.dim, columns(system, params, Signal)
     count, drift, diffusion, prior, jump, limits = marked.sum(), *(getattr(system, name) for name in _PARTS)
 
-    def noise(law: Any) -> Array:
-        T, D, _ = factorise(jnp.asarray(law.cov))
-        return T.T * jnp.sqrt(D)
+    def noise(x: Array, *at: Any) -> Array:
+        return block_diag(diffusion(x[:dim], *at), *(colouring(jnp.asarray(law(x[:dim], *at).cov)) for law in sensors))
 
     def observed(function: Callable[..., Law], start: int, size: int) -> Callable[..., Law]:
         place = dim + marked[:start].sum()
@@ -174,7 +173,7 @@ def recording(system: System, params: Values) -> System:
         system,
         states=(*system.states, *np.array(system.columns)[marked].tolist()),
         drift=lambda x, *at: jnp.concatenate([drift(x[:dim], *at), *(law(x[:dim], *at).rate for law in sensors)]),
-        diffusion=lambda x, *at: block_diag(diffusion(x[:dim], *at), *(noise(law(x[:dim], *at)) for law in sensors)),
+        diffusion=noise,
         prior=lambda x, *at: (*prior(x[:dim], *at), *[Point(0.0)] * count),
         after_row=jump and (lambda x, *at: x.at[:dim].set(jump(x[:dim], *at))),
         observations=tuple(

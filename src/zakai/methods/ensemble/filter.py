@@ -12,14 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.laws import Law, Stationary
+from zakai.laws import Law
 from zakai.methods import affine
 from zakai.methods.ensemble.analysis import Reach, at_once, average, in_turn
 from zakai.methods.ensemble.law import Members, quantiles
 from zakai.methods.ensemble.motion import Gap
 from zakai.methods.ensemble.noise import fold, normal
 from zakai.methods.ensemble.readings import Kind, read
-from zakai.methods.grid.chart import prior_chart
 from zakai.methods.grid.common import Region, moments, observed
 from zakai.methods.method import Method, Report, static
 from zakai.methods.sampler import Sampler
@@ -184,16 +183,9 @@ class Ensemble(Method):
         return jax.random.wrap_key_data(jax.vmap(fold, (None, 0))(key, np.arange(self.size)), impl="threefry2x32")
 
     def _started(self, state: State, row: Rows) -> State:
-        (key, state), system, settled = self._draw(state, PRIOR), self.system, None
-        priors = system.prior(jnp.zeros(system.dim), row.t, system.values(self.params, row.held))
-        if any(isinstance(law, Stationary) for law in priors) and not self._sampler.gaussian:
-            u = np.linspace(-30, 30, 6001)[:, None]
-            x, log_density = jax.vmap(prior_chart(system, self.structure, self.region, self.params, row))(u)
-            mass = jax.nn.softmax(log_density)
-            levels = jax.random.uniform(self._split(fold(key, self.size))[0], (self.size, 1))
-            settled = jnp.interp(levels, jnp.cumsum(mass) - mass / 2, x[:, 0])
+        key, state = self._draw(state, PRIOR)
         draw = jax.vmap(partial(self._sampler.prior, self.params, row))
-        return state._replace(X=draw(self._split(key), settled, normal(key, (self.size, system.dim))))
+        return state._replace(X=draw(self._split(key), None, normal(key, (self.size, self.system.dim))))
 
     def _gathered(self, X: Array) -> Array:
         """Angles on the turn that is centred on their mean, where a regression makes sense."""
