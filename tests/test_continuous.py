@@ -234,3 +234,9 @@ def test_approximate_filters_come_near_on_the_sine_sensor(method, error):
     result = zk.filter(SINE, SMOOTH, method=method)
     assert result.mean[-1, 0] == pytest.approx(0.259145170622, abs=error)
     assert result.loglik == pytest.approx(-0.053432098693, abs=error)
+
+
+def test_a_model_file_may_use_the_name_of_a_continuous_law_for_its_own(tmp_path):
+    text = '[states.Integrated]\nprior = "Normal(0, 1)"\n[observations]\ny = "Normal(Integrated, 1)"'
+    (tmp_path / "m.toml").write_text(text)
+    assert zk.load_model(tmp_path / "m.toml").system.states == ("Integrated",)

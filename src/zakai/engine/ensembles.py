@@ -15,8 +15,9 @@ from zakai.engine.knots import resolve_time
 from zakai.engine.localising import coupling, localise
 from zakai.engine.plan import Attempt, Plan, Problem, Undefined
 from zakai.engine.sweep import CHUNKS, Run, take
+from zakai.engine.traits import require_drawable
 from zakai.errors import InputError, ModelError
-from zakai.laws import Custom, Mixture, Point, Stationary, VonMises
+from zakai.laws import Custom, Mixture, Point, VonMises
 from zakai.laws.named import holds
 from zakai.methods.ensemble.analysis import Reach
 from zakai.methods.ensemble.filter import Ensemble
@@ -46,7 +47,6 @@ class Form(NamedTuple):
     """What the traced laws show."""
 
     kinds: tuple[Kind, ...]
-    stationary: bool
     counts: bool  # a chain's states are whole numbers
     rough: bool
 
@@ -147,7 +147,6 @@ def _form(problem: Problem) -> Form:
         chosen = [law for law in (*priors, *steps) if any(holds(law, kind) for kind in (Mixture, VonMises, Custom))]
         _forms[system] = Form(
             kinds_of(system, problem.params),
-            stationary=any(isinstance(law, Stationary) for law in priors),
             counts=any(law is step for law in whole for step in steps),
             rough=any(np.max(leaf) > CONSTANT for leaf in jax.tree.leaves([whole, chosen])),
         )
@@ -155,15 +154,9 @@ def _form(problem: Problem) -> Form:
 
 
 def _require_suitable(problem: Problem, form: Form) -> None:
-    system, region = problem.system, problem.region
     if form.counts:
         raise ModelError("The ensemble Kalman filter cannot keep states that are whole numbers. Use grid or particle.")
-    known = (problem.structure.affine_transition and not region.bounded.any()) or (system.dim == 1 and not system.next)
-    if form.stationary and (region.circles.any() or not known):
-        raise ModelError(
-            "The ensemble Kalman filter knows the stationary law only of linear dynamics without bounds, or of an SDE "
-            "in one state on a line. Give a prior, and a [data] start early enough for the model to forget it."
-        )
+    require_drawable(problem)
     if form.rough and problem.roomy:
         raise ModelError(
             "The ensemble's draws from a mixture, an angle or a count jump as the parameters move, so its likelihood "

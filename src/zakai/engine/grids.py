@@ -17,7 +17,7 @@ from zakai.engine import counting, lattices
 from zakai.engine.lean import economise
 from zakai.engine.meshing import Round, refine
 from zakai.engine.plan import Attempt, Problem
-from zakai.engine.signs import needed_depth
+from zakai.engine.signs import needed_depth, rises_again
 from zakai.engine.sweep import take
 from zakai.engine.traits import counts
 from zakai.methods.grid.common import likelihood_at
@@ -86,10 +86,8 @@ def _vetted(problem: Problem, found: Round, attempt: Attempt) -> Attempt:
     x = np.clip(np.nan_to_num(report.mean[steps, :, None]) + outwards, problem.region.low, problem.region.high)
     rows = take(found.attempt.plan.runs[0].rows, steps)
     values = np.nan_to_num(_likelihoods(problem.system, problem.params, rows, x), nan=-1e300, neginf=-1e300)
-    # The deepest valley so far on the way out from the law, and then a rise from it.
-    valley = np.where(values < np.maximum.accumulate(values, -1) - 0.5, values, np.inf)
     beyond = (x < mesh.edges[0]) | (x > mesh.edges[-1])
-    if not (beyond & (values > np.minimum.accumulate(valley, -1) + 1)).any():
+    if not (beyond & rises_again(values)).any():
         return attempt
     return Attempt(attempt.plan, attempt.estimate._replace(loglik_error=np.inf), _BLIND)
 

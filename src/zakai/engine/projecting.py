@@ -12,6 +12,7 @@ from zakai.engine import gaussians
 from zakai.engine.knots import resolve_time
 from zakai.engine.plan import Attempt, Plan, Problem, Undefined
 from zakai.engine.sweep import Run, join
+from zakai.engine.traits import require_drawable
 from zakai.errors import InputError, ModelError
 from zakai.methods.method import Report
 from zakai.methods.projection.families import Exponential, Family, General, Polynomials
@@ -124,7 +125,7 @@ def _family(problem: Problem) -> Family | None:
 
 
 def _require_suitable(problem: Problem, family: Family) -> None:
-    system, region = problem.system, problem.region
+    system = problem.system
     if system.dim > 2:
         raise InputError(
             f"The model has {system.dim} states, and beyond two the only family is the Gaussian: degree 2."
@@ -139,12 +140,7 @@ def _require_suitable(problem: Problem, family: Family) -> None:
     jax.eval_shape(lambda *args: found.extend(law for f in (system.prior, system.next) if f for law in f(*args)), *args)
     if any(law.discrete and not isinstance(law, laws.Point) for law in found):
         raise ModelError("A family of densities cannot hold states that are whole numbers. Use the grid, or degree 2.")
-    known = (problem.structure.affine_transition and not region.bounded.any()) or (system.dim == 1 and not system.next)
-    if any(isinstance(law, laws.Stationary) for law in found) and (region.circles.any() or not known):
-        raise ModelError(
-            "The projection filter knows the stationary law only of linear dynamics without bounds, or of an SDE in "
-            "one state on a line. Give a prior, and a [data] start early enough for the model to forget it."
-        )
+    require_drawable(problem)
     try:
         if isinstance(family, General):
             jax.eval_shape(lambda x: family.logs(jax.numpy.asarray(family.given.start(x, x)), x[:, None], None), x)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from zakai.engine.plan import Problem
+from zakai.engine.signs import rises_again
 from zakai.engine.sweep import pad, take
 from zakai.engine.traits import heavy, heavy_observations
 from zakai.methods.grid.common import Region, likelihood_at
@@ -40,9 +41,7 @@ def rival(problem: Problem, mean: np.ndarray, sd: np.ndarray, misfit: np.ndarray
         lines = np.concatenate([unit[:, None] * np.eye(dim)[:16], radial[:, None][:, : dim - 1] * ~region.circles], 1)
         args = problem.system, region, problem.params, pad(take(rows, part), BATCH), centre
         values, tops = take(jax.device_get(_along(*args, np.concatenate([lines, -lines], 1))), slice(len(mean[part])))
-        # The deepest valley so far on the way out from the law, and then a rise from it.
-        valley = np.where(values < np.maximum.accumulate(values, -1) - 0.5, values, np.inf)
-        other[part] = ((REACH > 6) & (values > np.minimum.accumulate(valley, -1) + 1)).any((1, 2))
+        other[part] = ((REACH > 6) & rises_again(values)).any((1, 2))
         best[part], distance[part] = tops.max(1), REACH[values.max(1).argmax(1)]
     excess = np.cumsum(np.maximum(best + misfit, 0) - 1 - (~np.isnan(rows.y)).sum(1))
     gain = excess - np.minimum.accumulate(np.minimum(excess, 0))

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from zakai.engine import lookahead
@@ -18,8 +17,8 @@ from zakai.engine.plan import Attempt, Estimate, Plan, Problem, Undefined
 from zakai.engine.reversal import MEMORY
 from zakai.engine.rivals import rival
 from zakai.engine.sweep import Run, take
-from zakai.errors import InputError, ModelError
-from zakai.laws import Stationary
+from zakai.engine.traits import require_drawable
+from zakai.errors import InputError
 from zakai.methods.method import Report
 from zakai.methods.particles import HARD, Particles
 from zakai.methods.sampler import Sampler
@@ -184,7 +183,9 @@ class Search:
 
 def attempts(problem: Problem) -> Iterator[Attempt]:
     search, options = Search(problem), problem.options
-    _require_drawable(search)
+    require_drawable(problem)
+    if (options.particles or 0) > (limit := 8 * ENTRIES // problem.system.dim):
+        raise InputError(f"particles is {options.particles:,}: for this many states the limit is {limit:,}.")
     stepped = not (search.swarm.exact or options.substeps)
     fine = Job(options.particles or PILOT, RATIO if stepped else options.substeps or 1)
     least, finer, trouble = fine.count, 0, ""
@@ -272,18 +273,3 @@ def _advice(search: Search, needed: float) -> str:
 
 def _instead(search: Search) -> str:
     return "the grid" if search.problem.system.dim <= 3 else "enkf, which is approximate but bears many states"
-
-
-def _require_drawable(search: Search) -> None:
-    problem, row = search.problem, take(search.rows, 0)
-    system, count = problem.system, problem.options.particles or 0
-    if count * system.dim > 8 * ENTRIES:
-        raise InputError(
-            f"particles is {count:,}: with {system.dim} state(s) the limit is {8 * ENTRIES // system.dim:,}."
-        )
-    priors = jax.eval_shape(system.prior, np.zeros(system.dim), row.t, system.values(problem.params, row.held))
-    if any(isinstance(law, Stationary) for law in priors) and not search.sampler.settles:
-        raise ModelError(
-            'Particles can be drawn from prior = "stationary" only for linear dynamics without bounds, or one state on '
-            "a line. Give a law instead, and set start early enough for the states to settle."
-        )

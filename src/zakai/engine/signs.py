@@ -41,3 +41,9 @@ def needed_depth(report: Report, system: System) -> float:
     allowance = 1 + (system.dim + len(system.columns)) / 2
     total = np.cumsum(np.append(0, report.extra.surprise[informative] - allowance))
     return float((total - np.minimum.accumulate(total)).max())
+
+
+def rises_again(values: np.ndarray) -> np.ndarray:
+    """Where log-likelihoods, read outwards from a law along the last axis, have climbed out of a valley."""
+    valley = np.where(values < np.maximum.accumulate(values, -1) - 0.5, values, np.inf)
+    return values > np.minimum.accumulate(valley, -1) + 1

@@ -1,4 +1,4 @@
-"""Features of a model that decide how the moving lattice treats it, and whether it can."""
+"""Features of a model that decide how a method treats it, and whether it can."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from zakai.engine.sweep import take
 from zakai.errors import ModelError
 from zakai.laws import Custom, Law, MultiNormal, MultiStudentT, Point, Stationary
 from zakai.methods.grid.common import corners_at
+from zakai.methods.sampler import Sampler
 
 SPIKE = 20
 """A mixture's part that is so many times narrower than another could fall between nodes unseen."""
@@ -110,3 +111,13 @@ def logarithmic(problem: Problem) -> tuple[bool, ...]:
     logs = np.diag(reads)
     fits = (reads == np.diag(logs)).all() and not constant[:, logs].any() and np.isfinite(low[logs]).all()
     return tuple((logs & fits & np.isinf(problem.region.high)[logs].all()).tolist())
+
+
+def require_drawable(problem: Problem) -> None:
+    """Refuse a stationary prior that `Sampler` cannot draw from."""
+    settles = Sampler(problem.system, problem.structure, problem.region).settles
+    if not settles and any(isinstance(law, Stationary) for law in _shapes(problem, problem.system.prior)):
+        raise ModelError(
+            "This method knows the stationary law only of linear dynamics without bounds, or of an SDE in one state on "
+            "a line. Give a prior, and a [data] start early enough for the model to forget it."
+        )

@@ -115,7 +115,8 @@ def _table(given: Any, keys: Collection[str] | None = None) -> dict[str, Any]:
 
 
 def _check_names(roles: dict[str, Any]) -> None:
-    require_distinct({"the time": ["t"], "a constant": CONSTANTS, "a function": FUNCTIONS, "a law": LAWS, **roles})
+    laws = LAWS.keys() - {"Increments", "Integrated"}  # stored files may use these words as names of their own
+    require_distinct({"the time": ["t"], "a constant": CONSTANTS, "a function": FUNCTIONS, "a law": laws, **roles})
     for role, names in roles.items():
         for name in names:
             if not is_name(name):
