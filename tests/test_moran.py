@@ -74,8 +74,12 @@ def test_every_kind_of_mutation_and_fitness():
     within(evolve(lambda x: -0.7 * x.sum(), 0, [0, 2], Sequences(20, 0.3), **many), log_growth=20 * np.log(u.sum()))
     rates = Rates([[0, 0.3], [0.3, 0]])
     within(evolve([0, -0.7], 0, [0, 2], rates, "moran", particles=5, runs=5000), log_growth=np.log(u.sum()))
-    killed = evolve(lambda x: jnp.where(x > 0, 0, -jnp.inf), 1.0, [0, 1], **many)
-    assert killed.log_growth[1] == pytest.approx(np.log(2 * stats.norm.cdf(1) - 1), abs=0.03)
+
+
+@slow
+def test_the_error_at_a_lethal_wall_holds_the_bias_of_the_steps():
+    flow = evolve(lambda x: jnp.where(x > 0, 0, -jnp.inf), 1.0, [0, 1], method="moran", particles=2000)
+    assert abs(flow.log_growth[1] - np.log(2 * stats.norm.cdf(1) - 1)) < 2 * flow.errors.log_growth[1] < 0.08
 
 
 @slow

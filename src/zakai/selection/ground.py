@@ -181,6 +181,7 @@ def _sampled(
         # The log of an unbiased growth is low by half its variance, which is the bias of a finite population.
         rates = (early + late) / 2
         energy, error = rates.mean() - rates.var(ddof=1) * span / 3, rates.std(ddof=1) / np.sqrt(runs)
+        error = max(error, flow.errors.log_growth[-1] / span)  # which holds any bias at a lethal wall
         settled = abs((late - early).mean()) < 4 * (late - early).std(ddof=1) / np.sqrt(runs) + 1e-12 * abs(energy)
         if not settled or (flow.sd[3] - 1.1 * flow.sd[2] > 4 * flow.errors.sd[3]).any():
             if (doublings := doublings + 1) > 5:

@@ -28,8 +28,8 @@ from zakai.selection.task import fitness_moments
 SPREAD = 0.25
 """Step × the sd of the fitness."""
 
-KILLED = 0.004
-"""The share of the particles that a step may take into a lethal place."""
+KILLED = 0.05
+"""The share of the particles that a step may take into a lethal place, over `roughness`."""
 
 MOST_STEPS = 1_000_000
 
@@ -40,6 +40,7 @@ class Cloud(NamedTuple):
     x: Any  # (dim, n)
     log_weights: Any  # (n,); their exponentials sum to one
     growth: Any  # its log, since the last report; NaN after trouble
+    doubt: Any  # its bias from paths that touch a lethal place and leave it within a step
     step: Any  # the next one's length
     key: Any
     undefined_at: Any  # (dim,); NaN if the fitness has been defined everywhere
@@ -73,7 +74,7 @@ class Moran(Method):
     def init(self, row: Rows) -> Cloud:
         def one(x: Array, key: Array) -> Cloud:
             equal, none = jnp.full(x.shape[1], -np.log(x.shape[1])), jnp.full(len(x), jnp.nan)
-            return Cloud(x, equal, jnp.zeros(()), 1e-5 * jnp.float64(self.longest), key, none)
+            return Cloud(x, equal, jnp.zeros(()), jnp.zeros(()), 1e-5 * jnp.float64(self.longest), key, none)
 
         return jax.vmap(one)(self.start, jax.random.split(jax.random.key(self.seed), len(self.start)))
 
@@ -89,7 +90,7 @@ class Moran(Method):
             shift = (cloud.x - base[:, None]) @ weights
             sd = jnp.sqrt((cloud.x - (base + shift)[:, None]) ** 2 @ weights)
             extra = *fitness_moments(values, weights), weights @ weights, cloud.undefined_at
-            return Report(cloud.growth, base + shift, sd, jnp.zeros(()), extra)
+            return Report(cloud.growth, base + shift, sd, cloud.doubt, extra)
 
         report = jax.vmap(one)(state)
         return state._replace(growth=jnp.zeros_like(state.growth)), (report, state.x, state.log_weights)
@@ -166,14 +167,15 @@ class Moran(Method):
             cloud = cloud._replace(x=self._mutated(cloud.x, row, left, h, first), key=key)
             cloud, after = self._rates(cloud, inside(row, left - h), normalise(cloud.log_weights + h * before)[0])
             rate = (before + after) / 2
-            cloud = cloud._replace(step=self._next(cloud, h, rate, after - before, before > -jnp.inf))
+            cloud = self._paced(cloud, h, rate, after - before, before > -jnp.inf)
             cloud, parents = self._selected(cloud, h * rate, second)
             return cloud, after[parents], jnp.where(pieces == 1, 0, left - h), count + 1
 
         start = *self._rates(cloud, inside(row, row.gap), jnp.exp(cloud.log_weights)), row.gap, 0
         return self._until_done(step, start)
 
-    def _next(self, cloud: Cloud, h: Array, rate: Array, change: Array, lived: Array) -> Array:
+    def _paced(self, cloud: Cloud, h: Array, rate: Array, change: Array, lived: Array) -> Cloud:
+        """With the length of the next step."""
         alive, weights = rate > -jnp.inf, jnp.exp(cloud.log_weights) if not self.selects else 1 / len(rate)
 
         def mean(values: Array) -> Array:
@@ -181,8 +183,11 @@ class Moran(Method):
 
         spread = jnp.sqrt(mean(jnp.minimum((h * (rate - mean(rate) / mean(jnp.ones(())))) ** 2, 1)))
         rough, killed = mean(jnp.minimum((h * change) ** 2, 1)), jnp.where(lived & ~alive, weights, 0).sum()
-        factor = jnp.minimum(jnp.minimum(SPREAD / spread, jnp.cbrt(self.roughness**2 / rough)), KILLED / killed)
-        return jnp.minimum(jnp.minimum(h * jnp.maximum(factor, 0.3), 4 * cloud.step), self.longest)
+        factors = jnp.array([SPREAD / spread, jnp.cbrt(self.roughness**2 / rough), KILLED * self.roughness / killed])
+        step = jnp.minimum(jnp.minimum(h * jnp.maximum(factors.min(), 0.3), 4 * cloud.step), self.longest)
+        # Steps move a lethal wall out by about 0.6 of their length, which goes as the root of the share that they kill.
+        diffuses = self.mutation.diffuses or self.mutation.noise is not None
+        return cloud._replace(step=step, doubt=cloud.doubt + 2 * killed**1.5 * diffuses)
 
     def _events(self, cloud: Cloud, row: Rows) -> Cloud:
         """Thin a Poisson clock that is faster than any pair's rate can become before its next tick.

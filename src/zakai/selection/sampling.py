@@ -11,7 +11,7 @@ from zakai.engine.sweep import CHUNKS, Run, take
 from zakai.errors import AccuracyError, ModelError
 from zakai.laws import Law
 from zakai.selection.fitness import undefined
-from zakai.selection.moran import Moran
+from zakai.selection.moran import KILLED, Moran
 from zakai.selection.mutation import region
 from zakai.selection.task import Figures, Found, Task, worst
 
@@ -89,6 +89,9 @@ def _sample(task: Task, how: Sampling, count: int) -> Found:
         figures, errors = _pooled(report, shares)
         figures = figures._replace(log_growth=growth.max(1) + np.log(sizes.mean(1)))
         errors = errors._replace(log_growth=sizes.std(1, ddof=1) / sizes.mean(1) / np.sqrt(how.runs))
+        bias = report.doubt.mean(1)
+        moved = np.minimum(bias, np.sqrt(KILLED * method.roughness))[:, None] * figures.sd
+        errors = Figures(*map(np.hypot, errors, (moved, moved, 0, 0, 0, bias)))
         ess = None if how.selects else 1 / (shares**2 * report.extra[2]).sum(1)
         if ess is not None:
             errors = jax.tree.map(lambda error: np.where(ess < min(FEWEST, count), np.inf, error.T).T, errors)
