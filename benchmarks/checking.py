@@ -140,10 +140,8 @@ def speed():
                 start = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
                 environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}
                 subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
-                print(
-                    f"  {dim:>2} state(s), {label:<7}{sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - start:6.1f} s",
-                    flush=True,
-                )
+                spent = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - start
+                print(f"  {dim:>2} state(s), {label:<7}{spent:6.1f} s", flush=True)
 
 
 if __name__ == "__main__":

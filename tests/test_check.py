@@ -92,9 +92,9 @@ def test_a_linear_model_has_no_error_and_no_budget():
 
 
 def test_the_budget_is_within_four_times_the_truth():
-    # The κ-weighted KL divergence from the grid's law is 0.00095, as benchmarks/checking.py measures it.
+    # The κ-weighted KL divergence from the grid's law is 0.0008, as benchmarks/checking.py measures it.
     budget = checked(MILD, "auto", simulated=19_200, probes=0).budget
-    assert budget.kl > 0.00095 and budget.kl * (1 - 3 * budget.relative_se) / (1 + 3 * budget.relative_se) < 4 * 0.00095
+    assert budget.kl > 0.0008 and budget.kl * (1 - 3 * budget.relative_se) / (1 + 3 * budget.relative_se) < 4 * 0.0008
     assert (budget.rows, budget.paths) == (300, 64)
 
 

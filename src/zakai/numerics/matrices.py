@@ -139,7 +139,7 @@ def repair(cov: Array) -> Factor:
         row = jnp.where(index == j, 1, divide(line, left))
         return rest - row[:, None] * line, (row, left)
 
-    return parts(*lax.scan(pivot, cov, index)[1])
+    return parts(*lax.scan(pivot, cov, jnp.asarray(index))[1])
 
 
 def substitute(T: Array, B: Array, transposed: bool = False) -> Array:

@@ -98,7 +98,7 @@ def posterior_rule(log_g: Function, corners: Function, dim: int, points: int) ->
         logs = jax.vmap(log_f)(mode + np.append(reaches, -reaches)[:, None] * spread).reshape(2, -1).max(0)
         reach = jnp.where(lax.stop_gradient(log_f(mode) - logs) < min(z[-1] ** 2 / 2, 16), reaches, z[-1]).max()
         bend = jnp.log(reach / z[-1]) * (z / z[-1]) ** 2
-        return z * jnp.exp(bend), w * np.exp(z**2 / 2) * jnp.exp(bend) * (1 + 2 * bend)
+        return jnp.exp(bend) * z, w * np.exp(z**2 / 2) * jnp.exp(bend) * (1 + 2 * bend)
 
     offsets, outer = jax.vmap(stretched)(spreads)
     index = np.indices((len(z),) * (dim - 1)).reshape(dim - 1, -1).T
@@ -166,8 +166,9 @@ def _mode(log_f: Function, dim: int) -> tuple[Array, Array]:
         return count + 1, gain, u, parts(T, jnp.maximum(D, 1)).cov
 
     starts = np.concatenate([np.zeros((1, dim)), np.random.default_rng(0).normal(0, 1.5, (32, dim))])
-    start = jnp.zeros((), int), jnp.array(np.inf), best(jnp.asarray(starts))[0], jnp.eye(dim)
-    return lax.while_loop(lambda state: (state[0] < NEWTON) & (state[1] > 1e-6), climb, start)[2:]
+    start: tuple[Array, ...] = jnp.zeros((), int), jnp.array(np.inf), best(jnp.asarray(starts))[0], jnp.eye(dim)
+    *_, mode, curvature = lax.while_loop(lambda state: (state[0] < NEWTON) & (state[1] > 1e-6), climb, start)
+    return mode, curvature
 
 
 def _frame(curvature: Array, mode: Array) -> Array:
