@@ -1,4 +1,4 @@
-"""The time steps of `zk.spde` with noise: python benchmarks/spde_laws.py [orders] [bias]"""
+"""The time steps of `zk.spde` with noise: python benchmarks/spde_laws.py [orders] [bias] [well]"""
 
 import sys
 
@@ -32,12 +32,12 @@ def coupled(points, paths, **terms):
         yield space.sample(np.asarray(c))
 
 
-def exact_mean_squares(points, **terms):
+def exact_mean_squares(points, counts, **terms):
     """For an equation that is linear in u, a few paths carry the scheme's second moments with no sampling error."""
     problem, dynamics, space = posed(points, **terms)
     white = np.tile(np.r_[np.eye(points), -np.eye(points)], (points, 1))[:, None] * (points / space.cells()) ** 0.5
-    W = dynamics.noise * space.transform(white)
-    for count in COUNTS:
+    W = dynamics.noise * space.transform(white) / (1 if "multiplier" in terms else points**0.5)  # rows add up
+    for count in counts.tolist():
         root = np.repeat(problem.initial[0], points, 0) / points**0.5
         for _ in range(count):
             c = STEP(dynamics, np.repeat(space.analyse(root[:, None]), 2 * points, 0), 0.0, 1 / count, W)[0]
@@ -46,16 +46,17 @@ def exact_mean_squares(points, **terms):
 
 
 def orders():
-    """Orders in the step, from the changes between 16, 32, 64 and 128 steps. The weak one is that of the mean square"""
-    for noise, points, paths in (("k < 2", 8, 4000), (1.0, 64, 800)):
-        for kind, terms in (("additive", {"drift": "u - u^3"}), ("multiplicative", {"multiplier": "u"})):
-            ends = np.array(list(coupled(points, paths, noise=noise, **terms)))
-            squares = (
-                (ends**2).mean((1, 2, 3)) if "drift" in terms else [*exact_mean_squares(points, noise=noise, **terms)]
-            )
+    """Between successive halvings of the step. The weak order is that of the mean square, for a linear equation"""
+    for name, noise, points, paths, finer in (("smooth", "k < 2", 8, 2000, 8), ("white", 1.0, 64, 400, 1)):
+        for kind, terms, linear in (
+            ("additive", {"drift": "u - u^3"}, {"drift": "-u"}),
+            ("multiplicative", {"multiplier": "u"}, {"multiplier": "u"}),
+        ):
+            ends = np.array([*coupled(points, paths, noise=noise, **terms)])
+            squares = [*exact_mean_squares(points, finer * np.array(COUNTS), noise=noise, **linear)]
             gaps = np.sqrt((np.diff(ends, axis=0) ** 2).mean((1, 2, 3))), abs(np.diff(squares))
             strong, weak = (np.round(-np.diff(np.log2(gap)), 2) for gap in gaps)
-            print(f"  {'white' if noise == 1 else 'smooth':<7}{kind:<15} strong {strong}, weak {weak}", flush=True)
+            print(f"  {name:<7}{kind:<15} strong {strong}, weak {weak}", flush=True)
 
 
 def show(label, field, estimate, exact):
@@ -69,16 +70,11 @@ def show(label, field, estimate, exact):
 def bias():
     """Exact stationary values, with the default steps"""
     times = np.arange(101.0)
-    for label, equation, mean_square in (
-        ("heat, damping exact", spde.ReactionDiffusion(1, damping=1, noise=1), 0.250935468299),
-        ("heat, damping as a reaction", spde.ReactionDiffusion(1, "-u", noise=1), 0.250935468299),
-        ("double well, length 25", spde.ReactionDiffusion(1, "u - u^3", noise=1, length=25), 0.578998282587),
-    ):
-        field, length = spde.solve(equation, np.zeros(128), times, paths=500), equation.lengths[0]
-        beyond = (1 / (2 * np.pi * np.arange(64, 10**6) / length) ** 2).sum() / length
-        found = spde.average(field.integral(np.square) / length, after=8)
-        # In the double well, the modes beyond the grid also change the others, by about as much as they add.
-        show(f"{label}: E u²", field, found._replace(value=found.value + beyond * (length < 25)), mean_square)
+    beyond = (1 / (np.arange(64, 10**6) ** 2.0 + 1)).sum() / (2 * np.pi)
+    for label, terms in (("exact", {"damping": 1}), ("as a reaction", {"reaction": "-u"})):
+        field = spde.solve(spde.ReactionDiffusion(1, noise=1, **terms), np.zeros(128), times, paths=500)
+        found = spde.average(field.integral(np.square) / (2 * np.pi) + beyond, after=8)
+        show(f"heat, damping {label}: E u²", field, found, 0.250935468299)
     field = spde.solve(spde.Burgers(0.2, noise="0.5 * k"), np.zeros(16), times, paths=200, truncated=True)
     show("Burgers, flat: energy", field, spde.average(field.integral(np.square) / 2, after=15), 7 * 0.625)
     field = spde.solve(spde.NavierStokes(0.2, noise="k"), np.zeros((8, 8)), times, paths=100, truncated=True)
@@ -94,8 +90,16 @@ def bias():
     show("super-Brownian: extinction", field, spde.average(field.integral() == 0, after=1), np.exp(-1))
 
 
+def well():
+    """The double well on a circle of length 25, whose error is of first order in the grid's spacing"""
+    for points, paths in ((128, 500), (512, 200)):
+        equation = spde.ReactionDiffusion(1, "u - u^3", noise=1, length=25)
+        field = spde.solve(equation, np.zeros(points), np.arange(101.0), paths=paths)
+        show(f"{points} points: E u²", field, spde.average(field.integral(np.square) / 25, after=8), 0.578998282587)
+
+
 if __name__ == "__main__":
-    named = {f.__name__: f for f in (orders, bias)}
+    named = {f.__name__: f for f in (orders, bias, well)}
     if set(sys.argv[1:]) - set(named):
         sys.exit(__doc__)
     for name in sys.argv[1:] or named:

@@ -1,4 +1,4 @@
-"""Recover a turbulent flow from a few noisy velocity sensors: python examples/navier_stokes.py [PICTURE]
+"""Recover a flow from a few noisy velocity sensors: python examples/navier_stokes.py [PICTURE]
 
 The truth is a forced 2-D Navier–Stokes flow on 64² points. The filter's model has 24², starts from rest, and sees
 neither the forcing nor the truth's initial state.
@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 
 import zakai as zk
 
-flow = zk.spde.NavierStokes(viscosity=0.02, damping=0.05, noise="0.25 * (k > 1.5) * (k < 3.5)")
+flow = zk.spde.NavierStokes(viscosity=0.02, damping=0.05, noise="0.7 * (k > 1.5) * (k < 3.5)")
 developed = zk.spde.solve(flow, np.zeros((64, 64)), [0, 20], seed=1).values[-1]
 truth = zk.spde.solve(flow, developed, np.linspace(0, 10, 41), seed=2)
 
 rng = np.random.default_rng(0)
 sensors = (np.indices((6, 6)).reshape(2, -1).T + rng.uniform(0.15, 0.85, (36, 2))) * 2 * np.pi / 6
-model = zk.spde.SensorModel(flow, np.zeros((24, 24)), sensors, reads="velocity", sd=0.02, spread="1 / (1 + (k / 3)^3)")
+model = zk.spde.SensorModel(flow, np.zeros((24, 24)), sensors, reads="velocity", sd=0.05, spread="2 / (1 + (k / 3)^3)")
 result = zk.filter(model, model.read(truth, seed=3), method="enkf", particles=200, localisation=np.inf)
 
 mean, sd = model.field(result, points=64).values, np.sqrt((result.sd**2).sum(1)) / (2 * np.pi)

@@ -287,7 +287,7 @@ def test_the_command_writes_the_field_its_picture_and_its_animation(tmp_path, mo
     assert printed["last"]["u"]["max"] == saved.u[-1].max()
     with Image.open("u.gif") as animation, Image.open("u.png") as picture:
         assert animation.n_frames == 4 and np.asarray(picture).std() > 10
-    assert run("spde burgers --initial 2 --until 1 --every 1 --out u.csv".split()) == 0
+    assert run(["spde", "burgers", "--initial", "2", "--until", "1", "--every", "1", "--out", "u.csv"]) == 0
     table = pd.read_csv("u.csv")
     assert list(table) == ["time", "x", "u"] and np.allclose(table.u, 2) and np.allclose(table.x, np.tile(X, 2))
 

@@ -1,5 +1,8 @@
 """Equations with noise, against their exact laws. Monte Carlo bounds are four standard errors."""
 
+import runpy
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -69,9 +72,7 @@ def test_a_seed_gives_the_same_paths_and_another_gives_others():
 def test_a_double_well_has_the_mean_square_of_its_ground_state():
     equation = spde.ReactionDiffusion(1, "u - u^3", noise=1, length=25)
     field = spde.solve(equation, np.zeros(256), np.arange(31.0), paths=PATHS)
-    # The missing modes have variance dx / 2π² = 0.005, and the others take up part of that.
-    found = spde.average(field.integral(np.square) / 25, after=6)
-    assert -0.005 - 4 * found.error < found.value - 0.578998282587 < 4 * found.error < 0.03
+    agrees(spde.average(field.integral(np.square) / 25, after=6), 0.578998282587, 0.012)
 
 
 def test_burgers_keeps_its_flat_spectrum_its_mean_and_its_balance():
@@ -83,6 +84,13 @@ def test_burgers_keeps_its_flat_spectrum_its_mean_and_its_balance():
     budget = spde.budget(field)
     assert abs(budget.energy_work).max() < 1e-12 and (budget.energy_input == 2).all()
     agrees(spde.average(budget.energy_dissipation, after=8), 2, 0.02)
+
+
+def test_default_steps_put_no_spurious_energy_into_short_waves():
+    """At little viscosity, steps that suit the long waves would amplify the short ones."""
+    start = 1 + 0.01 * np.sin(circle(256))
+    field = spde.solve(spde.Burgers(1e-3, noise="1e-3 * (k < 2)"), start, [0, 10])
+    assert abs(np.fft.rfft(field.values[1])[64:]).max() < 1e-10
 
 
 def test_navier_stokes_has_its_stationary_balances_and_its_enstrophy_measure():
@@ -183,6 +191,8 @@ def test_noise_that_the_grid_cannot_hold_is_refused(options):
 def test_blow_up_and_shocks_with_noise_are_refused():
     with pytest.raises(zk.AccuracyError, match="under-resolved"):
         spde.solve(spde.Burgers(0.01, noise="k <= 2"), np.zeros(16), [0, 5], paths=PATHS)
+    with pytest.raises(zk.AccuracyError, match="under-resolved.*less than a cell"):
+        spde.solve(spde.SuperBrownian(1e-4, 1), np.ones(16), [0, 1])
     with pytest.raises(zk.AccuracyError, match="blows up near"):
         spde.solve(spde.Equation(1, "u^2", noise=0.1), np.ones(16), [0, 2])
 
@@ -256,3 +266,22 @@ def test_a_sensor_model_of_a_flow_has_its_advection_and_reads_its_velocity():
     with jax.enable_x64(True):
         drift = jax.jit(model.system.drift)(model.basis.coefficients(start), 0.0, model.values)
     np.testing.assert_allclose(model.basis.values(np.asarray(drift)), 6 * np.sin(x) * np.sin(2 * y), atol=1e-12)
+
+
+def test_a_sensor_model_multiplies_its_noise_and_knows_its_walls():
+    x = np.linspace(0, np.pi, 9)
+    equation = spde.Equation(1, noise="k == 1", multiplier=3, length=np.pi, boundary="dirichlet", ends=(1, 2))
+    start = 1 + x / np.pi + np.sin(2 * x)
+    model = spde.SensorModel(equation, start, [1.0], sd=1e-9, spread=0)
+    with jax.enable_x64(True):
+        loading = jax.jit(model.system.diffusion)(np.zeros(7), 0.0, model.values)
+    np.testing.assert_allclose(loading, 3 * np.eye(7, 1), atol=1e-12)
+    assert model.read(spde.solve(equation, start, [0]))["u_0"] == pytest.approx(1 + 1 / np.pi + np.sin(2))
+
+
+@pytest.mark.slow
+def test_the_example_recovers_a_flow_and_knows_its_error(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["navier_stokes.py"])
+    found = runpy.run_path(str(Path(__file__).parent.parent / "examples/navier_stokes.py"))
+    error, size, sd = (found[name][20:].mean() for name in ("error", "size", "sd"))
+    assert error < size / 5 and 0.75 < error / sd < 1.25

@@ -29,6 +29,11 @@ def densities(problem: Problem, equation: SuperBrownian, step: float | None, see
     space, rng, tell = problem.space, np.random.default_rng(seed), progress.get()
     require_density("initial", problem.initial)
     spacings, cells = [x[1] for x in space.coordinates()], space.cells()
+    if not problem.truncated and 0 < (reach := (2 * equation.viscosity[0] * problem.span) ** 0.5) < max(spacings):
+        raise AccuracyError(
+            f"The solution is under-resolved: mass moves about {reach:.2g} in the whole run, which is less than a "
+            "cell. Give more points, or accept this lattice with truncated=True."
+        )
     walk = sum((2 / dx * np.sin(k * dx / 2)) ** 2 for k, dx in zip(space.wavenumbers, spacings, strict=True))
     rates = equation.viscosity[0] * np.asarray(walk)
     # By default mass spreads over about one cell in a step, so that the field is as rough as the grid allows.

@@ -75,7 +75,7 @@ class Dynamics:
     def frequency(self, c: Array, t: Array) -> Array:
         """The highest frequency at which transport carries the shortest waves past a point."""
         if self.stream is not None:
-            speeds = list(self._velocity(c))
+            speeds = list(map(self.space.values, self._velocity(c)))
         else:
             u = self.field(c)
             speeds = [jax.jvp(partial(self._apply, G, t=t), (u,), (jnp.ones_like(u),))[1] for G in self.fluxes]
@@ -93,12 +93,12 @@ class Dynamics:
 
     def _velocity(self, c: Array) -> tuple[Array, Array]:
         kx, ky = self.space.wavenumbers
-        return self.space.to_fine(turned(ky * self.stream, c)), self.space.to_fine(turned(-kx * self.stream, c))
+        return turned(ky * self.stream, c), turned(-kx * self.stream, c)
 
     def _advection(self, c: Array) -> Array:
         """−u·∇Q."""
         space, (kx, ky) = self.space, self.space.wavenumbers
-        u, v = self._velocity(c)
+        u, v = map(space.to_fine, self._velocity(c))
         if self.conservative:
             Q = space.to_fine(c)
             return turned(-kx, space.from_fine(u * Q)) + turned(-ky, space.from_fine(v * Q))

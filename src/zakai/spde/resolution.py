@@ -13,8 +13,9 @@ from zakai.spde.space import Space
 SHARE = 3e-3
 """Of the variance: what the nonlinear terms may put into the upper half."""
 
-ROUGH = 0.25
-"""Of the variance: what may lie in the upper half over the whole run, or be lost beyond the grid, with any noise."""
+ROUGH = 0.13
+"""Of the variance, with any noise: what may lie in the upper half over the whole run. Half as much may lie in the
+modes that a grid twice as fine would add."""
 
 
 class Watch:
@@ -25,7 +26,7 @@ class Watch:
         self.waves = space.weights * (space.squares > 0)
         self.upper = self.waves * ~space.below(0.25)
         self.start, self.paths = self._power(start), len(start)
-        self.level = 0.0  # the largest mean square of the multiplier
+        self.level, self.looks = 0.0, 0  # the largest mean square of the multiplier; the fields seen
         self.largest = self._sum(self.start, self.waves + 1e-20 * space.weights)
         self.excess, self.when, self.top, self.total = np.zeros((4, len(self.start)))
 
@@ -35,7 +36,7 @@ class Watch:
         top = np.maximum(self._sum(power - (1 + self.dynamics.linear) * faded * self.start, self.upper), 0)
         self.when, self.excess = np.where(top > self.excess, t, self.when), np.maximum(top, self.excess)
         self.largest, self.level = np.maximum(self.largest, total), level
-        self.top, self.total = self.top + top, self.total + total
+        self.top, self.total, self.looks = self.top + top, self.total + total, self.looks + len(c)
 
     def complaint(self) -> str | None:
         space, allowed = self.problem.space, SHARE * self.largest
@@ -50,7 +51,8 @@ class Watch:
             expected = self._sum(forced, 1.0)
             scatter = np.sqrt(self._sum(forced**2, 1.0) * (1 + space.walled) / self.paths)
             allowed = allowed + 2 * expected + 10 * scatter
-            if self.problem.terms and (self.top > ROUGH * self.total).any():
+            chance = 1 + 2 / max(self.looks, 1) ** 0.5  # a few fields may happen to lack long waves
+            if not self.dynamics.linear and (self.top > ROUGH * chance * self.total).any():
                 return f"{np.nanmax(self.top / self.total):.0%} of its variance lies in the upper half of the modes"
         if (self.excess > allowed).any():
             i = np.argmax(self.excess > allowed)
