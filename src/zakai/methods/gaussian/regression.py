@@ -76,12 +76,12 @@ def regress(
         if rule == TANGENT:
             return Fit(value, A, product(T, A.T), noise)
     z, w = rule.nodes(len(mean))
-    y, noise = on_nodes(f, region.clamp(mean + product(z, law.spread)), w)
+    y, noise = on_nodes(f, region.clamp(mean + product(jnp.asarray(z), law.spread)), w)
     change = y - y[0] if wrap is None else wrap(y - y[0])
     shift, along = average(w, change), product(jnp.asarray(w * z.T), change)
     resolved = (root(D) > GRAIN * abs(mean))[:, None]
     slopes = jnp.where(resolved, along / jnp.where(resolved, root(D)[:, None], 1), product(T, A.T) if tangents else 0)
-    rest = change - shift - product(z, along)
+    rest = change - shift - product(jnp.asarray(z), along)
     return Fit(y[0] + shift, substitute(T, slopes).T, slopes, average(w, noise), product(w * rest.T, rest))
 
 
@@ -94,7 +94,7 @@ def on_nodes(f: Callable[[Array], Any], x: Array, w: np.ndarray) -> Any:
     undefined = jnp.isnan(flat).any(1)
     flat = jnp.where((undefined & ((abs(w) * undefined).sum() < NEGLIGIBLE))[:, None], flat[0], flat)
     pieces = jnp.split(flat, np.cumsum([shape.size for shape in shapes])[:-1], 1)
-    return kinds.unflatten(a.reshape(len(x), *shape.shape) for a, shape in zip(pieces, shapes, strict=True))
+    return jax.tree.unflatten(kinds, [a.reshape(len(x), *s.shape) for a, s in zip(pieces, shapes, strict=True)])
 
 
 def average(w: np.ndarray, values: Array) -> Array:
