@@ -44,7 +44,9 @@ def ours(method, form):
     whole = measure(lambda _: zk.filter(model, table, method=method, **options).loglik, 11)
     laws = zk.filter(model, table, method=method, **options).laws
     sweep = measure(lambda _: laws.run.reports(laws.params).loglik.sum(), 21)
-    return sweep | {"first": whole["first"], "whole": whole["seconds"]}
+    loglik = zk.likelihood(model, table, method=method, **options)
+    alone = measure(lambda _: loglik(), 21)
+    return sweep | {"first": whole["first"], "whole": whole["seconds"], "alone": alone["seconds"]}
 
 
 def timed(*command):
@@ -62,7 +64,7 @@ def main():
         for form in FORMS:
             mine = timed(sys.executable, __file__, method, form)
             ratio = theirs["seconds"] / mine["seconds"]
-            whole = f"zk.filter {1000 * mine['whole']:.1f} ms"
+            whole = f"zk.filter {1000 * mine['whole']:.1f} ms, zk.likelihood {1000 * mine['alone']:.1f} ms"
             run.show(form, mine, f"loglik {mine['values'][0]:.6f}; {ratio:.3g}× the peer's speed; {whole}")
 
 

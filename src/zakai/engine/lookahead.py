@@ -21,7 +21,7 @@ from zakai.methods.sampler import Sampler
 from zakai.methods.swarm import Swarm
 from zakai.model.system import Values
 from zakai.model.table import Rows
-from zakai.numerics.colouring import colouring
+from zakai.numerics.matrices import colouring
 
 WINDOW = 48
 """The most steps that are run again for one row."""

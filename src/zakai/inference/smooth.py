@@ -23,6 +23,8 @@ from zakai.numerics.precision import float64
 CANDIDATES, PIECES = (2**12, 2**15, 2**17), 8
 """The most candidates for one step of a grid's path, in each attempt; and how a gap that they do not bridge is cut."""
 
+PATHS = {"kalman": "exact", "grid": "resampled", "particle": "lineages"}
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Smoothed(Result):
@@ -46,7 +48,7 @@ class Smoothed(Result):
             self._bridges(count, seed, CANDIDATES if self.model.system.next is None else CANDIDATES[-1:]),
             self.table.rows.y,
         )
-        method = f"smoothed, {'exact' if self.method == 'kalman' else 'resampled'}"
+        method = f"smoothed, {PATHS.get(self.method, 'gaussian')}"
         y = np.broadcast_to(y, (count, *y.shape))
         return Simulation(model=self.model, table=self.table, method=method, seed=seed, x=x, y=y)
 

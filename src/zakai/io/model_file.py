@@ -87,7 +87,7 @@ def _arguments(document: dict[str, Any]) -> dict[str, Any]:
                 if key in _LIMITS:
                     limits[key] = _limit(given, vocabulary, parameters)
                 else:
-                    equations.setdefault(key, {})[name] = _equation(key, name, given, vocabulary)
+                    equations.setdefault(key, {})[name] = read_equation(key, name, given, vocabulary)
         ranges[name] = State(**limits)
 
     observations = {}
@@ -143,7 +143,7 @@ def _restrict(formula: Formula, allowed: Collection[str], rule: str) -> Formula:
     return formula
 
 
-def _equation(key: str, state: str, given: Any, vocabulary: Vocabulary) -> Any:
+def read_equation(key: str, state: str, given: Any, vocabulary: Vocabulary) -> Any:
     if key == "diffusion" and isinstance(given, dict):
         loads = {}
         for noise, load in given.items():

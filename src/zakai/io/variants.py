@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from zakai.errors import ModelError
-from zakai.io.model_file import _equation
+from zakai.io.model_file import read_equation
 from zakai.model import equations
 from zakai.model.formulas import Vocabulary
 from zakai.model.model import Model, located
@@ -42,7 +42,7 @@ def changed(model: Model, changes: Mapping[str, Any]) -> Model:
             fields[key] = _BUILDERS[key](_completed(model, key, _read(model, key, given)), model.system.states)
     variant = copy.copy(model)
     vars(variant)["system"] = replace(model.system, **fields)
-    variant._check_shapes()
+    variant.check_shapes()
     return variant
 
 
@@ -59,7 +59,8 @@ def _read(model: Model, key: str, given: Any) -> Any:
         raise ModelError(f"there is no state {name!r}. {suggest(name, states)}")
     vocabulary = Vocabulary(states, [*model.parameters, *model.system.inputs])
     return {
-        name: _equation(key, name, part, vocabulary) if isinstance(part, str) else part for name, part in given.items()
+        name: read_equation(key, name, part, vocabulary) if isinstance(part, str) else part
+        for name, part in given.items()
     }
 
 

@@ -44,7 +44,12 @@ class Custom(Named):
         self._static = jax.tree_util.Partial(lambda: (logpdf, sample, size, discrete, heavy))
 
     def __repr__(self) -> str:
-        return f"Custom({self._static()[0]!r})"
+        return f"Custom({self.function!r})"
+
+    @property
+    def function(self) -> Callable[[Array], Any]:
+        """The user's log-density."""
+        return self._static()[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,7 +74,7 @@ class Custom(Named):
     def _logpdf(self, x: Any) -> Array:
         def one(x: Array) -> Array:
             outside = ((x < self.low) | (x > self.high)).any()
-            density = self._static()[0](jnp.where(outside, self._inside(), x).reshape(self.shape))
+            density = self.function(jnp.where(outside, self._inside(), x).reshape(self.shape))
             return jnp.where(outside, -jnp.inf, jnp.reshape(density, ()))
 
         return jnp.vectorize(one, signature="(n)->()" if self.shape else "()->()")(x)

@@ -24,8 +24,7 @@ from zakai.methods.schemes import Dynamics
 from zakai.model.structure import Structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
-from zakai.numerics.colouring import colouring
-from zakai.numerics.matrices import EPS
+from zakai.numerics.matrices import EPS, colouring
 from zakai.numerics.precision import traced
 
 FEWEST, FEWEST_TIMED, MOST = 4, 32, 2_000_000

@@ -20,8 +20,7 @@ from zakai.methods.sampler import Sampler, inside
 from zakai.methods.schemes import STRIDE
 from zakai.model.system import Values
 from zakai.model.table import Rows
-from zakai.numerics.colouring import colouring
-from zakai.numerics.matrices import product
+from zakai.numerics.matrices import colouring, product
 
 TYPICAL, FURTHEST = 0.4, 1.5
 """Rate × the length of a piece, for the median particle and for the one furthest out."""

@@ -1,6 +1,6 @@
 """What can be known of a model's laws, row by row, without knowing the state."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -27,20 +27,9 @@ class Known(NamedTuple):
 
 def known(system: System, function: Any, params: Values, t: np.ndarray, inputs: np.ndarray) -> list[Known]:
     """The law or laws that `function(x, t, values)` gives, at each of the times and inputs."""
-    laws: list[Law] = []
-
-    def trace(x: Any, t: Any, inputs: Any) -> list[Any]:
-        result = function(x, t, system.values(params, inputs))
-        laws.extend(result if isinstance(result, tuple) else [result])
-        return [leaf for leaf in jax.tree.leaves(laws) if traced(leaf)]
-
-    # With concrete parameters, formulas work out in NumPy all that they can: most models compile nothing here.
-    jaxpr = jax.make_jaxpr(trace)(np.zeros(system.dim), np.zeros(()), np.zeros(len(system.inputs))).jaxpr
-    leaves, tree = jax.tree.flatten(laws)
-    pending = [i for i, leaf in enumerate(leaves) if traced(leaf)]
-    hidden = {i for i, reads in zip(pending, _reads_first_input(jaxpr), strict=True) if reads}
+    leaves, tree, sizes, pending, hidden = _traced(system, function, tuple(params.items()))
     wanted = tuple(i for i in pending if i not in hidden)
-    arrays = [np.full((1, *np.shape(leaf)), np.nan if i in pending else leaf) for i, leaf in enumerate(leaves)]
+    arrays = [np.full((1, *np.shape(leaf)), leaf) for leaf in leaves]
     if wanted:
         index = np.arange(len(t) + -len(t) % CHUNK).clip(max=len(t) - 1).reshape(-1, CHUNK)
         chunks = [_evaluate(system, function, wanted, params, t[rows], inputs[rows]) for rows in index]
@@ -50,9 +39,28 @@ def known(system: System, function: Any, params: Values, t: np.ndarray, inputs: 
     filled = jax.tree.unflatten(tree, [array if array.ndim > 1 else array[:, None] for array in arrays])
     marked = jax.tree.unflatten(tree, [i in hidden for i in range(len(leaves))])
     return [
-        Known(law, marks, original.size, any(len(leaf) > 1 for leaf in jax.tree.leaves(law)))
-        for law, marks, original in zip(filled, marked, laws, strict=True)
+        Known(law, marks, size, any(len(leaf) > 1 for leaf in jax.tree.leaves(law)))
+        for law, marks, size in zip(filled, marked, sizes, strict=True)
     ]
+
+
+@lru_cache(maxsize=32)
+def _traced(system: System, function: Any, params: tuple[tuple[str, Any], ...]) -> tuple[Any, ...]:
+    """The laws' arguments, tree and sizes; which arguments are not yet numbers, and which read the state."""
+    laws: list[Law] = []
+
+    def trace(x: Any, t: Any, inputs: Any) -> list[Any]:
+        result = function(x, t, system.values(dict(params), inputs))
+        laws.extend(result if isinstance(result, tuple) else [result])
+        return [leaf for leaf in jax.tree.leaves(laws) if traced(leaf)]
+
+    # With concrete parameters, formulas work out in NumPy all that they can: most models compile nothing here.
+    jaxpr = jax.make_jaxpr(trace)(np.zeros(system.dim), np.zeros(()), np.zeros(len(system.inputs))).jaxpr
+    leaves, tree = jax.tree.flatten(laws)
+    pending = [i for i, leaf in enumerate(leaves) if traced(leaf)]
+    hidden = {i for i, reads in zip(pending, _reads_first_input(jaxpr), strict=True) if reads}
+    numbers = [np.full(np.shape(leaf), np.nan) if traced(leaf) else leaf for leaf in leaves]
+    return numbers, tree, [law.size for law in laws], pending, hidden
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))

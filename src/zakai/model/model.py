@@ -135,7 +135,7 @@ class Model:
             roles = {"the time column": layout.time, "the series column": layout.series}
             require_distinct({**{k: [v] for k, v in roles.items() if v}, "an observed column": system.columns})
         vars(self)["structural"] = self._check_limits()
-        self._check_shapes()
+        self.check_shapes()
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError("a Model is immutable: with_parameters makes a changed copy")
@@ -185,7 +185,7 @@ class Model:
                     raise ModelError("a state on a circle has a period, and no min or max")
         return tuple(name for name in self.parameters if name in values.read)
 
-    def _check_shapes(self) -> None:
+    def check_shapes(self) -> None:
         """Trace every equation once, so that a mistake shows here and not deep inside a filter."""
         system, number = self.system, jax.ShapeDtypeStruct((), np.float64)
         functions = {key: getattr(system, key) for key in ("drift", "diffusion", "prior", "next", "after_row")}

@@ -17,8 +17,8 @@ from zakai.laws import Increments, Integrated, Law, Point
 from zakai.laws.paths import Continuous, Signal
 from zakai.model.system import Observation, System, Values
 from zakai.model.table import Rows, Table
-from zakai.numerics.colouring import colouring
 from zakai.numerics.jaxprs import CONSTANT, degree
+from zakai.numerics.matrices import colouring
 
 T = TypeVar("T")
 

@@ -25,7 +25,7 @@ _LINEAR = {"reduce_sum", "cumsum", "pad"}
 # Linear in so many leading operands; the others are indices.
 _INDEXED = {"gather": 1, "dynamic_slice": 1, "dynamic_update_slice": 2}
 _SCATTERS = {"scatter", "scatter-add"}
-_MOVES: dict[str, Callable[..., Any]] = {
+MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": lambda a, shape, broadcast_dimensions, **_: np.expand_dims(
         a, [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
     ),
@@ -122,7 +122,7 @@ def _switch(eqn: JaxprEqn) -> Any:
 
 
 def _result(eqn: JaxprEqn) -> Any:
-    if eqn.primitive.multiple_results or eqn.primitive.name in _MOVES or not _floating(eqn.outvars[0]):
+    if eqn.primitive.multiple_results or eqn.primitive.name in MOVES or not _floating(eqn.outvars[0]):
         return None
     return eqn.outvars, lambda a: [a]
 
@@ -150,7 +150,7 @@ def _collect(f: Callable[..., Any], args: tuple, marked: Sequence[int], pick: Pi
                     found.append(jnp.broadcast_to(quantity, mask.shape).ravel()[np.flatnonzero(mask)])
             elif need:
                 skip = int(eqn.primitive.name == "cond")
-                for body in _bodies(eqn):
+                for body in bodies(eqn):
                     found += walk(body, operands[skip:], [each[skip:] for each in inner])
         return found
 
@@ -161,11 +161,11 @@ def _collect(f: Callable[..., Any], args: tuple, marked: Sequence[int], pick: Pi
 def _transparent(eqn: JaxprEqn) -> bool:
     """Whether to look for trouble inside a call. One with its own derivative, such as softplus, is taken as smooth."""
     if eqn.primitive.name in _CUSTOM:
-        return any(inner.params.get("name") in _KINKED for inner in _bodies(eqn)[0].jaxpr.eqns)
-    return bool(_bodies(eqn))
+        return any(inner.params.get("name") in _KINKED for inner in bodies(eqn)[0].jaxpr.eqns)
+    return bool(bodies(eqn))
 
 
-def _bodies(eqn: JaxprEqn) -> Sequence[ClosedJaxpr]:
+def bodies(eqn: JaxprEqn) -> Sequence[ClosedJaxpr]:
     """What a call runs, or a cond's branches."""
     if eqn.primitive.name in _CALLS | _CUSTOM:
         body = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
@@ -226,12 +226,12 @@ def _rule(eqn: JaxprEqn, operands: Degrees) -> Any:
     """The degrees of an equation's result, or a list for several, up to broadcasting."""
     name, params = eqn.primitive.name, eqn.params
     if name == "cond" and operands[0] <= CONSTANT:
-        branches = [_outputs(body, operands[1:]) for body in _bodies(eqn)]
+        branches = [_outputs(body, operands[1:]) for body in bodies(eqn)]
         return [reduce(np.maximum, results) for results in zip(*branches, strict=True)]
     if name in _CALLS | _CUSTOM:
-        return _outputs(_bodies(eqn)[0], operands)
-    if name in _MOVES:
-        return _MOVES[name](*operands, **params)
+        return _outputs(bodies(eqn)[0], operands)
+    if name in MOVES:
+        return MOVES[name](*operands, **params)
     if name in _SUMS or (name == "integer_pow" and params["y"] == 1):
         return reduce(np.maximum, operands)
     if name == "convert_element_type" and params["new_dtype"] == jnp.result_type(float):

@@ -157,3 +157,9 @@ def inverse(P: Factor) -> Array:
     """A generalised inverse, for a T that is unit upper triangular."""
     whiten = substitute(P.T, jnp.eye(len(P.D)))
     return product(whiten * divide(1.0 * (P.D > 0), P.D), whiten.T)
+
+
+def colouring(cov: Array) -> Array:
+    """A matrix that turns standard normal draws into ones of this covariance, which may be singular."""
+    T, D, _ = factorise(cov)
+    return T.T * root(D)

@@ -20,7 +20,7 @@ MOST_STATES = 12
 
 def summarise(result: "Result") -> str:
     """What was run, the log-likelihood with its error, and the state at the last row."""
-    return _printable([*_heading(result, {}), *_last(result)])
+    return printable([*_heading(result, {}), *_last(result)])
 
 
 def summarise_forecast(forecast: "Forecast") -> str:
@@ -34,7 +34,7 @@ def summarise_forecast(forecast: "Forecast") -> str:
     if chances := forecast.to_dict()["probabilities"]:
         known = {event: "undefined" if chance is None else f"{chance:.4f}" for event, chance in chances.items()}
         lines += _aligned([("event", "probability"), *known.items()])
-    return _printable(lines)
+    return printable(lines)
 
 
 def summarise_diagnosis(diagnosis: "Diagnosis") -> str:
@@ -52,7 +52,7 @@ def summarise_diagnosis(diagnosis: "Diagnosis") -> str:
         "The most surprising rows, given those before them:",
         *_aligned([("", diagnosis.table.time_name, "column", "value", "tail probability", "log density"), *rows]),
     ]
-    return _printable(lines)
+    return printable(lines)
 
 
 def _last(result: "Result") -> list[str]:
@@ -92,7 +92,7 @@ def summarise_fit(fit: "Estimates") -> str:
     if 1 < len(known) <= MOST_STATES:
         pairs = [(fit.names[i], *(f"{fit.correlation[i, j]:.2f}" * int(j < i) for j in known[:-1])) for i in known[1:]]
         lines += ["", *_aligned([("correlation", *(fit.names[j] for j in known[:-1])), *pairs])]
-    return _printable(lines + [""] * bool(fit.notes) + list(fit.notes))
+    return printable(lines + [""] * bool(fit.notes) + list(fit.notes))
 
 
 def describe(table: Table) -> str:
@@ -128,7 +128,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["   ".join([f"  {name:<{first}}", *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
 
 
-def _printable(lines: list[str]) -> str:
+def printable(lines: list[str]) -> str:
     return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zakai.report.summary import _aligned, _printable, _to_error, describe
+from zakai.report.summary import _aligned, _to_error, describe, printable
 
 if TYPE_CHECKING:
     from zakai.inference.checked import Check
@@ -95,4 +95,4 @@ def summarise_check(check: "Check") -> str:
         kl = "" if budget.kl is None else f"KL divergence {budget.kl:.2g}, and "
         lines += [f"  budget over the first {budget.rows:,} rows: {kl}log-likelihood {budget.loglik_loss:.2g} a row"]
         lines += [f"    {CONDITIONS['budget']}"]
-    return _printable(lines + [""] * bool(check.notes) + list(check.notes))
+    return printable(lines + [""] * bool(check.notes) + list(check.notes))

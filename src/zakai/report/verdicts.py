@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zakai.report.summary import _printable, describe
+from zakai.report.summary import describe, printable
 
 if TYPE_CHECKING:
     from zakai.inference.comparison import Comparison
@@ -31,7 +31,7 @@ def summarise_stability(found: "Stability") -> str:
         for label, text in facts
         for line in textwrap.wrap(text, 100, initial_indent=f"{label:<18}", subsequent_indent=" " * 18) or [""]
     ]
-    return _printable(lines)
+    return printable(lines)
 
 
 def _down(value: float) -> str:

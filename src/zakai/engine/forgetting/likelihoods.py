@@ -35,7 +35,7 @@ def _energy(law: Any, y: Any) -> Any:
         case laws.VonMises():
             return -law.concentration * jnp.cos(y - law.loc)
         case laws.Custom():
-            return -law._static()[0](y.reshape(law.shape))
+            return -law.function(y.reshape(law.shape))
     raise Unprovable(f"no bound is known on the curvature of this {type(law).__name__} law")
 
 

@@ -24,7 +24,7 @@ from zakai.methods.method import Method, Report, static
 from zakai.methods.sampler import Sampler
 from zakai.model.structure import Structure
 from zakai.model.table import Rows
-from zakai.numerics.matrices import factorise, root
+from zakai.numerics.matrices import colouring
 
 PRIOR, MOTION, READINGS = range(3)
 
@@ -74,8 +74,7 @@ class Ensemble(Method):
         if not self.exact:
             return row, None
         A, shift, Q = affine.transition(self.system, self.structure, self.params, row)
-        T, D, _ = factorise(Q)
-        return row, (A, shift, root(D)[:, None] * T)
+        return row, (A, shift, colouring(Q).T)
 
     def init(self, row: Rows) -> State:
         zero = jnp.zeros(())

@@ -14,7 +14,7 @@ import numpy as np
 from zakai.laws import Point
 from zakai.laws.divergences.closed import square_root
 from zakai.laws.divergences.views import Rule, View, view
-from zakai.methods.grid.law import Atoms, Joint, Marginal, _smoothing
+from zakai.methods.grid.law import Atoms, Joint, Marginal, smoothing
 
 ORDER = 6
 """Nodes in each stencil on the line."""
@@ -160,7 +160,7 @@ class Lattice(View):
         u = np.linalg.solve(root, z.T)
         low, step = u.min(1) - 3, np.maximum(0.7, (np.ptp(u, axis=1) + 6) / (128 if dim == 2 else 40))
         lines = [np.arange(a, b + 3, h) for a, b, h in zip(low, u.max(1), step, strict=True)]
-        factors = [0.7 * _smoothing((line[:, None] - v) * 0.7 / h) for line, v, h in zip(lines, u, step, strict=True)]
+        factors = [0.7 * smoothing((line[:, None] - v) * 0.7 / h) for line, v, h in zip(lines, u, step, strict=True)]
         table = np.stack([(weights * row * factors[-2]) @ factors[-1].T for row in (factors[0] if dim > 2 else [1])])
         nodes = np.stack(np.meshgrid(*lines, indexing="ij"), -1)
         return (

@@ -126,7 +126,7 @@ def line_marginal(x: np.ndarray, weights: np.ndarray) -> Law:
     return Marginal(nodes, masses, nodes, below, masses / np.gradient(nodes))
 
 
-def _smoothing(u: np.ndarray) -> np.ndarray:
+def smoothing(u: np.ndarray) -> np.ndarray:
     """A kernel that removes the comb of a lattice of unit spacing, and keeps what varies more slowly."""
     return np.sinc(u) * np.exp(-(u**2) / 18)
 
@@ -155,7 +155,7 @@ class Joint(Weighted):
         place = (x - x.min()) / step * 32
         bins = np.floor(place).astype(int)
         fine = np.bincount(np.append(bins, bins + 1), np.append(weights * (bins + 1 - place), weights * (place - bins)))
-        masses = np.convolve(fine, _smoothing(np.arange(-384, 385) / 32))[::8] / 4
+        masses = np.convolve(fine, smoothing(np.arange(-384, 385) / 32))[::8] / 4
         grid = x.min() + step * (np.arange(len(masses)) / 4 - 12)
         law = line_marginal(np.clip(grid, self.region.low[state], self.region.high[state]), masses / masses.sum())
         return Marginal(x, weights, law.x, law.below, law.density) if isinstance(law, Marginal) else law
@@ -164,7 +164,7 @@ class Joint(Weighted):
         inverse = np.linalg.inv(np.linalg.cholesky(self._cell))
         keep = abs(self.weights) > 1e-12
         nodes, weights = self.nodes[keep] @ inverse.T, self.weights[keep] * np.linalg.det(inverse)
-        found = [weights @ _smoothing(nodes - inverse @ point).prod(1) for point in np.reshape(x, (-1, len(inverse)))]
+        found = [weights @ smoothing(nodes - inverse @ point).prod(1) for point in np.reshape(x, (-1, len(inverse)))]
         return np.maximum(found, 0).reshape(np.shape(x)[:-1])[()]
 
     def cdf(self, x: Any) -> Any:

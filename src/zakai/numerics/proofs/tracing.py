@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from zakai.numerics.jaxprs import _MOVES, _bodies
+from zakai.numerics.jaxprs import MOVES, bodies
 from zakai.numerics.proofs.algebra import Expr, Variable, call
 
 _PICKS = {"gather": (0,), "dynamic_slice": (0,), "dynamic_update_slice": (0, 1), "pad": (0, 1), "scatter": (0, 2)}
@@ -86,14 +86,14 @@ class Reader:
     def _apply(self, eqn: JaxprEqn, args: list[np.ndarray]) -> Any:
         name, params, symbolic = eqn.primitive.name, eqn.params, [a.dtype == object for a in args]
         floating = all(np.issubdtype(var.aval.dtype, np.floating) for var in eqn.outvars)  # type: ignore[attr-defined]
-        if name in _MOVES:
-            return _MOVES[name](*args, **params)
-        if name == "custom_jvp_call" and _bodies(eqn)[0].jaxpr.debug_info.func_name == "logaddexp":
+        if name in MOVES:
+            return MOVES[name](*args, **params)
+        if name == "custom_jvp_call" and bodies(eqn)[0].jaxpr.debug_info.func_name == "logaddexp":
             name = "logaddexp"
         elif name == "cond" and not symbolic[0]:
-            return self._run(_bodies(eqn)[int(args[0])], args[1:])
-        elif name != "cond" and _bodies(eqn):
-            return self._run(_bodies(eqn)[0], args)
+            return self._run(bodies(eqn)[int(args[0])], args[1:])
+        elif name != "cond" and bodies(eqn):
+            return self._run(bodies(eqn)[0], args)
         if name == "select_n" and not symbolic[0]:
             return np.choose(args[0].astype(int), args[1:])
         if not any(symbolic) and name != "logaddexp":
