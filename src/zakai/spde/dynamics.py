@@ -13,9 +13,7 @@ from zakai.methods.swarm import normals
 from zakai.spde.space import Grid, Space
 from zakai.spde.terms import Term
 
-
-def _static() -> Any:
-    return field(metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -23,11 +21,11 @@ def _static() -> Any:
 class Dynamics:
     """Numbers are arrays, so that another viscosity or noise compiles nothing."""
 
-    space: Space = _static()
-    drift: Term | None = _static()
-    fluxes: tuple[Term, ...] = _static()
-    multiplier: Term | None = _static()
-    conservative: bool = _static()
+    space: Space = field(metadata=_STATIC)
+    drift: Term | None = field(metadata=_STATIC)
+    fluxes: tuple[Term, ...] = field(metadata=_STATIC)
+    multiplier: Term | None = field(metadata=_STATIC)
+    conservative: bool = field(metadata=_STATIC)
     decay: Any  # λ, (species, *modes)
     noise: Any  # q, likewise; None without noise
     stream: Any  # from a vorticity's coefficients to those of ψ; None unless the field is one

@@ -75,7 +75,8 @@ def controlled(pair: Dynamics, state: Any, clock: Array, course: Array) -> tuple
             rounds = _KINDS[[[0, 1, 3], [0, 2, 4]]]
             other, halves, new = lax.scan(lambda *a: (jax.vmap(one)(*a), None), jnp.stack([c] * 3), rounds)[0]
         else:
-            new, (other, _, halves, _, _) = lax.scan(lambda *a: (one(*a),) * 2, c, _KINDS)
+            new, ends = lax.scan(lambda *a: (end := one(*a), end), c, jnp.asarray(_KINDS))
+            other, halves = ends[0], ends[2]
         norm = steps.size(new)
         error = steps.size(other - halves) / (jnp.maximum(norm, steps.size(c)) + _TINY) + 0 * norm
         forced = now.h <= plan.shortest

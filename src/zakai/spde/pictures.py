@@ -87,7 +87,7 @@ def animate(field: "Field", path: Path, form: str) -> None:
         palette = sample.quantize(255, Image.Quantize.MAXCOVERAGE)
         frames = [frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames]
         entries = np.reshape(palette.getpalette() or [], (-1, 3))
-        entries[frames[0].getpixel((0, 0))] = 255  # the page stays white
+        entries[np.asarray(frames[0])[0, 0]] = 255  # the page stays white
         for frame in frames:
             frame.putpalette(entries.ravel().tolist())
     frames[0].save(path, form, save_all=True, append_images=frames[1:], duration=FRAME_MS, loop=0)
@@ -154,8 +154,8 @@ def _edges(x: np.ndarray) -> tuple[float, float]:
 def _image(ax: Axes, rows: np.ndarray, extent: Any, colours: ScalarMappable, **style: Any) -> Any:
     ax.spines[:].set_visible(False)
     ax.tick_params(labelsize=8, colors=GREY)
-    smooth: dict[str, Any] = {"interpolation": "spline16", "interpolation_stage": "data"}
-    return ax.imshow(rows, colours.cmap, colours.norm, origin="lower", extent=extent, **smooth, **style)
+    smooth: dict[str, Any] = {"interpolation": "spline16", "interpolation_stage": "data", "norm": colours.norm}
+    return ax.imshow(rows, colours.cmap, origin="lower", extent=extent, **smooth, **style)
 
 
 def _profile_axes(ax: Axes, field: "Field", name: str) -> None:

@@ -77,9 +77,10 @@ def run(problem: Problem, tol: Any, step: Any, seed: Any, copies: int = 1) -> Fi
 def _plain(problem: Problem, step: float | None, seed: int, copies: int) -> Field:
     """One pass, with no estimate of its error."""
     dynamics, space, noisy = problem.dynamics(), problem.space, problem.equation.noisy
-    c, loading, kernel = space.analyse(problem.initial - problem.base), None, marching.fixed
+    c, loading = space.analyse(problem.initial - problem.base), None
+    kernel = partial(marching.noisy, copies=copies) if noisy else marching.fixed
     if noisy:
-        c, kernel = np.repeat(c, (problem.paths or 1) // len(c), 0), partial(marching.noisy, copies=copies)
+        c = np.repeat(c, (problem.paths or 1) // len(c), 0)
     if dynamics.multiplier is not None:
         loading = np.zeros(c.shape[:2] + tuple(map(len, space.coordinates(space.fine))))
     values, watch = _frames(problem, len(c)), None if problem.truncated else Watch(problem, dynamics, c)

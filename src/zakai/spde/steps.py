@@ -14,7 +14,7 @@ from jax import Array, lax
 from zakai.numerics.matrices import EPS
 from zakai.spde.dynamics import Dynamics, scaled
 
-MOST_ITERATIONS = 100
+MOST_ITERATIONS, SETTLED = 100, 1e-12
 
 _NODES = 0.5 + np.array([-1, 1]) * 3**0.5 / 6
 _GAUSS = 0.25 + np.array([[0, -1], [1, 0]]) * 3**0.5 / 6
@@ -61,18 +61,20 @@ def _gauss_step(dynamics: Dynamics, c: Array, t: Array, h: Array) -> Array:
     Its stages are iterated to rounding. The result is NaN if the step is too long for that.
     """
 
-    def iterate(last: tuple[Array, ...]) -> tuple[Array, ...]:
-        slopes, change, count = last
+    def iterate(last: Any) -> Any:
+        slopes, change, _, count = last
         stages = jnp.stack([c + scaled(h * a, slopes[0]) + scaled(h * b, slopes[1]) for a, b in _GAUSS])
         fresh = jax.vmap(dynamics.explicit)(stages, t + h * _NODES)
-        return fresh, h * size(fresh - slopes), count + 1
+        return fresh, h * size(fresh - slopes), change, count + 1
 
-    def unsettled(last: tuple[Array, ...]) -> Array:
-        return (last[1] > 8 * EPS * scale) & (last[2] < MOST_ITERATIONS)
+    def unsettled(last: Any) -> Array:
+        _, change, before, count = last
+        stalled = (change > before / 1.5) & (change <= SETTLED * scale)  # the more modes, the more rounding
+        return (change > 8 * EPS * scale) & ~stalled & (count < MOST_ITERATIONS)
 
-    scale = size(c)
-    slopes, change, _ = lax.while_loop(unsettled, iterate, (jnp.zeros((2, *c.shape), c.dtype), jnp.inf, 0))
-    return c + scaled(jnp.where(change <= 1e3 * EPS * scale, h / 2, jnp.nan), slopes[0] + slopes[1])
+    scale, still = size(c), jnp.zeros((2, *c.shape), c.dtype)
+    slopes, change, *_ = lax.while_loop(unsettled, iterate, (still, jnp.inf, jnp.inf, 0))
+    return c + scaled(jnp.where(change <= SETTLED * scale, h / 2, jnp.nan), slopes[0] + slopes[1])
 
 
 def spread(dynamics: Dynamics, h: Array) -> Array:

@@ -92,7 +92,7 @@ def amplitudes(name: str, given: Any, k: np.ndarray) -> np.ndarray:
         except Exception as error:
             raise ModelError(f"{name}: calling it on an array of |k| raised {type(error).__name__}: {error}") from error
     else:
-        q = number(name, given)
+        q = np.asarray(number(name, given))
     return np.where((k == 0) & ~np.isfinite(q), 0.0, np.abs(q))
 
 
