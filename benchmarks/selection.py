@@ -3,7 +3,7 @@
     python benchmarks/selection.py ground [--finest N]
     python benchmarks/selection.py maximize [--cap SECONDS] [--peers FILE]
 
-The peers of `maximize` take about 700 times the cap, in an environment of their own, which needs `uv`. Their results
+The peers of `maximize` take up to 960 times the cap, in an environment of their own, which needs `uv`. Their results
 are kept in the file that --peers names, so a run can be resumed or repeated.
 """
 

@@ -163,7 +163,7 @@ class Search:
         return np.clip(self.box[:, 0] + np.asarray(z) * np.diff(self.box)[:, 0], *self.box.T)
 
     def agreed(self, heights: list[float]) -> int:
-        return int((np.array(heights) >= self.best.value - 1e-9 * (abs(self.best.value) + self.scale)).sum())
+        return int((np.array(heights) >= self.best.value - 1e-12 * abs(self.best.value) - 1e-7 * self.scale).sum())
 
     def stages(self, size: int | None) -> Iterator[Blending | Tempering]:
         """A small blending population, which settles an easy function at once, and then large ones of both kinds."""
