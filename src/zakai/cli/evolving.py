@@ -61,7 +61,8 @@ def evolve(
     """Follow a population whose traits mutate, and which grows at the rate FITNESS, a formula in the traits and t."""
     import numpy as np
 
-    if not 0 < until < math.inf or not until / 1e6 <= (every := until / 100 if every is None else every) < math.inf:
+    every = until / 100 if every is None else every
+    if not 0 < until < math.inf or not until / 1e6 <= every < math.inf:
         raise InputError("--until and --every must be positive, and give at most a million times.")
     values, given = parse_settings(settings), _named("--initial", initial or ["Normal(0, 1)"])
     names = list(given)

@@ -52,7 +52,7 @@ class Gaussian(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Blending:
     size: int = static()
     mean: Any
@@ -123,7 +123,7 @@ class Members(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tempering:
     size: int = static()
     dim: int = static()

@@ -113,7 +113,7 @@ def _ends(found: Solved) -> np.ndarray:
         profile, inner = values.max(others(axis, values.ndim - 1)), mesh.degree // 3
         sizes.append(np.stack([profile[: inner + 1].max(0), profile[-inner - 1 :].max(0)]) / profile.max(0))
         sizes[-1] *= mesh.open[:, None]
-    return np.moveaxis(sizes, 2, 0)
+    return np.moveaxis(np.array(sizes), 2, 0)
 
 
 def _tails(found: Solved, peaks: Peaks) -> list[np.ndarray]:

@@ -78,7 +78,7 @@ def _found(task: Task, attempt: Attempt, laws: list[RunLaws]) -> Found:
         return fitness_moments(values, np.where(np.isnan(values) | (abs(weights) < 1e-20), 0, weights), np)
 
     found = [np.array([moments(each[row], t) for row, t in enumerate(task.times)]).T for each in laws]
-    levels = [Figures(none, none, *level, none, none) for level in found]
+    levels = [Figures(none, none, mean, variance, none, none) for mean, variance in found]
     sd, error = estimate.sd[real], (estimate.moment_error[:, None] * estimate.sd)[real]
     figures = mixed(across.value, levels)._replace(mean=estimate.mean[real], sd=sd)
     figures = figures._replace(log_growth=np.cumsum(estimate.loglik)[real])

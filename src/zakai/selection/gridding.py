@@ -226,7 +226,7 @@ class Planner:
         run = Run(method, subdivide(self.rows, pieces), CHUNKS[nodes < 30_000])
         report = run.reports({})
         (rest, signs, rims), real = report.extra, run.real
-        figures = Figures(*take((report.mean, report.sd, *rest), real), np.cumsum(report.loglik)[real])
+        figures = take(Figures._make([report.mean, report.sd, *rest, np.cumsum(report.loglik)]), real)
         return Swept(run, figures, signs, rims)
 
 
@@ -248,9 +248,9 @@ def _first_lattice(task: Task) -> Lattice:
     rates = heights(task.fitness, probes, task.times[0], Population(centres[[0, 0]], np.full(2, 0.5)))
     with np.errstate(invalid="ignore"):
         widths = np.maximum(widths, (radii * (abs(rates - rates[0]).max(0) * radii**2 < noise**2 / 8)).max(0))
-    if isinstance(mutation.kernel, Step | Leap):
-        step = isinstance(mutation.kernel, Step)
-        law = mutation.kernel.law if step else mutation.kernel.function(jnp.asarray(centres[0]))
+    if (kernel := mutation.kernel) is not None:
+        step = isinstance(kernel, Step)
+        law = kernel.law if step else kernel.function(jnp.asarray(centres[0]))
         ends, spreads = bumps(law, task.dim)
         centres = np.concatenate([centres, ends + step * centres[0]])
         widths = np.concatenate([widths, spreads + step * 1e-9 * abs(ends)])

@@ -59,7 +59,7 @@ class GroundState:
         from zakai.numerics.proofs.tracing import Reader, lift
 
         fitness, reader, scales = self.landscape.fitness, Reader(), np.linalg.norm(self.landscape.axes, axis=1)
-        x = [Variable(f"x{i}", *map(float, limits)) for i, limits in enumerate(self.landscape.bounds)]
+        x = [Variable(f"x{i}", -np.inf, np.inf) for i in range(fitness.dim)]
         # A wall that reflects breaks the theorem: between close walls the gap is set by them.
         if fitness.kinked or np.isfinite(self.landscape.bounds).any() or len(x) > 12:
             return None

@@ -81,7 +81,7 @@ def _directions(count: tuple[int, ...], dim: int) -> np.ndarray:
 def refuges(task: Task, figures: Figures) -> np.ndarray:
     """Places where growth faster than the population's could make up for how little of it gets there."""
     mutation, dim, (centres, widths) = task.mutation, task.dim, bumps(task.initial, task.dim)
-    rows = np.unique(np.searchsorted(task.times, np.linspace(*task.times[[0, -1]], 6)))
+    rows = np.unique(np.searchsorted(task.times, np.linspace(task.times[0], task.times[-1], 6)))
     if len(rows) == 1:
         return np.zeros((0, dim))
     level = np.fmin(np.gradient(figures.log_growth[rows], task.times[rows]), figures.mean_fitness[rows])

@@ -107,7 +107,7 @@ class Masses(Method):
             rates = self._rates(_tilted(state.masses, factors[0] * h * sums[0])[0], t)
             return (rates, sums[1] + factors[1] * h * rates), None
 
-        tableau = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]])
+        tableau = jnp.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]])
         return self._weighted(state, lax.scan(stage, (jnp.zeros(len(self.x)),) * 2, tableau)[0][1])
 
     def _weighted(self, state: State, logs: Array) -> State:

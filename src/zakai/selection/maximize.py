@@ -142,7 +142,7 @@ def _scheduled(schedule: Any, size: int, dim: int) -> Tempering:
         raise InputError(
             "schedule must be a list of β, one for each generation, that starts at 0 or more and never falls."
         )
-    return Tempering(size, dim, len(betas), betas)
+    return Tempering(size=size, dim=dim, generations=len(betas), schedule=betas)
 
 
 class Search:
@@ -171,10 +171,10 @@ class Search:
         large, members = size or min(60 * dim + 100, 4000) // (1 + 2 * thrifty), size or (64 if thrifty else 192)
         for count in range(RUNS):
             if count % 2:
-                yield Tempering(members, dim, 80 + 12 * dim)
+                yield Tempering(size=members, dim=dim, generations=80 + 12 * dim)
             else:
-                start = self.rng.uniform(0.3, 0.7, dim), 0.25 * np.eye(dim)
-                yield Blending(large, *start, 3e-5) if count else Blending(self._small, *start, 3e-5)
+                mean, root = self.rng.uniform(0.3, 0.7, dim), 0.25 * np.eye(dim)
+                yield Blending(size=large if count else self._small, mean=mean, root=root, narrowest=3e-5)
 
     @property
     def _small(self) -> int:
@@ -186,7 +186,8 @@ class Search:
         if polish and best.value > -np.inf:
             blended = isinstance(stage, Blending) and np.isfinite(state.root).all()
             root = state.root / abs(state.root).max() if blended else np.eye(self.dim)
-            best = max(best, self._run(Blending(self._small, best.z, 1e-4 * root, 1e-11))[1], key=lambda b: b.value)
+            local = Blending(size=self._small, mean=best.z, root=1e-4 * root, narrowest=1e-11)
+            best = max(best, self._run(local)[1], key=lambda each: each.value)
         return float(best.value)
 
     def _run(self, stage: Blending | Tempering) -> tuple[Any, Best]:
@@ -213,7 +214,7 @@ class Search:
         self.best = max(self.best, best, key=lambda each: each.value)
         return state, best
 
-    def _call(self, x: np.ndarray) -> float:
+    def _call(self, x: Any) -> float:
         value = self.fitness(x, *self.args)
         try:
             return float(np.asarray(value).item())
@@ -224,10 +225,11 @@ class Search:
         """None if JAX cannot trace the function. Its values at a few points set the scale of agreement."""
         points = self.place(np.random.default_rng(0).random((3, self.dim)))
         with blaming("fitness"), np.errstate(all="ignore"):
+            values: np.ndarray
             try:
                 values = np.array([self._call(x.copy()) for x in points])
             except (AttributeError, TypeError):  # it needs JAX's own arrays
-                values = np.array([self._call(jnp.asarray(x)) for x in points])  # type: ignore[arg-type]
+                values = np.array([self._call(jnp.asarray(x)) for x in points])
         self.evaluations, finite = len(values), values[np.isfinite(values)]
         self.scale = float(abs(np.diff(finite)).min()) if len(finite) > 1 else 0.0
         for stamp in (0.0, float(np.nan_to_num(values).sum())):

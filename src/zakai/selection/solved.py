@@ -66,7 +66,8 @@ class Solved(NamedTuple):
         lines = [u.min() + np.ptp(u) * (np.arange(size) + 0.5) / size for u in held]
         table, u = self.at(lines)[..., 0], product_of(lines)
         total = (self.hamiltonian.weights * ground).sum() * np.sqrt(abs(np.linalg.det(landscape.axes)))
-        region = Region(*map(tuple, landscape.bounds.T.tolist()), (np.inf,) * len(meshes))
+        low, high = map(tuple, landscape.bounds.T.tolist())
+        region = Region(low, high, (np.inf,) * len(meshes))
         nodes, exact = landscape.place(u).reshape(table.size, -1), Weighted(x, masses)
         return Resampled(
             nodes, table.ravel() / table.sum(), table.shape, region, exact, lambda x: self.minimiser(x) / total
@@ -81,7 +82,7 @@ class Solved(NamedTuple):
         ends = np.transpose([mesh.edges[[0, -1]] for mesh in meshes])
 
         def sampled(low: np.ndarray, high: np.ndarray) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-            cuts = np.linspace(low, high, (257, 33, 7)[len(meshes) - 1]).T
+            cuts: Any = np.linspace(low, high, (257, 33, 7)[len(meshes) - 1]).T
             lines, weights = (np.reshape(part, (len(cuts), -1)) for part in panels(cuts[:, :-1], cuts[:, 1:], 16))
             x = landscape.place(product_of(lines)).reshape(-1, len(cuts))
             return list(lines), reduce(np.multiply.outer, weights).ravel(), np.exp(log_density(law, x))
