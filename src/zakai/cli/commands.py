@@ -117,6 +117,3 @@ def _write(result: Any, out: Path | None, plot: Path | None) -> None:
         result.save(out)
     if plot is not None:
         result.plot(plot)
-
-
-from zakai.cli import evolving, fields  # noqa: E402, F401

@@ -52,7 +52,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
-    from zakai.cli import commands, checking, forgetting  # noqa: F401, I001 (each adds its commands, in this order)
+    # Each adds its commands, in this order.
+    from zakai.cli import commands, checking, forgetting, evolving, fields  # noqa: F401, I001
     from zakai.cli.app import app
 
     status = 0

@@ -56,10 +56,8 @@ class Level(NamedTuple):
     def gathered(self, found: Estimate, xp: Any = np) -> Estimate:
         """From its own rows to the table's."""
         owner = np.repeat(np.arange(len(self.last)), np.diff(self.last, prepend=-1))
-        if xp is np:
-            loglik, blame = (np.bincount(owner, a, len(self.last)) for a in (found.loglik, found.blame))
-        else:
-            loglik, blame = (jax.ops.segment_sum(a, owner, len(self.last)) for a in (found.loglik, found.blame))
+        total: Any = (lambda a, owner, count: np.bincount(owner, a, count)) if xp is np else jax.ops.segment_sum
+        loglik, blame = (total(a, owner, len(self.last)) for a in (found.loglik, found.blame))
         mean, sd, error = (a[self.last] for a in (found.mean, found.sd, found.moment_error))
         return Estimate(loglik - self.noise, mean, sd, found.loglik_error, error, blame)
 
@@ -149,14 +147,13 @@ class Ladder:
                 steps = np.array([1 / solved.level.pieces for solved in done]) ** power
                 value = _to_zero(steps)
                 attempt = self.attempt(done, value, [CAUTION * (value - np.append(_to_zero(steps[:-1]), 0))])
-                own = problem.miss(_across(Plan(self.name, (), value), [solved.estimate for solved in done]))
+                own = problem.miss(_across(Plan(self.name, (), value.tolist()), [solved.estimate for solved in done]))
                 stuck = own > 1 and own > problem.miss(attempt.estimate) / 2
                 yield attempt._replace(trouble=done[0].trouble if stuck else TOO_SHARP)
                 if stuck or problem.miss(attempt.estimate) <= 1:
                     return
             if not problem.repeated:
                 # Only the finest level's runs are needed again, and a long table's are large.
-                attempt = None
                 done[0] = done[0]._replace(level=done[0].level._replace(plan=Plan("", (), ())), table=problem.table)
 
     def cheaply(self, fine: Solved, coarse: Solved) -> Attempt:
@@ -191,7 +188,7 @@ class Ladder:
 
     def allows(self, pieces: int) -> bool:
         steps, anyway = STEPS[self.problem.insist]
-        return pieces <= anyway or pieces * self.weighted.sum() <= steps * (10 if self.system.dim == 1 else 1)
+        return pieces <= anyway or pieces * int(self.weighted.sum()) <= steps * (10 if self.system.dim == 1 else 1)
 
     def attempt(self, done: Sequence[Solved], value: Any, checks: Any) -> Attempt:
         across = Plan(self.name, (), value, checks, self.problem.region.wrap)

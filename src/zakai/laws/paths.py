@@ -32,6 +32,9 @@ class Continuous(Named):
 class Signal(Continuous):
     """`h` is a number or a vector of channels. `sd` is a number, one for each channel, or the matrix R itself."""
 
+    scale: Any
+    matrix: Any
+
     def __init__(self, h: Any, sd: Any) -> None:
         try:
             h, sd = real(h), real(sd)

@@ -116,8 +116,8 @@ def _causes(model: Model, table: Table, row: int, x: np.ndarray) -> Iterator[str
         yield from _in_field(system, "after_row", x, t, now)
 
 
-def _in_field(system: System, key: str, x: np.ndarray, t: Any, values: Values) -> Iterator[str]:
-    found = np.reshape(compact(getattr(system, key))(x, t, values), (system.dim, -1))
+def _in_field(system: System, key: str, x: Any, t: Any, values: Values) -> Iterator[str]:
+    found = np.asarray(compact(getattr(system, key))(x, t, values)).reshape(system.dim, -1)
     for i in np.flatnonzero(~np.isfinite(found).all(1)):
         yield f"the {key} of {system.states[i]} is {_undefined(found[i])}"
 

@@ -173,7 +173,7 @@ class Model:
     def _check_limits(self) -> tuple[str, ...]:
         """Refuse a range that is empty at these values. Returns the parameters that the ranges read."""
         values = _Recorder(self.values)
-        with located(f"{self.source}, min, max or period"), _blaming_the_function():
+        with located(f"{self.source}, min, max or period"), blaming_the_function():
             limits = self.system.limits(values)
         for name, low, high, period in zip(self.system.states, *limits, strict=True):
             with located(f"{self.source}, states.{name}"):
@@ -194,7 +194,7 @@ class Model:
         values = dict.fromkeys([*self.parameters, *system.inputs], number)
         for key, function in functions.items():
             if function is not None:
-                with located(f"{self.source}, {key}"), _blaming_the_function():
+                with located(f"{self.source}, {key}"), blaming_the_function():
                     jax.eval_shape(partial(_try, function), x, number, values)
 
 
@@ -219,7 +219,7 @@ def require_distinct(roles: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def _blaming_the_function() -> Iterator[None]:
+def blaming_the_function() -> Iterator[None]:
     """Turn whatever a user's function raises into a `ModelError`."""
     try:
         yield

@@ -49,7 +49,7 @@ class System:
     def columns(self) -> tuple[str, ...]:
         return tuple(column for observation in self.observations for column in observation.columns)
 
-    def values(self, params: Values, inputs: Array) -> Values:
+    def values(self, params: Values, inputs: Any) -> Values:
         return {**params, **{name: inputs[i] for i, name in enumerate(self.inputs)}}
 
     def log_likelihood(self, x: Array, t: Array, values: Values, y: Array) -> Array:

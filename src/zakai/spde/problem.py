@@ -10,7 +10,7 @@ import numpy as np
 
 from zakai.engine.options import whole
 from zakai.errors import InputError, ModelError
-from zakai.model.model import _blaming_the_function, located
+from zakai.model.model import blaming_the_function, located
 from zakai.spde.dynamics import Dynamics, ramp
 from zakai.spde.equations import Equation
 from zakai.spde.space import Grid, Space
@@ -158,7 +158,7 @@ class Problem:
 def _derivatives(term: Term, space: Space) -> int:
     """The highest order of derivative that a term takes. It is traced once here, so that a mistake shows early."""
     grid, shape = Grid(space), (len(term.species), *map(len, space.coordinates(space.fine)))
-    with located(term.name), _blaming_the_function():
+    with located(term.name), blaming_the_function():
         jax.eval_shape(lambda u, t: term(u, t, grid), jax.ShapeDtypeStruct(shape, float), np.zeros(()))
     return max(grid.orders, default=0)
 

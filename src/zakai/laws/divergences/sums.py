@@ -148,7 +148,7 @@ def on_counts(kind: Kind, p: View, q: View) -> Found:
         found = _found(_on_atoms(kind, mine, theirs), 0.0, p, q)
         return found if p.exact and q.exact or found.value < np.inf else Found(np.inf, np.inf)
     if p.law.size > 1:
-        axes = [_counts(*(view(law.law.marginal(i)) for law in (p, q)), 0) for i in range(p.law.size)]
+        axes = [_counts(view(p.law.marginal(i)), view(q.law.marginal(i)), 0) for i in range(p.law.size)]
         if np.prod([float(len(x)) for x, _, _ in axes]) > MOST_POINTS:
             return Found(0.0, np.inf)
         x, weights = (np.array(list(product(*part))) for part in list(zip(*axes, strict=True))[:2])

@@ -29,7 +29,7 @@ class Reach(NamedTuple):
 
 def average(X: Array) -> Array:
     """Over the members. A product with a vector is faster than a sum down the columns."""
-    return np.full(len(X), 1 / len(X)) @ X
+    return jnp.matmul(np.full(len(X), 1 / len(X)), X)
 
 
 def at_once(X: Array, readings: Readings, key: Array | None) -> tuple[Array, Array]:
@@ -152,7 +152,7 @@ def _invert(S: Array) -> tuple[Array, Array]:
         return M - u[:, None] * u - v[:, None] * v, jnp.stack([a, c])
 
     unit = jnp.eye(len(index)).at[:size, :size].set(S * scale * scale[:, None])
-    swept, roots = lax.scan(sweep, unit, index[::2])
+    swept, roots = lax.scan(sweep, unit, jnp.asarray(index[::2]))
     return (2 * jnp.eye(size) - swept[:size, :size]) * scale * scale[:, None], (roots.ravel()[:size] / scale) ** 2
 
 
