@@ -13,7 +13,7 @@ PARTICLES, SUBSTEPS = int(os.environ.get("PARTICLES", 10_000)), 10
 
 
 def bootstrap(readings, start, move, log_weight, repeats, resample=1.0):
-    """A bootstrap filter that resamples systematically, by default at every row, with the model in plain NumPy for speed."""
+    """A bootstrap filter that resamples systematically, by default at every row. Its model is plain NumPy."""
     import particles
 
     def run(seed):

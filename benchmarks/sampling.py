@@ -69,8 +69,8 @@ def honesty(*cases):
                 pass
         errors, claimed = np.transpose(found)
         print(
-            f"{model.source}: RMS ratio {np.sqrt(np.mean((errors / claimed) ** 2)):.2f}, mean error {errors.mean():.3f}, "
-            f"mean claim {claimed.mean():.3f}, {100 - len(found)} refused",
+            f"{model.source}: RMS ratio {np.sqrt(np.mean((errors / claimed) ** 2)):.2f}, "
+            f"mean error {errors.mean():.3f}, mean claim {claimed.mean():.3f}, {100 - len(found)} refused",
             flush=True,
         )
 

@@ -240,3 +240,10 @@ def test_a_model_file_may_use_the_name_of_a_continuous_law_for_its_own(tmp_path)
     text = '[states.Integrated]\nprior = "Normal(0, 1)"\n[observations]\ny = "Normal(Integrated, 1)"'
     (tmp_path / "m.toml").write_text(text)
     assert zk.load_model(tmp_path / "m.toml").system.states == ("Integrated",)
+
+
+@pytest.mark.slow
+def test_a_long_record_on_a_grid_is_kalman_bucy():
+    data = rough(10_000, until=10)
+    exact = zk.filter(LINEAR, data, tol=1e-7)
+    assert_near(zk.filter(LINEAR, data, method="grid", tol=1e-4), (exact.mean, exact.sd, exact.log_mass), 1e-4)

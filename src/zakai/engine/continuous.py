@@ -17,7 +17,7 @@ from jax import Array
 
 from zakai.engine.options import APPROXIMATE, SMALLEST_TOL
 from zakai.engine.plan import Attempt, Estimate, Plan, Planner, Problem, Undefined, best_of
-from zakai.engine.sweep import CHUNKS, pad, take
+from zakai.engine.sweep import CHUNKS, join, pad, take
 from zakai.methods.method import Report
 from zakai.model import signals
 from zakai.model.structure import structure
@@ -37,8 +37,6 @@ CAUTION = 3.0
 USUAL = 10_000
 """Without a tol of the user's, the aim is for each so many samples."""
 
-LOOKED_AT = 100_000
-
 STEPS = {False: (30_000, 3), True: (500_000, 8)}
 """Without and with a tol of the user's, a level may have so many steps, or else so many pieces."""
 
@@ -55,6 +53,8 @@ class Level(NamedTuple):
 
     def gathered(self, found: Estimate, xp: Any = np) -> Estimate:
         """From its own rows to the table's."""
+        if len(found.loglik) == len(self.last) and self.last[-1] >= len(self.last):
+            return found._replace(loglik=found.loglik - self.noise)
         owner = np.repeat(np.arange(len(self.last)), np.diff(self.last, prepend=-1))
         total: Any = (lambda a, owner, count: np.bincount(owner, a, count)) if xp is np else jax.ops.segment_sum
         loglik, blame = (total(a, owner, len(self.last)) for a in (found.loglik, found.blame))
@@ -103,7 +103,7 @@ def attempts(name: str, planner: Planner, problem: Problem) -> Iterator[Attempt]
     ladder, fixed = Ladder(name, planner, problem), problem.options.substeps
     if not ladder.weighted.any() or (fixed and name not in ("kalman", "grid")):
         yield ladder.attempt([ladder.solve(fixed or 1, problem.tol)], [1.0], [])
-    elif name == "enkf" or not (ladder.symmetric or problem.insist):
+    elif ladder.rough:
         yield ladder.roughly()
     elif name == "particle":
         yield from ladder.sampled()
@@ -116,7 +116,7 @@ class Solved(NamedTuple):
     table: Table
     estimate: Estimate  # on the rows of the problem's table
     trouble: str
-    wobble: float  # how far half a piece's reading moves a law's sd
+    sd: Any  # on the level's own rows, if `roughly` will read it
 
 
 class Ladder:
@@ -131,12 +131,13 @@ class Ladder:
         self.gaps = _evened(problem.table.rows)
         # An approximate filter's update is not symmetric in time, so its series has odd powers too.
         self.symmetric = name not in APPROXIMATE or structure(self.system, problem.params).linear_gaussian
+        self.rough = name == "enkf" or not (self.symmetric or problem.insist)
 
     def extrapolated(self) -> Iterator[Attempt]:
         problem, power, done = self.problem, 2 if self.symmetric else 1, list[Solved]()
         if not problem.insist:
             problem = replace(problem, tol=problem.tol * max(self.weighted.sum() / USUAL, 1))
-        for pieces in filter(self.allows, LEVELS):
+        for pieces in (levels := list(filter(self.allows, LEVELS))):
             done = [self.solve(pieces, problem.tol / (8 if power == 2 else 100)), *done[: WINDOW - 1]]
             if not np.isfinite(done[0].estimate.loglik).all():
                 yield self.attempt(done[:1], [1.0], [])
@@ -145,13 +146,14 @@ class Ladder:
                 yield self.cheaply(*done)
             if len(done) > 1:
                 steps = np.array([1 / solved.level.pieces for solved in done]) ** power
-                value = _to_zero(steps)
-                attempt = self.attempt(done, value, [CAUTION * (value - np.append(_to_zero(steps[:-1]), 0))])
+                value = to_zero(steps)
+                attempt = self.attempt(done, value, [CAUTION * (value - np.append(to_zero(steps[:-1]), 0))])
                 own = problem.miss(_across(Plan(self.name, (), value.tolist()), [solved.estimate for solved in done]))
                 stuck = own > 1 and own > problem.miss(attempt.estimate) / 2
-                yield attempt._replace(trouble=done[0].trouble if stuck else TOO_SHARP)
-                if stuck or problem.miss(attempt.estimate) <= 1:
+                if stuck or problem.miss(attempt.estimate) <= 1 or pieces == levels[-1]:
+                    yield attempt._replace(trouble=done[0].trouble if stuck else TOO_SHARP)
                     return
+                del attempt
             if not problem.repeated:
                 # Only the finest level's runs are needed again, and a long table's are large.
                 done[0] = done[0]._replace(level=done[0].level._replace(plan=Plan("", (), ())), table=problem.table)
@@ -179,7 +181,7 @@ class Ladder:
         solved = self.solve(1, self.problem.tol)
         for _ in range(3):
             pieces = max(
-                filter(self.allows, (n for n in LEVELS if n <= 1 + solved.level.pieces * solved.wobble / 0.02))
+                filter(self.allows, (n for n in LEVELS if n <= 1 + solved.level.pieces * self._wobble(solved) / 0.02))
             )
             if pieces <= solved.level.pieces:
                 break
@@ -200,32 +202,43 @@ class Ladder:
         source, options = problem.table, problem.options
         table = replace(source, rows=rows, times=rows.t, numbers=source.numbers[owner], lines=None, series=None)
         options = replace(options, substeps=options.substeps and 1)
+        last = np.searchsorted(owner, np.arange(len(source)), "right") - 1
         inner = replace(problem, system=self.system, table=table, tol=max(tol, SMALLEST_TOL), options=options)
+        inner = inner if problem.repeated else replace(inner, wanted=last)
         try:
             plan, found, trouble = best_of(inner, self.planner)
         except Undefined as error:
             raise Undefined(int(owner[error.row]), error.x) from None
-        last = np.searchsorted(owner, np.arange(len(source)), "right") - 1
         level = Level(pieces, plan, last, np.bincount(owner, self._noise(rows), len(source)))
-        ends = np.flatnonzero(rows.gap[:LOOKED_AT] * self.weighted[owner[:LOOKED_AT]] > 0)
-        # The readings at a gap's opening stand for half a piece, and nothing else changes the law there.
-        ends = ends[(rows.gap[ends - 1] == 0) & ~rows.first[ends - 1]] - 1
-        wobble = np.nan_to_num(abs(found.sd[ends - 1] / found.sd[ends] - 1), posinf=0).max(1)
-        return Solved(
-            level, table, level.gathered(found), trouble, np.quantile(wobble, 0.9) if ends.size else 0.3 / pieces
-        )
+        return Solved(level, table, level.gathered(found), trouble, found.sd if self.rough else None)
+
+    def _wobble(self, solved: Solved) -> float:
+        """How far the reading at a gap's opening, which stands for half a piece, moves a law's sd."""
+        rows, sd = solved.table.rows, solved.sd
+        read = ~np.isnan(rows.y[:, self.marked]).all(1)
+        opens = np.flatnonzero(read & (rows.gap == 0) & ~rows.first)
+        moves = np.nan_to_num(abs(sd[opens - 1] / sd[opens] - 1), posinf=0).max(1)
+        return float(np.quantile(moves, 0.9)) if opens.size else 0.3 / solved.level.pieces
 
     def _rows(self, pieces: int) -> tuple[Rows, np.ndarray]:
-        """Readings at the ends of the pieces, then the row itself if it does more; and the row that each leads to."""
+        """The finer table's rows, and the row that each leads to."""
+        starts = range(0, len(self.y), CHUNKS[-1])
+        finer, owner = join([self._cut(pieces, slice(start, start + CHUNKS[-1])) for start in starts])
+        finer = finer._replace(held=np.broadcast_to(1.0, finer.held.shape)) if finer.held.shape[1] == 1 else finer
+        merges = self.problem.repeated and self.symmetric and self._steady()
+        return self._merged(finer, owner) if merges else (finer, owner)
+
+    def _cut(self, pieces: int, part: slice) -> tuple[Rows, np.ndarray]:
+        """Readings at the ends of the pieces, then the row itself if it does more."""
         problem, rows, marked = self.problem, self.problem.table.rows, self.marked
         apart = not marked.all() or problem.system.after_row is not None
-        counts = np.where(self.weighted, pieces + 1 + apart, 1)
+        counts = np.where(self.weighted[part], pieces + 1 + apart, 1)
         owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        place = np.arange(len(owner), dtype=np.int32) - (np.cumsum(counts) - counts).astype(np.int32)[owner]
+        place, owner = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner], owner + part.start
         weighted, opens = self.weighted[owner], place == 0
         reads, length = weighted & (place <= pieces), self.gaps[owner] / pieces
         # A jump in time lies at an end of the gap, and must be seen from inside.
-        t, inset = rows.t[owner], 4 * EPS * np.maximum(abs(rows.t), rows.gap)[owner]
+        t, inset = rows.t[owner], 4 * EPS * np.maximum(abs(rows.t[owner]), rows.gap[owner])
         t -= reads * np.clip((pieces - place) * length, inset, pieces * length - inset)
         duration = np.where(reads, length / (1 + (opens | (place == pieces))), 1)
         inputs = np.where(reads[:, None], rows.held[owner], rows.inputs[owner])
@@ -237,10 +250,10 @@ class Ladder:
             real=np.ones(len(owner), bool),
             y=np.where(reads[:, None] == marked, self.y[owner], np.nan),
             inputs=np.column_stack([inputs, duration]),
-            held=np.column_stack([rows.held[owner], duration]) if inputs.size else np.broadcast_to(1.0, (len(t), 1)),
+            held=np.column_stack([rows.held[owner], duration]),
             inserted=~((np.diff(owner, append=-1) != 0) & rows.jumps[owner]),
         )
-        return self._merged(finer, owner) if problem.repeated and self.symmetric and self._steady() else (finer, owner)
+        return finer, owner
 
     def _merged(self, rows: Rows, owner: np.ndarray) -> tuple[Rows, np.ndarray]:
         """A likelihood needs no law at a row, so the readings on its two sides can be one.
@@ -280,7 +293,7 @@ def _evened(rows: Rows) -> np.ndarray:
     return np.where(alike, rows.gap[alike].mean(), rows.gap) if alike.any() else rows.gap
 
 
-def _to_zero(steps: np.ndarray) -> np.ndarray:
+def to_zero(steps: np.ndarray) -> np.ndarray:
     """The weights that give a polynomial's value at 0 from its values at the steps."""
     return np.array([np.prod([b / (b - a) for b in steps if b != a]) for a in steps])
 

@@ -54,7 +54,9 @@ def economise(problem: Problem, found: Round, rows: Rows, slack: float) -> Attem
         return found.attempt
     else:
         plan = meshing.plan(found.survey.mesh)
-    return Attempt(plan, estimate if len(rows.t) == len(estimate.loglik) else plan.estimate(problem.params))
+    return Attempt(
+        plan, estimate if len(rows.t) == len(estimate.loglik) else plan.estimate(problem.params, problem.wanted)
+    )
 
 
 def _plan(problem: Problem, fine: Run, coarse: Run) -> Plan:

@@ -32,6 +32,7 @@ class Problem:
     insist: bool = True  # the user set tol, so planners may go past their default amount of work
     roomy: bool = False  # a repeated plan should last as the parameters move, and its successors share its programs
     smoothed: bool = False  # the laws, and so the moments that are checked, are those given all rows
+    wanted: Any = None  # if only some rows' laws matter, which: a planner may then estimate those alone, to save memory
 
     @cached_property
     def structure(self) -> Structure:
@@ -118,8 +119,12 @@ class Plan:
         excess = moved - ROUNDING * abs(mean)
         return Estimate(loglik, mean, sd, error, xp.where((excess <= 0) | xp.isinf(sd), 0, excess / sd).max(1), blame)
 
-    def estimate(self, params: Values) -> Estimate:
-        return self.combine([run.reports(params) for run in self.runs])
+    def estimate(self, params: Values, wanted: Any = None) -> Estimate:
+        """At every row, or at those `wanted`, each with the log-likelihood since the one before."""
+        if wanted is None:
+            return self.combine([run.reports(params) for run in self.runs])
+        reports = [run.gathered(params, run.real[wanted]) for run in self.runs]
+        return self.join(reports, reports[0].doubt.sum())
 
 
 class Attempt(NamedTuple):

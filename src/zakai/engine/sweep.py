@@ -119,6 +119,18 @@ class Run:
         assert found is not None
         return found
 
+    def gathered(self, params: Values, steps: np.ndarray) -> Report:
+        """The reports of these steps alone, each with the loglik and the doubt of all since the one before."""
+        sums, moments = np.zeros((2, len(steps))), np.zeros((2, len(steps), self.method.system.dim))
+        for part, _, report, _, _ in self.chunks(params):
+            owner = np.searchsorted(steps, np.arange(part.start, part.stop))
+            sums[:, owner[0] : owner[-1] + 1] += [
+                np.bincount(owner - owner[0], a) for a in (report.loglik, report.doubt)
+            ]
+            held = steps[owner] == np.arange(part.start, part.stop)
+            moments[:, owner[held]] = report.mean[held], report.sd[held]
+        return Report(sums[0], moments[0], moments[1], sums[1])
+
     def traced(self, params: Values) -> Report:
         """`reports` as one differentiable program. Its gradient recomputes each chunk rather than store them all."""
         steps = len(self.rows.t)

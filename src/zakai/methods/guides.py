@@ -83,7 +83,7 @@ def _solve(found: Mode, v: Array) -> Array:
 
 
 def _factors(H: Array) -> tuple[Array, Array]:
-    """L and its inverse, by elimination, which a batch of small matrices does faster than LAPACK. NaN if H is not > 0."""
+    """L and its inverse, or NaN unless H > 0. On many small matrices, plain elimination is faster than LAPACK."""
     index = jnp.arange(len(H))
 
     def pivot(rest: Array, j: Array) -> tuple[Array, Array]:

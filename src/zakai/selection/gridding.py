@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.continuous import CAUTION, LEVELS, WINDOW
+from zakai.engine.continuous import CAUTION, LEVELS, WINDOW, to_zero
 from zakai.engine.knots import subdivide
 from zakai.engine.laws import RunLaws
 from zakai.engine.sweep import CHUNKS, Run, take
@@ -83,8 +83,8 @@ class Planner:
             space, limit = self._space(done[0], 1), None
             while True:
                 steps = 1 / np.array(pieces) ** 2
-                value = _to_zero(steps)
-                change = CAUTION * (value - np.append(_to_zero(steps[:-1]), 0))
+                value = to_zero(steps)
+                change = CAUTION * (value - np.append(to_zero(steps[:-1]), 0))
                 figures, time = (mixed(weights, [swept.figures for swept in done]) for weights in (value, change))
                 unknown = partial(np.full_like, fill_value=0 if exact else np.inf)
                 time = jax.tree.map(abs if len(done) > 1 else unknown, time)
@@ -228,11 +228,6 @@ class Planner:
         (rest, signs, rims), real = report.extra, run.real
         figures = take(Figures._make([report.mean, report.sd, *rest, np.cumsum(report.loglik)]), real)
         return Swept(run, figures, signs, rims)
-
-
-def _to_zero(steps: np.ndarray) -> np.ndarray:
-    """The weights that give a polynomial's value at 0 from its values at the steps."""
-    return np.array([np.prod([b / (b - a) for b in steps if b != a]) for a in steps])
 
 
 def _first_lattice(task: Task) -> Lattice:
