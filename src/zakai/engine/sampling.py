@@ -42,7 +42,7 @@ ROUNDS = 24
 class Job(NamedTuple):
     """One run."""
 
-    count: int
+    size: int
     substeps: int
     smoothed: bool = False
 
@@ -115,7 +115,7 @@ class Search:
             method = Particles(
                 system=problem.system,
                 sampler=self.sampler,
-                count=job.count,
+                count=job.size,
                 guided=self.guided,
                 # Runs that are compared must be independent.
                 seed=np.random.SeedSequence([problem.options.seed, *job[:2]]).generate_state(1)[0],
@@ -123,10 +123,10 @@ class Search:
                 resample=float(problem.options.resample),
                 enough=16 / problem.tol**2,
             )
-            longest = 64 if 64 * 8 * job.count * (problem.system.dim + 2) <= MEMORY else 8
+            longest = 64 if 64 * 8 * job.size * (problem.system.dim + 2) <= MEMORY else 8
             run = Run(method, rows, longest, job.smoothed)
             self._done[job] = run, order, run.reports(problem.params)
-            self.spent += job.count * self._cost(job)
+            self.spent += job.size * self._cost(job)
         return self._done[job]
 
     def affordable(self, job: Job) -> int:
@@ -166,9 +166,9 @@ class Search:
         if not self.guided:
             costs = 1 / np.maximum(signs.kept, 1e-9) - 1
             dear = costs[signs.kept < HARD[self.swarm.alike]].sum() > costs.sum() / 2
-            self.guided = bool(failed.any() or dear and signs.variance[-1] * job.count / self.problem.tol**2 > 2**17)
+            self.guided = bool(failed.any() or dear and signs.variance[-1] * job.size / self.problem.tol**2 > 2**17)
         else:
-            steps = [step for step in np.flatnonzero(failed | (signs.kept < 0.01)) if step not in self.detours]
+            steps = [step for step in np.flatnonzero(failed | (signs.kept < 0.01)).tolist() if step not in self.detours]
             args = self.sampler, self.problem.params, self.rows
             if len(steps) + len(self.detours) > 16 + len(self.rows.t) // 8:
                 return False
@@ -188,7 +188,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         raise InputError(f"particles is {options.particles:,}: for this many states the limit is {limit:,}.")
     stepped = not (search.swarm.exact or options.substeps)
     fine = Job(options.particles or PILOT, RATIO if stepped else options.substeps or 1)
-    least, finer, trouble = fine.count, 0, ""
+    least, finer, trouble = fine.size, 0, ""
     for _ in range(ROUNDS):
         found, method = search.signs(fine), search.run(fine)[0].method
         signs, failed = found.extra, collapsed(found.extra, method)
@@ -208,39 +208,39 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
             continue
         most = options.particles or search.affordable(fine)
         if failed.any():
-            if fine.count >= most or (fine.count >= 64 * PILOT and signs.effective.min() < 8):
+            if fine.size >= most or (fine.size >= 64 * PILOT and signs.effective.min() < 8):
                 trouble = _collapse(search, fine, signs.effective[failed.argmax()])
                 break
-            least = min(8 * fine.count, most)
-            fine = fine._replace(count=least)
+            least = min(8 * fine.size, most)
+            fine = fine._replace(size=least)
             continue
 
         laws = search.run(fine._replace(smoothed=problem.smoothed))[2]
         noise = max(np.sqrt(signs.variance[-1]), 0 if problem.repeated else laws.extra.error.max())
-        needed = fine.count * (noise / (AIM * problem.tol)) ** 2
+        needed = fine.size * (noise / (AIM * problem.tol)) ** 2
         # A likelihood must hold its tol at other values too.
         count = min(_rung(needed), most) if noise > problem.tol * (AIM if problem.repeated else 0.95) else 0
-        if count > fine.count and noise * np.sqrt(fine.count / count) < (1.2 * problem.tol if problem.insist else 1):
-            fine = fine._replace(count=count)
+        if count > fine.size and noise * np.sqrt(fine.size / count) < (1.2 * problem.tol if problem.insist else 1):
+            fine = fine._replace(size=count)
             continue
-        coarse = Job(least if 16 * least >= fine.count else _rung(fine.count / 11), fine.substeps // RATIO)
+        coarse = Job(least if 16 * least >= fine.size else _rung(fine.size / 11), fine.substeps // RATIO)
         plan, reports = search.plan(fine, coarse if stepped else None)
         estimate, bias = plan.combine(reports), plan.bias(reports)
         times = np.clip(np.nan_to_num(np.sqrt(3 * bias / max(noise, problem.tol / 2)), nan=2), 2, 4)
-        room = times * fine.count <= 2 * max(search.affordable(fine), 2 * PILOT)
+        room = times * fine.size <= 2 * max(search.affordable(fine), 2 * PILOT)
         if stepped and room and not _fine_enough(problem, estimate, bias, noise) and finer < 4:
             fine, finer = fine._replace(substeps=RATIO * int(np.ceil(times * coarse.substeps))), finer + 1
             continue
         rows = take(found, search.rows.real)
         depths = rival(problem, rows.mean, rows.sd, rows.extra.misfit)
-        if depths.max() <= np.log(fine.count):
+        if depths.max() <= np.log(fine.size):
             yield Attempt(plan, estimate, _advice(search, needed))
             return
         if depths.max() > np.log(most):
             failed = np.arange(len(failed)) == np.flatnonzero(search.rows.real)[depths.argmax()]
             trouble = "The rows up to here fit badly, and may favour a far mode that no particle follows. Try the grid."
             break
-        fine = fine._replace(count=_rung(np.exp(depths.max())))
+        fine = fine._replace(size=_rung(np.exp(depths.max())))
     plan, reports = search.plan(fine, None)
     estimate, row = plan.combine(reports), _row(search, int(failed.argmax()))
     loglik = np.where(np.arange(len(estimate.loglik)) == row, np.nan, estimate.loglik)
@@ -264,7 +264,7 @@ def _rung(count: float) -> int:
 def _collapse(search: Search, job: Job, effective: float) -> str:
     what = f"{effective:.2g} of them hold the weight" if effective else "none fits it, so it may be impossible"
     more = "the guided proposal" if search.problem.options.proposal == "bootstrap" else "more particles"
-    return f"The {job.count:,} particles collapsed on this row: {what}. Try {more}, or {_instead(search)}."
+    return f"The {job.size:,} particles collapsed on this row: {what}. Try {more}, or {_instead(search)}."
 
 
 def _advice(search: Search, needed: float) -> str:

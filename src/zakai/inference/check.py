@@ -80,6 +80,8 @@ def check(
 class _Subject:
     """The filter under test. Its run may have more rows than the table, and a system of its own."""
 
+    picked: np.ndarray
+
     def __init__(self, result: Result, options: Options) -> None:
         assert isinstance(result.laws, RunLaws)
         self.result, self.options, self.laws = result, options, result.laws
@@ -105,7 +107,7 @@ class _Subject:
             whiten = np.linalg.inv(T) / np.sqrt(np.where(D > 0, D, np.inf))[:, None]
         return Frame(self.result.mean, self.result.sd, whiten, self.problem.region)
 
-    def in_sds(self, mean: np.ndarray, rows: Any = slice(None)) -> np.ndarray:
+    def in_sds(self, mean: Any, rows: Any = slice(None)) -> np.ndarray:
         own, sd = self.result.mean[rows], self.result.sd[rows]
         return np.asarray(self.problem.region.wrap(mean - own)) / np.where(sd > 0, sd, np.inf)
 
@@ -136,10 +138,10 @@ class _Subject:
         if self.trace is None and (outside > LOST).any():
             outside -= self.frame.mass_outside(self.laws)
         varies = (result.sd > 0) & np.isfinite(shift)
-        error = float(np.sqrt(np.mean(shift[varies] ** 2))) if varies.any() else 0.0
+        rms = float(np.sqrt(np.mean(shift[varies] ** 2))) if varies.any() else 0.0
         lost, se = outside > LOST, np.nan if best.loglik_error is None else best.loglik_error
         status = np.where(lost, MISSING, SHARP).astype(object)
-        found = shift, hellinger, outside.clip(0, 1), lost, status, best.row_loglik, best.loglik, se, error
+        found = shift, hellinger, outside.clip(0, 1), lost, status, best.row_loglik, best.loglik, se, rms
         return Errors(*found, noise=best.moment_error or 0.0)
 
     def probed(self, probes: int | None, scouts: int | None) -> tuple[str, Errors]:

@@ -206,7 +206,7 @@ class Check:
 
     @property
     def _export(self) -> Export:
-        result, values = self.result, {}
+        result, values = self.result, dict[str, np.ndarray]()
         for name, mean, sd, shift in zip(result.states, result.mean.T, result.sd.T, self.shift.T, strict=True):
             values |= {f"{name}_mean": mean, f"{name}_sd": sd, f"{name}_shift": shift}
         values |= {"loglik": result.row_loglik, "optimal_loglik": self._errors.row_loglik}

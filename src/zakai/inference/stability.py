@@ -234,7 +234,7 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
         forgotten_after=measured and settled(decay.log_size, np.log(FADED), spans),
         log_perturbation=decay.log_size,
         priors=Comparison(results=(pair[0], pair[1])) if pair else None,
-        wrong=other and compare_models(model, other, table, options_for(model, other), continuous),
+        wrong=compare_models(model, other, table, options_for(model, other), continuous) if other else None,
     )
 
 
@@ -262,9 +262,11 @@ def _other(model: Model, wrong: Any) -> Model | None:
 
     if isinstance(wrong, Mapping):
         return changed(model, wrong)
-    if wrong is not None and not isinstance(wrong, Model):
+    if wrong is None:
+        return None
+    if not isinstance(wrong, Model):
         raise InputError(f"wrong must be a model or a dict of changes, not {wrong!r:.60}.")
-    for what in ("states", "columns", "inputs") if wrong else ():
+    for what in ("states", "columns", "inputs"):
         if (theirs := getattr(wrong.system, what)) != (mine := getattr(model.system, what)):
             raise ModelError(f"{wrong.source}: its {what} are {theirs}, but must be those of {model.source}, {mine}.")
     return wrong

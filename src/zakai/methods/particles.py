@@ -89,8 +89,8 @@ class Signs(NamedTuple):
 
 class Note(NamedTuple):
     report: Report
-    x: Array
-    weights: Array
+    x: Any
+    weights: Any
     parents: Array  # (n,) among the particles of the step before
     plain: Array  # the weights have no tilt
 
@@ -184,7 +184,7 @@ class Particles(Method):
         return Atoms(x[:, 0] if self.system.dim == 1 else x, weights)
 
     def points(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
-        x = np.where(note.weights > 0, note.x, note.x[:, note.weights.argmax(), None]).T
+        x: Any = np.where(note.weights > 0, note.x, note.x[:, note.weights.argmax(), None]).T
         return np.asarray(self.sampler.region.wrap(x, np.nan_to_num(note.report.mean, posinf=0))), note.weights
 
     def quantiles(self, notes: Note, levels: np.ndarray) -> np.ndarray:

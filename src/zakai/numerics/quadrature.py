@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ def gauss(points: int) -> tuple[np.ndarray, np.ndarray]:
     return (nodes + 1) / 2, weights / 2
 
 
-def panels(left: Array, right: Array, points: int) -> tuple[Array, Array]:
+def panels(left: Any, right: Any, points: int) -> tuple[Any, Any]:
     """Gauss nodes and weights from each `left` to its `right`, along a new last axis."""
     nodes, weights = gauss(points)
     width = (right - left)[..., None]

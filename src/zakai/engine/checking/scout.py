@@ -85,9 +85,9 @@ class Scouted(NamedTuple):
 def scout(problem: Problem, picked: np.ndarray, frame: Frame, particles: int, seed: int) -> Scouted:
     """With so many particles in all. `picked` are the table's rows among the problem's."""
     search, job = Search(replace(problem, tol=1.0)), Job(max(particles // RUNS, 2), SUBSTEPS)
-    blind = Particles(system=problem.system, sampler=search.sampler, count=job.count, substeps=job.substeps)
+    blind = Particles(system=problem.system, sampler=search.sampler, count=job.size, substeps=job.substeps)
     run, steps = (
-        Run(blind, search.rows, 64 if job.count * problem.system.dim < 2**18 else 8),
+        Run(blind, search.rows, 64 if job.size * problem.system.dim < 2**18 else 8),
         search.rows.real.nonzero()[0],
     )
     seeds = np.random.SeedSequence([seed, particles, 1]).generate_state(RUNS)

@@ -87,7 +87,8 @@ class Trace:
     def clear(self) -> np.ndarray:
         """The nodes whose laws keep away from every wall, and to a small part of every circle."""
         region, laws = self.method.motion.region, (self.nodes.before, self.nodes.after)
-        room = [np.minimum(law.mean - region.low, region.high - law.mean).clip(max=region.period) for law in laws]
+        low, high = np.array(region.low), np.array(region.high)
+        room = [np.minimum(law.mean - low, high - law.mean).clip(max=region.period) for law in laws]
         return np.all([CLEAR * np.sqrt(law.P.var) <= a for law, a in zip(laws, room, strict=True)], (0, 2))
 
     @cached_property

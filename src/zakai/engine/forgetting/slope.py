@@ -42,7 +42,7 @@ def mean_rate(decay: Decay, t: np.ndarray, spans: list[slice], uneven: bool, sev
     times, logs = np.cumsum(np.append(0, gap[kept])), np.cumsum(np.append(0, drop[kept]))
     even = np.linspace(0, times[-1], BLOCKS * min(len(times), 512) + 1)
     rate = np.polyfit(even / times[-1], np.interp(even, times, logs), 1)[0] / times[-1]
-    if (count := min(BLOCKS, np.count_nonzero(gap[kept]))) < 2:
+    if (count := min(BLOCKS, int(np.count_nonzero(gap[kept])))) < 2:
         return Measured(float(rate), abs(float(rate)))
 
     def rates(pieces: int) -> np.ndarray:

@@ -115,7 +115,8 @@ class Twin(Method):
         if isinstance(self.inner, MovingGrid):
             x, weights = law.x, law.weights
         else:
-            x, weights = self.inner.mesh.x[:, None] if hasattr(self.inner, "mesh") else self.inner.x, values
+            grid: Any = self.inner
+            x, weights = grid.mesh.x[:, None] if hasattr(grid, "mesh") else grid.x, values
         x = x - weights @ x
         sd = jnp.sqrt(abs(weights @ x**2))
         tilt = jnp.tanh(jnp.where(sd > 1e-6 * self.scale, x / sd, 0) @ direction / 4)

@@ -44,7 +44,7 @@ class State(NamedTuple):
 
 
 class Note(NamedTuple):
-    X: Array
+    X: Any
     forecast: Array
     inflation: Array  # (states,)
     report: Report

@@ -83,7 +83,8 @@ class Gap:
         def missed(last: tuple[Array, ...]) -> Array:
             return ~(last[1] <= aim) & (last[2] < MOST_STEPS)
 
-        moved, error, count, wanted = lax.while_loop(missed, attempt, (X, jnp.inf, 0.0, pace * self.row.gap))
+        first: tuple[Any, ...] = X, jnp.inf, 0.0, pace * self.row.gap
+        moved, error, count, wanted = lax.while_loop(missed, attempt, first)
         return moved, error, count, jnp.where(count > fewest, wanted / self.row.gap, 0)
 
     @property
@@ -130,7 +131,7 @@ class Gap:
         def stage(Y: Array, parts: Array) -> tuple[Array, Array]:
             return (X + h * parts[1] * self._drift(Y, start + h * parts[0]),) * 2
 
-        a, b, c, d = lax.scan(stage, X, _STAGES)[1] - X
+        a, b, c, d = lax.scan(stage, X, jnp.asarray(_STAGES))[1] - X
         return X + (a + 2 * b + c + d / 2) / 3, d
 
     def _kick(self, X: Array, elapsed: Array, h: Array, key: Array) -> tuple[Array, Any]:

@@ -170,7 +170,8 @@ class Gaussian(Method):
         """The stand-in for a random map where it applies, and its slopes along the parts of the law."""
         region = self.motion.region
         fit = regress(f, law, self.motion.rule, region, region.wrap)
-        moved, kept = (fit.value, fit.A, fit.cov, fit.slopes), (law.mean, np.eye(len(law.mean)), 0, law.P.T)
+        moved = fit.value, fit.A, fit.cov, fit.slopes
+        kept: tuple[Any, ...] = law.mean, np.eye(len(law.mean)), 0, law.P.T
         mean, A, Q, slopes = (jnp.where(applies, a, b) for a, b in zip(moved, kept, strict=True))
         return Crossing(mean, A, Q), slopes
 

@@ -118,7 +118,9 @@ class Motion:
         """½ (E R²)^½."""
         assert self.squares is not None
         linear, (z, w) = self.linear(law, t, values), self.squares.nodes(len(law.mean))
-        R = on_nodes(lambda x: self.residual(x, law, linear, t, values), law.mean + product(z, law.spread), w)
+        R = on_nodes(
+            lambda x: self.residual(x, law, linear, t, values), law.mean + product(jnp.asarray(z), law.spread), w
+        )
         return root(average(w, R * R)) / 2
 
     def cross(self, law: Normal, row: Rows, values: Values, accuracy: Array, stride: Array) -> Crossing:
@@ -147,7 +149,7 @@ class Motion:
                 return (y + h * (line[:, None, None] * K).sum(0), K), None
 
             stages = np.arange(len(tableau)), tableau, np.append(0, tableau.sum(1)[:-1])
-            end, K = lax.scan(stage, (y, jnp.zeros((len(tableau), *y.shape))), stages)[0]
+            end, K = lax.scan(stage, (y, jnp.zeros((len(tableau), *y.shape))), jax.tree.map(jnp.asarray, stages))[0]
             if self.squares is None:
                 return end, K, jnp.zeros(())
 

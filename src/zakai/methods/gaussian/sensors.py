@@ -109,7 +109,7 @@ class Sensors:
 
                 return lax.cond(jnp.isnan(own.y).all(), lambda: found, matched), None
 
-            found = lax.scan(one, found, (masks, np.array([block.states for block in blocks])))[0]
+            found = lax.scan(one, found, (jnp.asarray(masks), jnp.array([block.states for block in blocks])))[0]
         return found
 
     def log_likelihood(self, x: Array, t: Array, values: Values, y: Array) -> Array:

@@ -86,7 +86,8 @@ class _Tail:
             parts = [(self._atom(atom), power) for atom, power in monomial]
             order = sum((k * float(power) for (k, _), power in parts), 0 * self.side)
             terms.append((order, reduce(mul, (factor**power for (_, factor), power in parts), _number(number))))
-        top = reduce(np.maximum, (order for order, _ in terms), -np.inf if terms else 0.0)
+        least: Any = -np.inf if terms else 0.0
+        top = reduce(np.maximum, (order for order, _ in terms), least)
         return top, reduce(add, (self.plain((order - top, factor)) for order, factor in terms), Interval(0.0, 0.0))
 
     def _atom(self, atom: Atom) -> Scaled:
