@@ -139,7 +139,8 @@ class Search:
         signs, problem = self._done[job][2].extra, self.problem
         plain = self.swarm.exact or problem.structure.constant_noise and not problem.region.bounded.any()
         guided = self.guided * (signs.kept < 0.5) * (3 if self.swarm.alike else 20)
-        return float(((abs(signs.steps) * (1 if plain else 16) + 2) * (1 + guided)).sum() * problem.system.dim)
+        width = problem.system.dim * min(1 + (problem.system.dim - 1) / 3, 4)
+        return float(((abs(signs.steps) * (1 if plain else 16) + 2) * (1 + guided)).sum() * width)
 
     def signs(self, job: Job) -> Report:
         """The reports of the steps of `rows`."""
@@ -165,7 +166,7 @@ class Search:
             return False
         if not self.guided:
             costs = 1 / np.maximum(signs.kept, 1e-9) - 1
-            dear = costs[signs.kept < HARD[self.swarm.alike]].sum() > costs.sum() / 2
+            dear = costs[signs.kept < min(HARD.values())].sum() > costs.sum() / 2
             self.guided = bool(failed.any() or dear and signs.variance[-1] * job.size / self.problem.tol**2 > 2**17)
         else:
             steps = [step for step in np.flatnonzero(failed | (signs.kept < 0.01)).tolist() if step not in self.detours]

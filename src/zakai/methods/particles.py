@@ -3,7 +3,8 @@
 Particles move by the model. If a row then leaves few of them any weight, they move again, guided by it. They are
 resampled when their effective number falls, and children keep their parents' order. So the descendants of a run of
 particles stay a run: a tribe, which acts as an independent filter. The variance of the log-likelihood is the sum of the
-squared changes in the tribes' shares of the weight (Chan and Lai, 2013). Tribes are drawn anew before a few take all.
+squared changes in the tribes' shares of the weight (Chan and Lai, 2013). New tribes are drawn before a few take all,
+and the old ones are followed for one more term, since what a tribe gains on one row it tends to gain on the next.
 
 An outlier says that the state was already far out in earlier rows, where no particle is. The planner then has those
 rows run again from a saved cloud, with a `Cue` that tilts each law towards where the outlier puts it.
@@ -31,8 +32,8 @@ from zakai.numerics.resampling import between, normalise, systematic
 
 TRIBES = 32
 
-MIXED = 0.04
-"""Tribes are drawn anew once they have gathered this much variance."""
+MIXED = 0.1
+"""New tribes are drawn once the youngest have gathered this much variance."""
 
 HARD = {True: 0.15, False: 0.02}
 """A row that keeps less of the effective number is guided: sooner if the particles can share a guide."""
@@ -61,8 +62,8 @@ class Cloud(NamedTuple):
     log_weights: Array  # (n,) of sum one, with any tilt
     tilted: Any  # (n,) that tilt, if the filter is guided
     effective: Array
-    edges: Array  # (tribes + 1,) where each tribe starts
-    variance: Array  # (2,) of the log-likelihood so far: from earlier tribes, and from these
+    edges: Array  # (2, tribes + 1) where each of the old and of the young tribes starts
+    variance: Array  # (3,) of the log-likelihood: before the old tribes, since them, and since the young ones
     loglik: Array
 
 
@@ -131,7 +132,7 @@ class Particles(Method):
     def init(self, row: Rows) -> State:
         zeros, zero = jnp.zeros(self.count), jnp.zeros(())
         x, tilted = jnp.zeros((self.system.dim, self.count)), zeros if self.guided else None
-        cloud = Cloud(x, zeros, tilted, zero, self._even(), jnp.zeros(2), zero)
+        cloud = Cloud(x, zeros, tilted, zero, self._even(), jnp.zeros(3), zero)
         return State(cloud, cloud if self.guided else None, zero, jnp.zeros((), int))
 
     def restart(self, state: State, row: Rows) -> State:
@@ -209,14 +210,16 @@ class Particles(Method):
         x, weights, tribes = trial.x, trial.weights, self.tribes
         escaped, undefined, at = lax.cond(jnp.isnan(trial.log_g.sum()), self._losses, self._no_losses, cloud, trial)
         mean, sd, error = lineages.summary(x, weights, tribes, self.sampler.region)
-        shares = between(weights, cloud.edges) - jnp.diff(self._even()) / self.count
-        variance = cloud.variance.at[1].set(shares @ shares * tribes / (tribes - 1))
+        shares = jax.vmap(between, (None, 0))(weights, cloud.edges) - jnp.diff(self._even()) / self.count
+        # The chance that two particles are of different tribes falls as e^(-variance).
+        spent = jnp.minimum((shares**2).sum(1) * tribes / (tribes - 1), 0.99)
+        variance = cloud.variance.at[1:].set(-jnp.log1p(-spent))
         misfit = self._misfit(blind.x, cloud.log_weights, trial, mean)
         fits = trial.evidence > -jnp.inf
         signs = Signs(
             trial.effective * fits,
             trial.effective * fits / cloud.effective,
-            variance.sum(),
+            _total(variance),
             error,
             escaped,
             undefined,
@@ -252,19 +255,19 @@ class Particles(Method):
     def _resampled(self, cloud: Cloud, key: Array) -> tuple[Cloud, Array]:
         parents, starts = systematic(jnp.exp(cloud.log_weights), jax.random.uniform(key))
         fresh, _ = self._fresh(cloud, key)
-        mixed = cloud.variance[1] > MIXED
+        (before, old, young), edges = cloud.variance, starts[cloud.edges]
         children = fresh._replace(
             x=cloud.x.at[:, parents].get(mode="promise_in_bounds"),
             tilted=cloud.tilted[parents] if self.guided else None,
-            edges=jnp.where(mixed, fresh.edges, starts[cloud.edges]),
-            variance=jnp.where(mixed, fresh.variance, cloud.variance),
+            edges=jnp.where(young > MIXED, jnp.stack([edges[1], fresh.edges[1]]), edges),
+            variance=jnp.where(young > MIXED, jnp.stack([before + old - young, young, 0]), cloud.variance),
         )
         return children, parents
 
     def _fresh(self, cloud: Cloud, key: Array) -> tuple[Cloud, Array]:
         """Equal weights and new tribes."""
         weights, tilted = jnp.full(self.count, -np.log(self.count)), jnp.zeros(self.count) if self.guided else None
-        variance = jnp.stack([cloud.variance.sum(), 0])
+        variance = jnp.stack([_total(cloud.variance), 0, 0])
         return Cloud(
             cloud.x, weights, tilted, jnp.float64(self.count), self._even(), variance, cloud.loglik
         ), self._all()
@@ -290,10 +293,14 @@ class Particles(Method):
         return pull - jnp.fmax(typical, trial.evidence)
 
     def _even(self) -> Array:
-        return jnp.asarray(np.linspace(0, self.count, self.tribes + 1), jnp.int32)
+        return jnp.asarray(np.linspace([0, 0], self.count, self.tribes + 1).T, jnp.int32)
 
     def _all(self) -> Array:
         return jnp.arange(self.count, dtype=jnp.int32)
+
+
+def _total(variance: Array) -> Array:
+    return jnp.maximum(variance[0] + variance[1], variance[2])
 
 
 @jax.custom_jvp

@@ -193,6 +193,8 @@ class Swarm:
         h = jnp.minimum(2 * before, row.gap / (4 if self.sampler.structure.timed else 1))
         scale = jax.vmap(dynamics.longest_step, (1, None, None, None))
         scales = scale(jnp.column_stack([furthest, probes]), inside(row, left), h / 4, row.gap / 128) / STRIDE
+        # The rate is a bound, which overstates that of many coupled states.
+        scales *= 1.8 if len(x) > 3 else 1
         typical = jnp.fmin(TYPICAL * jnp.nanmedian(scales[1:]), h)
         # One that explodes must not hold up the others.
         return jnp.fmin(typical, jnp.maximum(FURTHEST * scales[0], typical / 256))
