@@ -28,7 +28,7 @@ from zakai.model.table import Rows
 PILOT, RATIO = 2048, 3
 
 WORK = 5e9
-"""Plain steps of one state of one particle, in all runs: about 40 s. Six times that with a tol; more past 2000 rows."""
+"""Plain steps of one state of one particle, in all runs: a minute. Six times that with a tol; more past 2000 rows."""
 
 ENTRIES = 2**23
 """The most particles × states."""
