@@ -170,3 +170,16 @@ def test_a_stationary_prior_of_one_state_is_drawn():
     # Gamma(4, 2) becomes Gamma(7, 3), and the count is negative binomial.
     assert abs(result.loglik - np.log(20 * 2**4 / 3**7)) < 4 * result.loglik_error
     assert result.mean[0, 0] == pytest.approx(7 / 3, abs=4 * result.moment_error * 7**0.5 / 3)
+
+
+@pytest.mark.slow
+def test_very_many_particles_take_steps_short_enough_for_their_noise():
+    def reading(x, t, p):
+        return Normal(jnp.log(x[0]), 0.2)
+
+    growth = dict(drift=lambda x, t, p: 0.1 * x, diffusion=lambda x, t, p: x, prior=1.0)
+    model = zk.Model({"x": zk.State(min=0)}, observations={"y": reading}, **growth)
+    result = zk.filter(model, {"t": [0, 1, 2], "y": [None, -0.5, 0.4]}, method="particle", particles=1_000_000)
+    # The log of the state is a Brownian motion with a drift of -0.4.
+    exact = zk.laws.MultiNormal([-0.4, -0.8], [[1.04, 1], [1, 2.04]]).logpdf([-0.5, 0.4])
+    assert abs(result.loglik - exact) < 3 * result.loglik_error

@@ -36,6 +36,9 @@ ENTRIES = 2**23
 AIM = 0.75
 """The share of tol that the noise of a run is meant to take."""
 
+SLIGHT = 0.015
+"""Below this noise, steps shorten with its root."""
+
 ROUNDS = 24
 
 
@@ -222,7 +225,10 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         # A likelihood must hold its tol at other values too.
         count = min(_rung(needed), most) if noise > problem.tol * (AIM if problem.repeated else 0.95) else 0
         if count > fine.size and noise * np.sqrt(fine.size / count) < (1.2 * problem.tol if problem.insist else 1):
-            fine = fine._replace(size=count)
+            fine = _steadied(fine._replace(size=count), signs.variance[-1] * fine.size, stepped, fine.size, most)
+            continue
+        if (steadier := _steadied(fine, signs.variance[-1] * fine.size, stepped, fine.size, np.inf)) != fine:
+            fine = steadier
             continue
         coarse = Job(least if 16 * least >= fine.size else _rung(fine.size / 11), fine.substeps // RATIO)
         plan, reports = search.plan(fine, coarse if stepped else None)
@@ -246,6 +252,20 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     estimate, row = plan.combine(reports), _row(search, int(failed.argmax()))
     loglik = np.where(np.arange(len(estimate.loglik)) == row, np.nan, estimate.loglik)
     yield Attempt(plan, estimate._replace(loglik=loglik, loglik_error=np.inf), trouble)
+
+
+def _steadied(job: Job, variance: float, stepped: bool, least: int, most: float) -> Job:
+    """With steps short enough for its noise, given one particle's variance; and fewer particles if those cost much.
+
+    Steps three times as long may be too long for their error to be the square of their length, and then can hide the
+    bias. That matters only when the noise is very small.
+    """
+    noise = np.sqrt(max(variance, 0.25) / job.size)
+    substeps = RATIO * min(int(np.ceil(np.sqrt(SLIGHT / noise))), 4)
+    if not stepped or substeps <= job.substeps:
+        return job
+    room = most * job.substeps / substeps
+    return job._replace(size=job.size if job.size <= room else max(_rung(room), least), substeps=substeps)
 
 
 def _fine_enough(problem: Problem, estimate: Estimate, bias: float, noise: float) -> bool:
