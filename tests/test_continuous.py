@@ -71,10 +71,10 @@ def test_the_sine_sensor_has_the_known_values():
 def test_benes_has_the_known_values():
     prior = Mixture(0.5, Normal(-1, 1), 0.5, Normal(1, 1))
     result = zk.filter(
-        scalar(lambda x, t, p: Integrated(x[0], 1), lambda x, t, p: jnp.tanh(x), prior), SMOOTH, tol=1e-6
+        scalar(lambda x, t, p: Integrated(x[0], 1), lambda x, t, p: jnp.tanh(x), prior), SMOOTH, tol=3e-7
     )
     found = result.mean[-1, 0], result.sd[-1, 0] ** 2
-    np.testing.assert_allclose(found, (1.191631215881, 1.686947824645), atol=2e-6, rtol=0)
+    np.testing.assert_allclose(found, (1.191631215881, 1.686947824645), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("count, until", [(1, 1.0), (3, 30.0), (200, 1.0)])

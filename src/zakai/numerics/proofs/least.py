@@ -67,7 +67,8 @@ def _straightened(matrix: np.ndarray) -> np.ndarray:
     def linear(u: Expr, v: Variable) -> bool:
         return bool(u.slope(v)) and v not in (u - Expr.of(v) * u.slope(v)).variables
 
-    matrix, taken = substitute({v: v._replace(hides=frozenset()) for v in _variables(matrix)}), set[Any]()
+    matrix = substitute({v: v._replace(hides=frozenset()) for v in _variables(matrix)})
+    taken: set[Any] = set()
     matrix = each(Expr.gathered, matrix)
     while shift := next(
         ((u, v) for _, u in calls() for v in sorted(u.variables - taken) if _free(v) and linear(u, v)), None
@@ -158,9 +159,7 @@ class _Judge:
         for (k, i, j), u in np.ndenumerate(np.array(matrices)):
             found[0, k, :, i, j], found[1, k, :, i, j] = boxes(u).low, boxes(u).high
         factors = sum(len(monomial) + 1 for u in set(np.array(matrices).flat) for monomial in u.terms)
-        self.work += (len(low) + 800) * (
-            factors * (3 if np.isinf(np.stack([low, high])).any() else 1) + 5 * found[0, :, 0].size
-        )
+        self.work += (len(low) + 800) * (factors * (3 if np.isinf(high - low).any() else 1) + 5 * found[0, :, 0].size)
         return [Interval(*ends) for ends in found.swapaxes(0, 1)]
 
 
