@@ -1,4 +1,4 @@
-"""Whole paths of the state given all rows. The Gaussian smoothers' are drawn backwards, and the others forwards.
+"""Whole paths of the state given all rows. Particles' and Gaussian smoothers' are drawn backwards, others forwards.
 
 Given its state x at one row, a path's law at the next is p(x' | x) g(x') β(x'), where g is that row's likelihood and β
 that of the later rows. The Kalman smoother has this law in closed form. On a grid, β is the ratio of the smoothed to
@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from scipy.special import logsumexp
 
+from zakai.engine.genealogy import draw_ancestors
 from zakai.engine.laws import RunLaws
 from zakai.engine.paths import resolved
 from zakai.engine.sweep import Run, pad, progress, take
@@ -24,6 +25,7 @@ from zakai.methods.gaussian.filter import Gaussian
 from zakai.methods.grid.common import Region, likelihood_at
 from zakai.methods.grid.nodes import OnNodes
 from zakai.methods.kalman import Kalman
+from zakai.methods.particles import Particles
 from zakai.methods.sampler import Sampler
 from zakai.model.structure import structure
 from zakai.model.system import Values
@@ -43,8 +45,8 @@ UNSEEN = 40.0
 def draw_bridges(laws: RunLaws, table: Table, count: int, seed: int, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Paths × rows × states, from the laws of a smoother; and the rows that `most` candidates a path did not bridge."""
     rng, method, whole = np.random.default_rng(seed), laws.run.method, np.zeros(len(table), bool)
-    if own := getattr(method, "draw_paths", None):
-        return own(laws, table, count, rng), whole
+    if isinstance(method, Particles):
+        return draw_ancestors(laws, count, rng), whole
     if isinstance(method, Kalman):
         return _exact(laws, count, rng), whole
     if isinstance(method, Gaussian):

@@ -10,9 +10,9 @@ from zakai.engine.laws import RunLaws
 MOST_RUNS = 24
 
 
-def draw_ancestors(laws: RunLaws, count: int, seed: int) -> np.ndarray:
+def draw_ancestors(laws: RunLaws, count: int, rng: np.random.Generator) -> np.ndarray:
     """Paths × rows × states. A run gives about as many as it has distinct ones, and fresh runs give the rest."""
-    rng, found, left = np.random.default_rng(seed), [], count
+    found, left = [], count
     while left:
         method: Any = laws.run.method
         run = replace(laws.run, method=replace(method, seed=rng.integers(2**32, dtype=np.uint32)))

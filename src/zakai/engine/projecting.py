@@ -9,6 +9,7 @@ import numpy as np
 
 from zakai import laws
 from zakai.engine import gaussians
+from zakai.engine.continuous import to_zero
 from zakai.engine.knots import resolve_time
 from zakai.engine.plan import Attempt, Plan, Problem, Undefined
 from zakai.engine.sweep import Run, join
@@ -108,8 +109,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
 def _extrapolation(parts: np.ndarray) -> np.ndarray:
     """The weights that remove the first powers of the step's length, from as many of the finest runs as that takes."""
     used = parts[: ORDERS + 1]
-    weights = np.linalg.inv(np.vander(used[0] / used, increasing=True))[0]
-    return np.pad(weights, (0, len(parts) - len(used)))
+    return np.pad(to_zero(1 / used), (0, len(parts) - len(used)))
 
 
 def _family(problem: Problem) -> Family | None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from zakai.engine.genealogy import draw_ancestors
 from zakai.engine.laws import RunLaws
 from zakai.engine.options import Options, whole
 from zakai.errors import AccuracyError, InputError
@@ -57,8 +56,6 @@ class Smoothed(Result):
 
         table, rows = self.laws.finer or (self.table, np.arange(len(self.table)))
         laws = RunLaws(self.laws.run, self.laws.params)
-        if self.method == "particle":
-            return draw_ancestors(laws, count, seed)[:, rows]
         x, broken = draw_bridges(laws, table, count, seed, budgets[0])
         if not (broken := np.diff(np.cumsum(broken)[rows], prepend=0) > 0).any():
             return x[:, rows]

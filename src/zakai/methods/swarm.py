@@ -101,7 +101,7 @@ class Swarm:
         return self.sampler.system.next is not None or (self.sampler.exact and not self.sampler.structure.timed)
 
     def linearised(self, x: Array, left: Array) -> tuple[Array, Array, Array]:
-        """Over the last `left` of the gap, y near x goes to about y + span · drift(y) + N(0, Q). Returns the three."""
+        """Over the last `left` of the gap, y near x goes to about y + span · b(y, t) + N(0, Q). Returns span, t, Q."""
         dynamics, t = self.sampler.dynamics(self.params, self.row), inside(self.row, left / 2)
         F, C = jnp.nan_to_num(jax.jacfwd(dynamics.b)(x, t), posinf=0, neginf=0), dynamics.C(x, t)
         spans, Q = jax.vmap(lambda u: affine.flow(F, u, C @ C.T, left)[1:], out_axes=(1, None))(jnp.eye(len(x)))
@@ -151,8 +151,8 @@ class Swarm:
     def _diffuse(self, start: Moved, key: Array, substeps: Any) -> Moved:
         sampler, row, euler = self.sampler, self.row, self.sampler.scheme == "euler"
         dynamics, dim = sampler.dynamics(self.params, row), len(start.x)
-        free = replace(dynamics, region=Region((-np.inf,) * dim, (np.inf,) * dim, sampler.region.period))
-        free = replace(free, drift=dynamics.b, diffusion=dynamics.C)
+        unwalled = Region((-np.inf,) * dim, (np.inf,) * dim, sampler.region.period)
+        free = replace(dynamics, drift=dynamics.b, diffusion=dynamics.C, region=unwalled)
         noises = jax.eval_shape(dynamics.C, start.x[:, 0], row.t).shape[1]
 
         def advance(moved: Moved, left: Array, h: Array) -> Moved:
