@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 import zakai as zk
+from zakai.display import scene
 from zakai.io.outputs import replacing
-from zakai.report import scene
 
 MODEL = """
 [data]

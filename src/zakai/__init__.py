@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from zakai.inference.pathwise import Pathwise as Pathwise
     from zakai.inference.pathwise import pathwise as pathwise
     from zakai.inference.prediction import Forecast as Forecast
+    from zakai.inference.reporting import Report as Report
+    from zakai.inference.reporting import report as report
     from zakai.inference.result import Result as Result
     from zakai.inference.simulate import simulate as simulate
     from zakai.inference.simulation import Simulation as Simulation
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from zakai.inference.smooth import smooth as smooth
     from zakai.inference.stability import Stability as Stability
     from zakai.inference.stability import stability as stability
+    from zakai.inference.streaming import Stream as Stream
     from zakai.io.model_file import load_model as load_model
     from zakai.model.model import Layout as Layout
     from zakai.model.model import Model as Model
@@ -49,11 +52,13 @@ _HOMES = {
     "Model": "model.model",
     "Parameter": "model.model",
     "Pathwise": "inference.pathwise",
+    "Report": "inference.reporting",
     "Result": "inference.result",
     "Simulation": "inference.simulation",
     "Smoothed": "inference.smooth",
     "Stability": "inference.stability",
     "State": "model.model",
+    "Stream": "inference.streaming",
     "check": "inference.check",
     "diagnose": "inference.diagnose",
     "divergence": "inference.divergence",
@@ -63,6 +68,7 @@ _HOMES = {
     "likelihood": "inference.likelihood",
     "load_model": "io.model_file",
     "pathwise": "inference.pathwise",
+    "report": "inference.reporting",
     "simulate": "inference.simulate",
     "smooth": "inference.smooth",
     "stability": "inference.stability",

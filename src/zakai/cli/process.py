@@ -53,7 +53,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def _dispatch(arguments: Sequence[str]) -> int:
     # Each adds its commands, in this order.
-    from zakai.cli import commands, checking, forgetting, evolving, fields  # noqa: F401, I001
+    from zakai.cli import commands, checking, forgetting, reporting, streaming, evolving, fields  # noqa: F401, I001
     from zakai.cli.app import app
 
     status = 0

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from zakai.display.verdict import CONDITIONS, summarise_check, verdict
 from zakai.engine.checking.bounds import Budget
 from zakai.engine.checking.judge import UNRESOLVED, Errors
 from zakai.inference.result import Result, defined, labels
 from zakai.io.export import Export
 from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
-from zakai.report.verdict import CONDITIONS, summarise_check, verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -192,7 +192,7 @@ class Check:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the filter beside the optimal mean, and each row's errors and bounds."""
-        from zakai.report.distances import draw_check
+        from zakai.display.distances import draw_check
 
         if path is not None:
             check_output(Path(path), PLOT_SUFFIXES, [Path(self.result.table.source)])

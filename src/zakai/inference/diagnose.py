@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from zakai.display.summary import summarise_diagnosis, written
 from zakai.engine import predictive
 from zakai.engine.laws import RunLaws
 from zakai.engine.options import Options, whole
@@ -22,7 +23,6 @@ from zakai.model import signals
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
-from zakai.report.summary import summarise_diagnosis, written
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -125,7 +125,7 @@ class Diagnosis:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the log predictive densities, and each column's PIT values over time and as a histogram."""
-        from zakai.report.residuals import draw_diagnosis
+        from zakai.display.residuals import draw_diagnosis
 
         if path is not None:
             check_output(Path(path), PLOT_SUFFIXES, [Path(self.table.source)])

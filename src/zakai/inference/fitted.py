@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from zakai.display.summary import summarise_fit
 from zakai.inference.result import defined
 from zakai.io.export import Export
 from zakai.io.model_writer import write_values
 from zakai.io.outputs import FIT_SUFFIXES, check_output
 from zakai.model.model import Model
 from zakai.model.table import Table
-from zakai.report.summary import summarise_fit
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from zakai.display.summary import summarise_forecast
 from zakai.engine import predictive
 from zakai.engine.laws import RunLaws
 from zakai.errors import InputError
@@ -19,7 +20,6 @@ from zakai.model import signals
 from zakai.model.names import suggest
 from zakai.model.system import System
 from zakai.numerics.precision import float64
-from zakai.report.summary import summarise_forecast
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -105,8 +105,8 @@ class Forecast(Result):
         continuous = signals.columns(self.model.system, self.model.values)
         return np.where(continuous[:, None], np.nan, predictive.ask(self.laws, question, numbers))
 
-    def _draw(self, rows: np.ndarray) -> "Figure":
-        from zakai.report.fans import draw_forecast
+    def _draw_rows(self, rows: np.ndarray) -> "Figure":
+        from zakai.display.fans import draw_forecast
 
         return draw_forecast(self, rows)
 

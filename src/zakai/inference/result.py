@@ -12,16 +12,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from zakai.display.presented import Presented
+from zakai.display.summary import summarise
 from zakai.errors import InputError
 from zakai.io.export import Export
-from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
 from zakai.laws import Law
 from zakai.model.model import Model
 from zakai.model.table import Table
-from zakai.report.summary import summarise
 
 if TYPE_CHECKING:
-    import pandas as pd
     import xarray as xr
     from matplotlib.figure import Figure
 
@@ -42,7 +41,7 @@ class Laws(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Result:
+class Result(Presented):
     """The law of the state at each row of the data, and the log-likelihood.
 
     Rows are in time order within each series. A moment that does not exist is NaN or infinite.
@@ -110,39 +109,28 @@ class Result:
             },
         }
 
-    def to_frame(self) -> "pd.DataFrame":
-        """One row for each row of the data: time, series, each state's mean, sd and quantiles, and loglik."""
-        return self._export.frame()
-
     def to_xarray(self) -> "xr.Dataset":
         """The columns of `to_frame`, with the time and the series as coordinates."""
         return self._export.dataset().copy(deep=True)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
-        check_output(Path(path), TABLE_SUFFIXES, self._inputs)
-        self._export.save(Path(path))
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, rows: slice = slice(None)) -> "Figure":
         """Draw each state's density over time with its bands and the data, and save the figure if given a path.
 
         `rows` picks a part, such as `slice(-500, None)` for the last 500.
         """
-        if path is not None:
-            check_output(Path(path), PLOT_SUFFIXES, self._inputs)
         part = np.sort(np.arange(len(self.table))[rows])
         if not part.size:
             raise InputError(f"{rows} picks none of the {len(self.table)} rows.")
-        figure = self._draw(part)
-        if path is not None:
-            save_figure(figure, Path(path))
-        return figure
+        return self._plot(path, lambda: self._draw_rows(part))
 
     def __repr__(self) -> str:
         return summarise(self)
 
-    def _draw(self, rows: np.ndarray) -> "Figure":
-        from zakai.report.plot import draw
+    def _draw(self) -> "Figure":
+        return self._draw_rows(np.arange(len(self.table)))
+
+    def _draw_rows(self, rows: np.ndarray) -> "Figure":
+        from zakai.display.plot import draw
 
         return draw(self, rows)
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zakai.display.summary import describe
 from zakai.io.export import Export
 from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
 from zakai.model.model import Model
 from zakai.model.table import Table
-from zakai.report.summary import describe
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,7 +82,7 @@ class Simulation:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the first few paths of each state and column, and save the figure if given a path."""
-        from zakai.report.paths import draw_paths
+        from zakai.display.paths import draw_paths
 
         if path is not None:
             check_output(Path(path), PLOT_SUFFIXES)

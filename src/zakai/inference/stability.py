@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zakai.display.verdicts import summarise_stability
 from zakai.engine.forgetting.guarantee import Guarantee, guarantee
 from zakai.engine.forgetting.schedule import Schedule
 from zakai.engine.options import Options
@@ -21,7 +22,6 @@ from zakai.model.checks import check
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
-from zakai.report.verdicts import summarise_stability
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -114,7 +114,7 @@ class Stability:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the perturbation's decay beside the rates, and any divergences."""
-        from zakai.report.forgetting import draw_stability
+        from zakai.display.forgetting import draw_stability
 
         if path is not None:
             check_output(Path(path), PLOT_SUFFIXES, [Path(self.table.source)] if self.table else [])

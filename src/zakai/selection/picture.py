@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from matplotlib.figure import Figure
 
-from zakai.report.plot import BAND, GREY, INK, SHADES, Picture, style
-from zakai.report.scene import LEVELS, band, density_image
+from zakai.display.plot import BAND, GREY, INK, SHADES, Picture, style
+from zakai.display.scene import LEVELS, band, density_image
 
 if TYPE_CHECKING:
     from zakai.selection.flow import Flow

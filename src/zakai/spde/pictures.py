@@ -10,8 +10,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 
+from zakai.display.plot import BAND, GREY, INK, Picture
 from zakai.engine.sweep import progress
-from zakai.report.plot import BAND, GREY, INK, Picture
 
 if TYPE_CHECKING:
     from zakai.spde.field import Field

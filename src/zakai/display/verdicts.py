@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zakai.report.summary import describe, printable
+from zakai.display.summary import describe, printable
 
 if TYPE_CHECKING:
     from zakai.inference.comparison import Comparison

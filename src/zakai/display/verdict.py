@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zakai.report.summary import _aligned, _to_error, describe, printable
+from zakai.display.summary import _aligned, _to_error, describe, printable
 
 if TYPE_CHECKING:
     from zakai.inference.checked import Check

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.stats import binom
 
-from zakai.report.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, MOST_COLUMNS, Picture, positions, style
-from zakai.report.scene import extremes
+from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, MOST_COLUMNS, Picture, positions, style
+from zakai.display.scene import extremes
 
 if TYPE_CHECKING:
     from zakai.inference.diagnose import Diagnosis

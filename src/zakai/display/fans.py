@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, MOST_COLUMNS, MOST_STATES, Picture, positions, style
 from zakai.io.inserting import series_spans
-from zakai.report.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, MOST_COLUMNS, MOST_STATES, Picture, positions, style
 
 if TYPE_CHECKING:
     from zakai.inference.prediction import Forecast

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from zakai.report.scene import band, density_image, extremes, overlays, sample_laws
+from zakai.display.scene import band, density_image, extremes, overlays, sample_laws
 
 if TYPE_CHECKING:
     from zakai.inference.result import Result

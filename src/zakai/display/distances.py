@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from matplotlib.figure import Figure
 
-from zakai.report.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, Picture, positions, style
+from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, Picture, positions, style
 
 if TYPE_CHECKING:
     from zakai.inference.checked import Check

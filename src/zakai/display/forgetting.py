@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from zakai.display.plot import BAND, DATA_COLOURS, GREY, INK, MOST_SERIES, Picture, positions, style
 from zakai.io.inserting import series_spans
 from zakai.model.table import Table
-from zakai.report.plot import BAND, DATA_COLOURS, GREY, INK, MOST_SERIES, Picture, positions, style
 
 if TYPE_CHECKING:
     from zakai.inference.comparison import Comparison

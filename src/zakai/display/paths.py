@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from matplotlib.figure import Figure
 
-from zakai.report.plot import DATA_COLOURS, DOTS, INK, MOST_COLUMNS, MOST_STATES, Picture
+from zakai.display.plot import DATA_COLOURS, DOTS, INK, MOST_COLUMNS, MOST_STATES, Picture
 
 if TYPE_CHECKING:
     from zakai.inference.simulation import Simulation
