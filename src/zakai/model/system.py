@@ -1,7 +1,7 @@
 """A model's equations in the one form that methods use. Everything here can be traced."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class System:
     after_row: Field | None  # (states,)
     observations: tuple[Observation, ...]
     limits: Callable[[Values], tuple[Array, Array, Array]]  # min, max, period (inf if none), each (states,)
+    document: dict[str, Any] = field(default_factory=dict, init=False, repr=False)  # its file's; `replace` drops it
 
     @property
     def dim(self) -> int:
