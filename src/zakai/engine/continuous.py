@@ -23,16 +23,9 @@ from zakai.model import signals
 from zakai.model.structure import structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows, Table
+from zakai.numerics.extrapolation import LEVELS, WINDOW, richardson
 from zakai.numerics.jaxprs import CONSTANT, degree
 from zakai.numerics.matrices import EPS
-
-LEVELS = (1, 2, 3, 4, *(k * 2**j for j in range(1, 14) for k in (3, 4)))
-"""Pieces in a gap."""
-
-WINDOW = 4
-"""The most levels in one extrapolation."""
-
-CAUTION = 3.0
 
 USUAL = 10_000
 """Without a tol of the user's, the aim is for each so many samples."""
@@ -53,49 +46,29 @@ class Level(NamedTuple):
 
     def gathered(self, found: Estimate, xp: Any = np) -> Estimate:
         """From its own rows to the table's."""
-        if len(found.loglik) == len(self.last) and self.last[-1] >= len(self.last):
-            return found._replace(loglik=found.loglik - self.noise)
-        owner = np.repeat(np.arange(len(self.last)), np.diff(self.last, prepend=-1))
-        total: Any = (lambda a, owner, count: np.bincount(owner, a, count)) if xp is np else jax.ops.segment_sum
-        loglik, blame = (total(a, owner, len(self.last)) for a in (found.loglik, found.blame))
-        mean, sd, error = (a[self.last] for a in (found.mean, found.sd, found.moment_error))
-        return Estimate(loglik - self.noise, mean, sd, found.loglik_error, error, blame)
+        found = found.gathered(self.last, xp)
+        return found._replace(loglik=found.loglik - self.noise)
 
 
 @dataclass(frozen=True)
 class Split(Plan):
-    """`across` combines the levels, finest first, as a plan does its runs."""
+    """`outer` combines the levels, finest first, as a plan does its runs."""
 
     levels: tuple[Level, ...] = ()
-    across: Plan = Plan("", ())
+    outer: Plan = Plan("", ())
 
     @classmethod
-    def of(cls, levels: Sequence[Level], across: Plan, table: Table) -> "Split":
-        first, pairs = levels[0], zip(levels, across.value, strict=True)
+    def of(cls, levels: Sequence[Level], outer: Plan, table: Table) -> "Split":
+        first, pairs = levels[0], zip(levels, outer.value, strict=True)
         runs = tuple(run for level in levels for run in level.plan.runs)
         value = [weight * part for level, weight in pairs for part in level.plan.value]
         rows = first.last if first.plan.rows is None else first.plan.rows[first.last]
-        return cls(across.name, runs, value, rows=rows, finer=(table, first.last), levels=tuple(levels), across=across)
+        return cls(outer.name, runs, value, rows=rows, finer=(table, first.last), levels=tuple(levels), outer=outer)
 
     def combine(self, reports: Sequence[Report], xp: Any = np) -> Estimate:
         rest = iter(reports)
         found = [lv.gathered(lv.plan.combine([next(rest) for _ in lv.plan.runs], xp), xp) for lv in self.levels]
-        return _across(self.across, found, xp)
-
-
-def _across(plan: Plan, found: Sequence[Estimate], xp: Any = np) -> Estimate:
-    """Extrapolate, and add each level's own error to that of the splitting."""
-    joined = plan.join([Report(part.loglik, part.mean, part.sd, 0 * found[0].blame) for part in found], 0.0, xp)
-
-    def total(field: str) -> Any:
-        own = sum(abs(weight) * getattr(part, field) for weight, part in zip(plan.value, found, strict=True) if weight)
-        return own + getattr(joined, field)
-
-    if plan.name != "particle":
-        return joined._replace(**{field: total(field) for field in ("loglik_error", "moment_error", "blame")})
-    bias = sum(abs(sum(w * part.loglik.sum() for w, part in zip(c, found, strict=True))) for c in plan.checks)
-    errors = xp.hypot(found[0].loglik_error, bias), xp.hypot(found[0].moment_error, joined.moment_error)
-    return found[0]._replace(loglik_error=errors[0], moment_error=errors[1])
+        return self.outer.across(found, xp)
 
 
 def attempts(name: str, planner: Planner, problem: Problem) -> Iterator[Attempt]:
@@ -145,10 +118,9 @@ class Ladder:
             if len(done) == 2 and problem.repeated and power == 2:
                 yield self.cheaply(*done)
             if len(done) > 1:
-                steps = np.array([1 / solved.level.pieces for solved in done]) ** power
-                value = to_zero(steps)
-                attempt = self.attempt(done, value, [CAUTION * (value - np.append(to_zero(steps[:-1]), 0))])
-                own = problem.miss(_across(Plan(self.name, (), value.tolist()), [solved.estimate for solved in done]))
+                value, check = richardson([solved.level.pieces for solved in done], power)
+                attempt = self.attempt(done, value, [check])
+                own = problem.miss(Plan(self.name, (), value.tolist()).across([solved.estimate for solved in done]))
                 stuck = own > 1 and own > problem.miss(attempt.estimate) / 2
                 if stuck or problem.miss(attempt.estimate) <= 1 or pieces == levels[-1]:
                     yield attempt._replace(trouble=done[0].trouble if stuck else TOO_SHARP)
@@ -193,9 +165,9 @@ class Ladder:
         return pieces <= anyway or pieces * int(self.weighted.sum()) <= steps * (10 if self.system.dim == 1 else 1)
 
     def attempt(self, done: Sequence[Solved], value: Any, checks: Any) -> Attempt:
-        across = Plan(self.name, (), value, checks, self.problem.region.wrap)
-        plan = Split.of([solved.level for solved in done], across, done[0].table)
-        return Attempt(plan, _across(across, [solved.estimate for solved in done]), done[0].trouble)
+        outer = type(done[0].level.plan)(self.name, (), value, checks, self.problem.region.wrap)
+        plan = Split.of([solved.level for solved in done], outer, done[0].table)
+        return Attempt(plan, outer.across([solved.estimate for solved in done]), done[0].trouble)
 
     def solve(self, pieces: int, tol: float) -> Solved:
         problem, (rows, owner) = self.problem, self._rows(pieces)
@@ -237,21 +209,19 @@ class Ladder:
         place, owner = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner], owner + part.start
         weighted, opens = self.weighted[owner], place == 0
         reads, length = weighted & (place <= pieces), self.gaps[owner] / pieces
-        # A jump in time lies at an end of the gap, and must be seen from inside.
-        t, inset = rows.t[owner], 4 * EPS * np.maximum(abs(rows.t[owner]), rows.gap[owner])
-        t -= reads * np.clip((pieces - place) * length, inset, pieces * length - inset)
+        own = take(rows._replace(gap=self.gaps), owner)
         duration = np.where(reads, length / (1 + (opens | (place == pieces))), 1)
-        inputs = np.where(reads[:, None], rows.held[owner], rows.inputs[owner])
+        inputs = np.where(reads[:, None], own.held, own.inputs)
         finer = Rows(
-            t=t,
+            t=np.where(reads, own.inside((pieces - place) * length), own.t),
             gap=np.where(weighted, length * (reads & ~opens), rows.gap[owner]),
-            first=rows.first[owner] & opens,
-            opening=rows.opening[owner],
+            first=own.first & opens,
+            opening=own.opening,
             real=np.ones(len(owner), bool),
             y=np.where(reads[:, None] == marked, self.y[owner], np.nan),
             inputs=np.column_stack([inputs, duration]),
-            held=np.column_stack([rows.held[owner], duration]),
-            inserted=~((np.diff(owner, append=-1) != 0) & rows.jumps[owner]),
+            held=np.column_stack([own.held, duration]),
+            inserted=~((np.diff(owner, append=-1) != 0) & own.jumps),
         )
         return finer, owner
 
@@ -287,15 +257,9 @@ class Ladder:
 
 def _evened(rows: Rows) -> np.ndarray:
     """The gaps, made equal where they differ from the usual one only by the rounding of the times."""
-    alike = (abs(rows.gap - np.median(rows.gap)) <= np.minimum(4 * EPS * abs(rows.t).max(), 1e-9 * rows.gap)) & (
-        rows.gap > 0
-    )
+    rounding = np.minimum(4 * EPS * abs(rows.t).max(), 1e-9 * rows.gap)
+    alike = (abs(rows.gap - np.median(rows.gap)) <= rounding) & (rows.gap > 0)
     return np.where(alike, rows.gap[alike].mean(), rows.gap) if alike.any() else rows.gap
-
-
-def to_zero(steps: np.ndarray) -> np.ndarray:
-    """The weights that give a polynomial's value at 0 from its values at the steps."""
-    return np.array([np.prod([b / (b - a) for b in steps if b != a]) for a in steps])
 
 
 @partial(jax.jit, static_argnums=(0, 1))

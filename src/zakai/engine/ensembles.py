@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zakai.engine.knots import resolve_time
 from zakai.engine.localising import coupling, localise
+from zakai.engine.paths import controlled_steps
 from zakai.engine.plan import Attempt, Plan, Problem, Undefined
 from zakai.engine.sweep import CHUNKS, Run, take
 from zakai.engine.traits import require_drawable
@@ -55,11 +55,8 @@ _forms: WeakKeyDictionary[System, Form] = WeakKeyDictionary()
 
 
 def attempts(problem: Problem) -> Iterator[Attempt]:
-    system, params, rows = problem.system, problem.params, problem.table.rows
-    method = _method(problem)
-    if problem.structure.timed and system.next is None and system.dim <= SMALL and not method.substeps:
-        points = np.clip(np.eye(system.dim + 1, system.dim, -1) + 0.5, problem.region.low, problem.region.high)
-        rows = resolve_time(system, params, rows, points, accuracy=1e-4)
+    system, params, method = problem.system, problem.params, _method(problem)
+    rows = controlled_steps(problem, 1e-4) if system.dim <= SMALL else problem.table.rows
     entries = system.dim * max(method.size, system.dim * method.exact)
     longest = max((n for n in CHUNKS[:-1] if n * entries <= CHUNK_ENTRIES), default=CHUNKS[0])
     run = Run(method, rows, longest, problem.smoothed)

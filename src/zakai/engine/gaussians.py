@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zakai.engine import exact
-from zakai.engine.knots import resolve_time
+from zakai.engine.paths import controlled_steps
 from zakai.engine.plan import Attempt, Plan, Problem, Undefined
 from zakai.engine.sweep import CHUNKS, Run, join, take
 from zakai.errors import ModelError
@@ -19,7 +19,6 @@ from zakai.methods.gaussian.filter import Gaussian, Projected
 from zakai.methods.gaussian.motion import Motion
 from zakai.methods.gaussian.regression import moments
 from zakai.methods.gaussian.sensors import Sensors
-from zakai.model.table import Rows
 from zakai.numerics import cubature
 from zakai.numerics.jaxprs import switches
 
@@ -42,7 +41,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         yield from _as_kalman(problem)
         return
     _require_moments(problem)
-    rows = _steps(problem)
+    rows = controlled_steps(problem, 1e-7)
 
     def run(level: int, accuracy: float, checks: bool = False) -> Run:
         method = replace(_method(problem, level, checks), accuracy=np.float64(accuracy))
@@ -97,15 +96,6 @@ def _as_kalman(problem: Problem) -> Iterator[Attempt]:
                 first, method=Projected(**{f.name: getattr(first.method, f.name) for f in fields(Projected)})
             )
         yield Attempt(replace(plan, name=name, runs=(first, *others)), estimate, trouble)
-
-
-def _steps(problem: Problem) -> Rows:
-    """Step control could pass over a pulse in time, so steps end wherever the formulas may have one."""
-    system, rows = problem.system, problem.table.rows
-    if not problem.structure.timed or system.next is not None or problem.options.substeps:
-        return rows
-    points = problem.region.clamp(np.random.default_rng(0).normal(size=(min(system.dim + 1, 4), system.dim)))
-    return resolve_time(system, problem.params, rows, np.asarray(points), 1e-7)
 
 
 def _arguments(problem: Problem) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.engine.knots import resolve_time
+from zakai.engine.plan import Problem
 from zakai.engine.sweep import CHUNKS, join, pad, progress, take
 from zakai.methods.sampler import Sampler
 from zakai.model.system import Values
@@ -32,13 +33,27 @@ class Broke(Exception):
         self.row, self.x = row, x
 
 
-def resolved(sampler: Sampler, params: Values, rows: Rows) -> Rows:
+def resolved(sampler: Sampler, params: Values, rows: Rows, accuracy: float = 1e-7) -> Rows:
     """The rows, with such steps between them that the sampler meets only coefficients that are smooth in time."""
-    system = sampler.system
+    system, (low, high, _) = sampler.system, np.array(sampler.region)
     if not (sampler.structure.timed and system.next is None and (sampler.exact or not sampler.substeps)):
         return rows
-    points = sampler.region.clamp(jnp.asarray(np.random.default_rng(0).normal(size=(system.dim + 1, system.dim))))
-    return resolve_time(system, params, rows, np.asarray(points), 1e-7)
+    # Off the walls, where a coefficient such as rate(t) * x would be zero at every time.
+    z = np.random.default_rng(0).normal(size=(min(system.dim + 1, 4), system.dim))
+    depth = 1 / (1 / abs(z) + 1 / (high - low))
+    points = np.where(low > -np.inf, low + depth, np.where(high < np.inf, high - depth, z))
+    return resolve_time(system, params, rows, points, accuracy)
+
+
+def sampler_for(problem: Problem) -> Sampler:
+    options = problem.options
+    return Sampler(problem.system, problem.structure, problem.region, options.scheme, options.substeps)
+
+
+def controlled_steps(problem: Problem, accuracy: float) -> Rows:
+    """For a method whose step control could pass over a pulse in time, unless `substeps` have replaced that."""
+    rows = problem.table.rows
+    return rows if problem.options.substeps else resolved(sampler_for(problem), problem.params, rows, accuracy)
 
 
 def draw_paths(sampler: Sampler, params: Values, rows: Rows, count: int, seed: int, settled: Any = None) -> Paths:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from zakai.engine.options import Options
@@ -67,12 +68,21 @@ class Estimate(NamedTuple):
     moment_error: Any  # (rows,) of the worst mean or sd, in that row's sd
     blame: Any  # (rows,) each row's part in loglik_error
 
+    def gathered(self, wanted: np.ndarray, xp: Any = np) -> "Estimate":
+        """At the rows that `Problem.wanted` names, which end with the last. It may have only those already."""
+        if len(self.loglik) == len(wanted):
+            return self
+        owner = np.repeat(np.arange(len(wanted)), np.diff(wanted, prepend=-1))
+        total: Any = (lambda a, owner, count: np.bincount(owner, a, count)) if xp is np else jax.ops.segment_sum
+        loglik, blame = (total(a, owner, len(wanted)) for a in (self.loglik, self.blame))
+        return Estimate(loglik, self.mean[wanted], self.sd[wanted], self.loglik_error, self.moment_error[wanted], blame)
+
 
 @dataclass(frozen=True)
 class Plan:
     """The answer is `value @ results`, and each line of `checks @ results` estimates one source of its error.
 
-    The first run is the finest: it supplies the whole laws.
+    The weights of `value` sum to one, and those of a check to zero. The first run is the finest, and supplies the laws.
     """
 
     name: str
@@ -94,30 +104,34 @@ class Plan:
     def join(self, rows: Sequence[Report], doubt: Any, xp: Any = np) -> Estimate:
         """`combine`, from reports that have one step for each row of the data."""
 
-        def mix(weights: Sequence[float], field: str) -> Any:
+        def change(weights: Sequence[float], field: str) -> Any:
             # Differences from the first run, so that a large common part adds no rounding.
             base, *others = (getattr(report, field) for report in rows)
-            changes = [(w, other - base) for w, other in zip(weights[1:], others, strict=True) if w]
-            if field == "mean" and self.wrap:
-                changes = [(w, self.wrap(change)) for w, change in changes]
-            change = sum(w * change for w, change in changes)
+            wrap = self.wrap if field == "mean" and self.wrap else lambda same: same
+            total = sum(w * wrap(other - base) for w, other in zip(weights[1:], others, strict=True) if w)
             # An infinite moment is one that does not exist, and an infinite loglik an impossible row.
-            return (
-                xp.where(xp.isinf(base), base, base + change)
-                if round(sum(weights))
-                else xp.where(xp.isinf(base), 0, change)
-            )
+            return xp.where(xp.isinf(base), 0, total)
 
-        loglik, mean, sd = (mix(self.value, field) for field in ("loglik", "mean", "sd"))
+        loglik, mean, sd = (getattr(rows[0], field) + change(self.value, field) for field in ("loglik", "mean", "sd"))
         error, blame, moved = doubt, rows[0].doubt, xp.zeros_like(mean)
         for check in self.checks:
-            change = mix(check, "loglik")
+            shift = change(check, "loglik")
             # The total can cancel by chance; its partial sums and its root sum of squares cannot.
-            error = error + xp.maximum(abs(xp.cumsum(change)).max(), xp.sqrt(change @ change))
-            blame = blame + abs(change)
-            moved = moved + xp.maximum(abs(mix(check, "mean")), abs(mix(check, "sd")))
+            error = error + xp.maximum(abs(xp.cumsum(shift)).max(), xp.sqrt(shift @ shift))
+            blame = blame + abs(shift)
+            moved = moved + xp.maximum(abs(change(check, "mean")), abs(change(check, "sd")))
         excess = moved - ROUNDING * abs(mean)
         return Estimate(loglik, mean, sd, error, xp.where((excess <= 0) | xp.isinf(sd), 0, excess / sd).max(1), blame)
+
+    def across(self, found: Sequence[Estimate], xp: Any = np) -> Estimate:
+        """`join`, where whole plans of this kind stand in place of runs. Their own errors add to the checks'."""
+        joined = self.join([Report(part.loglik, part.mean, part.sd, 0 * found[0].blame) for part in found], 0.0, xp)
+
+        def total(field: str) -> Any:
+            own = (abs(w) * getattr(part, field) for w, part in zip(self.value, found, strict=True) if w)
+            return sum(own, getattr(joined, field))
+
+        return joined._replace(**{field: total(field) for field in ("loglik_error", "moment_error", "blame")})
 
     def estimate(self, params: Values, wanted: Any = None) -> Estimate:
         """At every row, or at those `wanted`, each with the log-likelihood since the one before."""

@@ -9,8 +9,7 @@ import numpy as np
 
 from zakai import laws
 from zakai.engine import gaussians
-from zakai.engine.continuous import to_zero
-from zakai.engine.knots import resolve_time
+from zakai.engine.paths import controlled_steps, sampler_for
 from zakai.engine.plan import Attempt, Plan, Problem, Undefined
 from zakai.engine.sweep import Run, join
 from zakai.engine.traits import require_drawable
@@ -19,7 +18,7 @@ from zakai.methods.method import Report
 from zakai.methods.projection.families import Exponential, Family, General, Polynomials
 from zakai.methods.projection.filter import MOST_STEPS, Account, Projection
 from zakai.methods.projection.window import Rule
-from zakai.methods.sampler import Sampler
+from zakai.numerics.extrapolation import to_zero
 
 NODES = {1: (64, 128, 256, 512), 2: (32, 48, 72, 108)}
 """Along a free axis. One with a wall has half as many again."""
@@ -56,17 +55,14 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         yield from gaussians.attempts(problem)
         return
     _require_suitable(problem, family)
-    degree, rows = options.degree or 4, problem.table.rows
-    if problem.structure.timed and problem.system.next is None and not options.substeps:
-        points = np.clip(np.eye(dim + 1, dim, -1) + 0.5, problem.region.low, problem.region.high)
-        rows = resolve_time(problem.system, problem.params, rows, points, accuracy=1e-6)
+    degree, rows = options.degree or 4, controlled_steps(problem, 1e-6)
     walled, known = problem.region.bounded | problem.region.circles, dict[tuple[int, int], Found]()
 
     def find(level: int, parts: int) -> Found:
         if (level, parts) not in known:
             method = Projection(
                 system=problem.system,
-                sampler=Sampler(problem.system, problem.structure, problem.region, substeps=options.substeps),
+                sampler=sampler_for(problem),
                 family=family,
                 rule=Rule(problem.region, tuple(NODES[dim][level] * (2 + int(wall)) // 2 for wall in walled)),
                 branching=degree // 2 + 1 if isinstance(family, Polynomials) else 5,

@@ -74,7 +74,13 @@ class Sampled(Plan):
         blame = xp.diff(signs.variance, prepend=0)
         return Estimate(loglik, laws.mean, laws.sd, xp.where(void, np.inf, error), moments, blame)
 
-    def bias(self, reports: Sequence[Report]) -> Any:
+    def across(self, found: Sequence[Estimate], xp: Any = np) -> Estimate:
+        """The first plan answers. The bias that the checks show adds to its noise as an independent error."""
+        moved = super().across([part._replace(moment_error=0) for part in found], xp)
+        errors = xp.hypot(found[0].loglik_error, self.bias(found)), xp.hypot(found[0].moment_error, moved.moment_error)
+        return found[0]._replace(loglik_error=errors[0], moment_error=errors[1])
+
+    def bias(self, reports: Sequence[Report | Estimate]) -> Any:
         return sum(abs(sum(w * r.loglik.sum() for w, r in zip(c, reports, strict=True) if w)) for c in self.checks)
 
 

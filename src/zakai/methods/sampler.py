@@ -151,10 +151,10 @@ class Sampler:
             h = longest
             if not self.substeps:
                 h = jnp.minimum(2 * before, longest)
-                h = jnp.minimum(h, dynamics.longest_step(x, inside(row, left), h, row.gap / WALL_STEPS))
+                h = jnp.minimum(h, dynamics.longest_step(x, row.inside(left), h, row.gap / WALL_STEPS))
             pieces = jnp.maximum(jnp.ceil(left / h - 1e-6), 1)
             step = left / pieces
-            times = inside(row, jnp.stack([left, left - step]))
+            times = row.inside(jnp.stack([left, left - step]))
             y = dynamics.step(x, times, step, jax.random.fold_in(key, count), self.scheme == "euler")
             stalled = count >= max(MOST, self.substeps or 0)
             return count + 1, jnp.where(pieces == 1, 0, left - step), h, jnp.where(stalled, jnp.nan, y), x
@@ -187,9 +187,3 @@ class Sampler:
 
         _, x = lax.while_loop(lambda state: outside(state[1]) & (state[0] < TRIES), draw, draw((0, jnp.zeros(0))))
         return jnp.where(outside(x), jnp.nan, x)
-
-
-def inside(row: Rows, left: Array) -> Array:
-    """The time so long before the gap's end. A jump in time lies at an end of the gap, and must be seen from inside."""
-    inset = jnp.minimum(4 * EPS * jnp.maximum(abs(row.t), row.gap), row.gap / 2)
-    return row.t - jnp.clip(left, inset, row.gap - inset)

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from zakai.methods import affine, guides
 from zakai.methods.grid.common import Region
-from zakai.methods.sampler import Sampler, inside
+from zakai.methods.sampler import Sampler
 from zakai.methods.schemes import STRIDE
 from zakai.model.system import Values
 from zakai.model.table import Rows
@@ -102,7 +102,7 @@ class Swarm:
 
     def linearised(self, x: Array, left: Array) -> tuple[Array, Array, Array]:
         """Over the last `left` of the gap, y near x goes to about y + span · b(y, t) + N(0, Q). Returns span, t, Q."""
-        dynamics, t = self.sampler.dynamics(self.params, self.row), inside(self.row, left / 2)
+        dynamics, t = self.sampler.dynamics(self.params, self.row), self.row.inside(left / 2)
         F, C = jnp.nan_to_num(jax.jacfwd(dynamics.b)(x, t), posinf=0, neginf=0), dynamics.C(x, t)
         spans, Q = jax.vmap(lambda u: affine.flow(F, u, C @ C.T, left)[1:], out_axes=(1, None))(jnp.eye(len(x)))
         return spans, t, Q
@@ -156,7 +156,7 @@ class Swarm:
         noises = jax.eval_shape(dynamics.C, start.x[:, 0], row.t).shape[1]
 
         def advance(moved: Moved, left: Array, h: Array) -> Moved:
-            times, after = inside(row, jnp.stack([left, left - h])), jnp.maximum(left - h, 0)
+            times, after = row.inside(jnp.stack([left, left - h])), jnp.maximum(left - h, 0)
             x, steered = self._step(
                 lambda x, key, z: dynamics.step(x, times, h, key, euler, z),
                 lambda x, key, z: free.step(x, times, h, key, euler, z),
@@ -192,7 +192,7 @@ class Swarm:
         furthest = x[:, jnp.argmax(jnp.where(distance < 1e100, distance, 0))]
         h = jnp.minimum(2 * before, row.gap / (4 if self.sampler.structure.timed else 1))
         scale = jax.vmap(dynamics.longest_step, (1, None, None, None))
-        scales = scale(jnp.column_stack([furthest, probes]), inside(row, left), h / 4, row.gap / 128) / STRIDE
+        scales = scale(jnp.column_stack([furthest, probes]), row.inside(left), h / 4, row.gap / 128) / STRIDE
         # The rate is a bound, which overstates that of many coupled states.
         scales *= 1.8 if len(x) > 3 else 1
         typical = jnp.fmin(TYPICAL * jnp.nanmedian(scales[1:]), h)

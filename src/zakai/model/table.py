@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from zakai.numerics.matrices import EPS
+from zakai.numerics.precision import namespace
+
 
 class Rows(NamedTuple):
     """Steps of a sweep, along the first axis of every field (or one step, without that axis).
@@ -28,6 +31,12 @@ class Rows(NamedTuple):
     def jumps(self) -> Any:
         """Whether the model's `after_row` applies."""
         return self.real if self.inserted is None else self.real & ~self.inserted
+
+    def inside(self, left: Any) -> Any:
+        """The time so long before t. A jump in time lies at an end of the gap, and must be seen from inside."""
+        xp = namespace(self.t, self.gap, left)
+        inset = xp.minimum(4 * EPS * xp.maximum(abs(self.t), self.gap), self.gap / 2)
+        return self.t - xp.clip(left, inset, self.gap - inset)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Constructs that run plainly, and take a more careful route only when they are differentiated."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-_BLOCK = 8
+from zakai.numerics.loops import nested
 
 KEEP_CHOICES = jax.checkpoint_policies.save_only_these_names("choice")
 
@@ -66,22 +67,8 @@ def until(done: Callable[[Any], Array], step: Callable[[Any], Any], state: Any, 
     def going(extra: Any, counted: tuple[Array, Any]) -> Array:
         return (counted[0] < most) & ~finished(extra, counted[1])
 
-    def plain(consts: Any, extra: Any, state: Any) -> Any:
-        return lax.while_loop(lambda c: going(extra, c), lambda c: advance(consts, c), (jnp.array(0), state))[1]
+    def loop(how: Callable[..., Any], consts: Any, extra: Any, state: Any) -> Any:
+        return how(partial(going, extra), partial(advance, consts), (jnp.array(0), state))[1]
 
-    def careful(consts: Any, extra: Any, state: Any) -> Any:
-        def repeat(span: int, counted: tuple[Array, Any]) -> tuple[Array, Any]:
-            if span <= 1:
-                return advance(consts, counted)
-            length = span if span <= 4 * _BLOCK else _BLOCK
-
-            def part(counted: Any, _: None) -> tuple[Any, None]:
-                return lax.cond(
-                    going(extra, counted), lambda c: repeat(-(-span // length), c), lambda c: c, counted
-                ), None
-
-            return lax.scan(jax.checkpoint(part), counted, length=length)[0]
-
-        return repeat(most, (jnp.array(0), state))[1]
-
-    return _differentiate_as(plain, careful, consts, extra, state)
+    careful = partial(loop, partial(nested, most=most))
+    return _differentiate_as(partial(loop, lax.while_loop), careful, consts, extra, state)

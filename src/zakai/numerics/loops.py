@@ -1,6 +1,7 @@
-"""A loop whose length is known only at run time, and that reverse mode can still differentiate."""
+"""Loops whose length is known only at run time, and that reverse mode can still differentiate."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,24 +13,34 @@ BLOCK = 8
 LONGEST = BLOCK**2
 
 
+def nested(going: Callable[[Any], Array], advance: Callable[[Any], Any], state: Any, most: int) -> Any:
+    """A while loop with room for at least `most` passes, as scans within scans whose parts can idle.
+
+    Its gradient stores BLOCK states for each level of nesting.
+    """
+    if most <= 1:
+        return advance(state)
+    length = most if most <= 4 * BLOCK else BLOCK
+
+    def part(state: Any, _: None) -> tuple[Any, None]:
+        inner = partial(nested, going, advance, most=-(-most // length))
+        return lax.cond(going(state), inner, lambda same: same, state), None
+
+    return lax.scan(jax.checkpoint(part), state, length=length)[0]
+
+
 def repeat(step: Callable[[Array, Any], Any], count: Array, state: Any) -> Any:
     """Apply `step(k, state)` for k < count. The result is NaN if count > LONGEST.
 
-    Under `vmap` it costs what the batch's largest count costs, and its gradient stores 2 BLOCK states.
+    Under `vmap` it costs what the batch's largest count costs.
     """
     most = _batch_max(count)
 
-    def when_needed(work: Callable[[Array, Any], Any], starts: Array, state: Any) -> Any:
-        guarded = jax.checkpoint(lambda state, k: (lax.cond(k < most, work, lambda _, same: same, k, state), None))
-        return lax.scan(guarded, state, starts)[0]
+    def advance(counted: tuple[Array, Any]) -> tuple[Array, Any]:
+        k, state = counted
+        return k + 1, jax.tree.map(partial(jnp.where, k < count), step(k, state), state)
 
-    def one(k: Array, state: Any) -> Any:
-        return jax.tree.map(lambda new, old: jnp.where(k < count, new, old), step(k, state), state)
-
-    def block(k: Array, state: Any) -> Any:
-        return when_needed(one, k + jnp.arange(BLOCK), state)
-
-    state = when_needed(block, BLOCK * jnp.arange(BLOCK), state)
+    _, state = nested(lambda counted: counted[0] < most, advance, (jnp.zeros((), int), state), LONGEST)
     return jax.tree.map(lambda a: jnp.where(count <= LONGEST, a, jnp.nan), state)
 
 

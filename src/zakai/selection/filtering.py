@@ -66,7 +66,7 @@ def solve(task: Task) -> Found:
 
 def _found(task: Task, attempt: Attempt, laws: list[RunLaws]) -> Found:
     plan: Any = attempt.plan
-    estimate, across, real = attempt.estimate, plan.across, np.flatnonzero(task.rows.real)
+    estimate, outer, real = attempt.estimate, plan.outer, np.flatnonzero(task.rows.real)
     laws, none = [each.pick(real) for each in laws], np.full(len(real), np.nan)
     rates = jax.jit(jax.vmap(task.fitness, (0, None)))
 
@@ -80,13 +80,13 @@ def _found(task: Task, attempt: Attempt, laws: list[RunLaws]) -> Found:
     found = [np.array([moments(each[row], t) for row, t in enumerate(task.times)]).T for each in laws]
     levels = [Figures(none, none, mean, variance, none, none) for mean, variance in found]
     sd, error = estimate.sd[real], (estimate.moment_error[:, None] * estimate.sd)[real]
-    figures = mixed(across.value, levels)._replace(mean=estimate.mean[real], sd=sd)
+    figures = mixed(outer.value, levels)._replace(mean=estimate.mean[real], sd=sd)
     figures = figures._replace(log_growth=np.cumsum(estimate.loglik)[real])
-    errors = jax.tree.map(abs, mixed(across.checks[0], levels))
+    errors = jax.tree.map(abs, mixed(outer.checks[0], levels))
     errors = errors._replace(mean=error, sd=error, log_growth=np.full(len(real), estimate.loglik_error))
 
     def law(row: int) -> Law:
-        return Extrapolated(across.value, [each[row] for each in laws])
+        return Extrapolated(outer.value, [each[row] for each in laws])
 
     trouble = "The fitness or the diffusion is too sharp for the grid."
     return Found(figures, errors, worst(task.relative(errors, figures)), law, trouble)

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.continuous import CAUTION, LEVELS, WINDOW, to_zero
 from zakai.engine.knots import subdivide
 from zakai.engine.laws import RunLaws
 from zakai.engine.sweep import CHUNKS, Run, take
 from zakai.errors import AccuracyError
 from zakai.laws import Law
 from zakai.methods.grid.law import Atoms
+from zakai.numerics.extrapolation import LEVELS, WINDOW, richardson
 from zakai.selection.fitness import Fitness, Population, number, undefined
 from zakai.selection.landscape import heights, refuges
 from zakai.selection.lattice import Lattice, Shifts
@@ -82,9 +82,7 @@ class Planner:
             done, pieces = [self._settled()], [1]
             space, limit = self._space(done[0], 1), None
             while True:
-                steps = 1 / np.array(pieces) ** 2
-                value = to_zero(steps)
-                change = CAUTION * (value - np.append(to_zero(steps[:-1]), 0))
+                value, change = richardson(pieces, 2)
                 figures, time = (mixed(weights, [swept.figures for swept in done]) for weights in (value, change))
                 unknown = partial(np.full_like, fill_value=0 if exact else np.inf)
                 time = jax.tree.map(abs if len(done) > 1 else unknown, time)

@@ -16,7 +16,7 @@ from jax import Array, lax
 from zakai.laws import Law
 from zakai.methods.grid.law import Atoms
 from zakai.methods.method import Method, Report, static
-from zakai.methods.sampler import Sampler, inside
+from zakai.methods.sampler import Sampler
 from zakai.methods.swarm import Swarm, normals
 from zakai.model.structure import structure
 from zakai.model.table import Rows
@@ -165,13 +165,13 @@ class Moran(Method):
             pieces = jnp.maximum(jnp.ceil(left / cloud.step - 1e-9), 1)
             h, (key, first, second) = left / pieces, jax.random.split(cloud.key, 3)
             cloud = cloud._replace(x=self._mutated(cloud.x, row, left, h, first), key=key)
-            cloud, after = self._rates(cloud, inside(row, left - h), normalise(cloud.log_weights + h * before)[0])
+            cloud, after = self._rates(cloud, row.inside(left - h), normalise(cloud.log_weights + h * before)[0])
             rate = (before + after) / 2
             cloud = self._paced(cloud, h, rate, after - before, before > -jnp.inf)
             cloud, parents = self._selected(cloud, h * rate, second)
             return cloud, after[parents], jnp.where(pieces == 1, 0, left - h), count + 1
 
-        start = *self._rates(cloud, inside(row, row.gap), jnp.exp(cloud.log_weights)), row.gap, 0
+        start = *self._rates(cloud, row.inside(row.gap), jnp.exp(cloud.log_weights)), row.gap, 0
         return self._until_done(step, start)
 
     def _paced(self, cloud: Cloud, h: Array, rate: Array, change: Array, lived: Array) -> Cloud:
@@ -205,7 +205,7 @@ class Moran(Method):
             total = count * (bound + mutation.rate)
             wait = -jnp.log1p(-u[0]) / total
             rings, h = wait < left, jnp.fmin(wait, left)
-            t = inside(row, left - h)
+            t = row.inside(left - h)
             cloud, now = self._rates(
                 cloud._replace(x=self._diffused(cloud.x, row, left, h, keys[1]), key=key), t, equal
             )
@@ -221,7 +221,7 @@ class Moran(Method):
             cloud, after = self._rates(cloud._replace(x=cloud.x.at[:, j].set(new), growth=growth, step=step), t, equal)
             return cloud, after, jnp.where(rings, left - h, 0), ticks + 1
 
-        return self._until_done(tick, (*self._rates(cloud, inside(row, row.gap), equal), row.gap, 0))
+        return self._until_done(tick, (*self._rates(cloud, row.inside(row.gap), equal), row.gap, 0))
 
     def _until_done(self, step: Any, start: tuple[Any, ...]) -> Cloud:
         def going(state: tuple[Any, ...]) -> Array:

@@ -16,7 +16,6 @@ from jax import Array, lax
 
 from zakai.methods.ensemble.noise import fold, normal
 from zakai.methods.grid.common import Region
-from zakai.methods.sampler import inside
 from zakai.model.equations import compact
 from zakai.model.structure import Structure
 from zakai.model.system import System, Values
@@ -93,7 +92,7 @@ class Gap:
         return int(not (self.structure.noiseless or self.euler))
 
     def _at(self, field: Callable[..., Array], elapsed: Any) -> Callable[[Array], Array]:
-        t, values = inside(self.row, self.row.gap - elapsed), self.system.values(self.params, self.row.held)
+        t, values = self.row.inside(self.row.gap - elapsed), self.system.values(self.params, self.row.held)
         return lambda x: field(self.region.clamp(x), t, values)
 
     def _drift(self, X: Array, elapsed: Any) -> Array:

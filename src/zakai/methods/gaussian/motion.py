@@ -127,18 +127,13 @@ class Motion:
         """Cross a gap in `substeps`, or in steps that each err by `accuracy` sds, starting with one of `stride`."""
         d, gap = len(law.mean), row.gap
         start = jnp.concatenate([law.mean[None], jnp.eye(d), jnp.zeros((d, d))])
-        # The coefficients may jump in time at either end.
-        inset = jnp.minimum(4 * EPS * jnp.maximum(abs(row.t), gap), gap / 2)
-
-        def time(done: Array) -> Array:
-            return row.t - jnp.clip(gap - done, inset, gap - inset)
 
         def at(y: Array) -> Normal:
             return Normal(y[0], repair(_inherited(y, y, law.P) + y[d + 1 :]))
 
         def slope(y: Array, done: Array) -> Array:
             needs_spread = self.rule != TANGENT or self.region.bounded.any()
-            f, A, a = self.linear(at(y) if needs_spread else law._replace(mean=y[0]), time(done), values)
+            f, A, a = self.linear(at(y) if needs_spread else law._replace(mean=y[0]), row.inside(gap - done), values)
             AQ = product(A, y[d + 1 :])
             return jnp.concatenate([f[None], product(A, y[1 : d + 1]), AQ + AQ.T + a])
 
@@ -156,7 +151,7 @@ class Motion:
             def norm(s: Array) -> Array:
                 """On Hermite's cubic through the step."""
                 bend = (1 - s) * (h * K[0] - (end - y)) - s * (h * K[-1] - (end - y))
-                return self.norm(at(y + s * (end - y) + s * (1 - s) * bend), time(done + s * h), values)
+                return self.norm(at(y + s * (end - y) + s * (1 - s) * bend), row.inside(gap - done - s * h), values)
 
             return end, K, lax.stop_gradient(h * lax.map(norm, 0.5 + np.array([-1, 1]) / 12**0.5).mean())
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 from numpy.polynomial.hermite_e import hermegauss
 
 from zakai.methods.projection.window import stack
-from zakai.methods.sampler import Sampler, inside
+from zakai.methods.sampler import Sampler
 from zakai.model.system import Values
 from zakai.model.table import Rows
 from zakai.numerics.guarded import where_defined
@@ -45,11 +45,11 @@ class Transport:
     differentiable: bool
 
     def b(self, x: Array, left: Array) -> Array:
-        return self.sampler.dynamics(self.params, self.row).b(x, inside(self.row, left))
+        return self.sampler.dynamics(self.params, self.row).b(x, self.row.inside(left))
 
     def C(self, x: Array, left: Array) -> Array:
         """With no more noises than states."""
-        C = self.sampler.dynamics(self.params, self.row).C(x, inside(self.row, left))
+        C = self.sampler.dynamics(self.params, self.row).C(x, self.row.inside(left))
         if C.shape[1] <= len(x):
             return C
         a = C @ C.T
