@@ -6,7 +6,7 @@ Names load on first use, so that `zakai --help` does not wait for JAX.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from zakai.errors import AccuracyError, DataError, InputError, ModelError, ZakaiError
+from zakai.errors import AccuracyError, DataError, ExecutorError, InputError, ModelError, ZakaiError
 
 if TYPE_CHECKING:
     from zakai import laws as laws
@@ -74,7 +74,7 @@ _HOMES = {
     "stability": "inference.stability",
 }
 
-__all__ = ["AccuracyError", "DataError", "InputError", "ModelError", "ZakaiError", *_PACKAGES, *_HOMES]
+__all__ = ["AccuracyError", "DataError", "ExecutorError", "InputError", "ModelError", "ZakaiError", *_PACKAGES, *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -37,8 +37,8 @@ Sweep = Callable[..., tuple[Any, Report, Any]]
 class Method:
     """Subclasses are frozen dataclasses under `jax.tree_util.register_dataclass`.
 
-    All but `law`, `points` and `quantiles` is traced: pure, with fixed shapes. A step with no gap and no
-    observation that is not `real` must leave the law as it was.
+    What runs on the host says so, or works on NumPy arrays. The rest is traced: pure, with fixed shapes. A step with no
+    gap and no observation that is not `real` must leave the law as it was.
     """
 
     system: System = static()
@@ -59,6 +59,26 @@ class Method:
     def restart(self, state: Any, row: Rows) -> Any:
         """The prior if a series starts here, else the state as it is."""
         return lax.cond(row.first, self.init, lambda _: state, row)
+
+    def lanes(self, cpu: bool) -> int:
+        """How many series may go side by side under `jax.vmap`, on a CPU or on an accelerator."""
+        return 1
+
+    def in_lane(self, state: Any) -> Any:
+        """The state without whatever is too large to copy into every lane."""
+        return state
+
+    def starts(self, rows: Rows) -> np.ndarray:
+        """Whether a sweep could begin at each step, by `after`."""
+        return rows.first
+
+    def after(self, before: Rows) -> Self:
+        """The method that goes on from these steps, the end of a series, without taking them: it skips their draws."""
+        return self
+
+    def continued(self, report: Report, last: Report) -> Report:
+        """The reports of a method from `after`, with any running total continued from the `last` step before."""
+        return report
 
     def predict(self, state: Any, terms: Any) -> Any:
         """Carry the law across the gap."""

@@ -66,8 +66,8 @@ def act(masses: Array, generator: Array) -> Array:
 
 
 class Matrices(NamedTuple):
-    generator: Array
-    tables: Array
+    generator: Any
+    tables: Any
 
 
 def _times(masses: Array, ledger: Array, table: Array, index: tuple[Any, ...]) -> tuple[Array, Array]:
@@ -99,8 +99,13 @@ def _times_backward(saved: Any, cotangents: tuple[Array, Array]) -> Any:
     return table[index] @ pull, ledger if index else ledger + part, None, None
 
 
-times = jax.custom_vjp(_times)
-times.defvjp(_times_forward, _times_backward)
+_times_in_place = jax.custom_vjp(_times)
+_times_in_place.defvjp(_times_forward, _times_backward)
+
+
+def times(masses: Array, ledger: Array | None, table: Array, index: tuple[Any, ...]) -> tuple[Array, Any]:
+    """`_times`. Under `vmap` there must be no ledger, as each lane would have its own."""
+    return (masses @ table[index], None) if ledger is None else _times_in_place(masses, ledger, table, index)
 
 
 @jax.tree_util.register_dataclass
@@ -143,7 +148,7 @@ class Digits:
     ) -> tuple[Array, Matrices]:
         """masses @ exp(gap L), and the ledger to pass to the next call."""
         generator, tables = ledger
-        if tables.ndim == 2:
+        if matrices.tables.ndim == 2:
             moved, tables = times(masses, tables, matrices.tables, ())
             masses = jnp.where(digits[0], moved, masses)
         else:
