@@ -4,12 +4,14 @@ import csv
 import json
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 import numpy as np
 
 from zakai.io.outputs import replacing
+from zakai.io.sheet import as_cell
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,19 +86,25 @@ class Export:
 
 
 def dates_as_text(dates: np.ndarray) -> np.ndarray:
-    """ISO 8601, no finer than the dates need."""
+    """ISO 8601, no finer than the dates need. NaT is empty."""
     units: Any = ("D", "s", "ms", "us", "ns")
-    unit = next(unit for unit in units if (dates.astype(f"datetime64[{unit}]") == dates).all())
-    return np.datetime_as_string(dates, unit).astype(np.dtypes.StringDType())
+    known = ~np.isnat(dates)
+    unit = next(unit for unit in units if (dates.astype(f"datetime64[{unit}]") == dates)[known].all())
+    return np.where(known, np.datetime_as_string(dates, unit), "").astype(np.dtypes.StringDType())
 
 
 def _cells(column: np.ndarray) -> list[Any]:
-    if column.dtype == object:
-        return [_inert(str(label)) for label in column]
-    return (np.where(np.isnan(column), np.array(None), column) if column.dtype.kind == "f" else column).tolist()
+    if column.dtype.kind in "OU":
+        return list(map(cache(_inert), map(str, column.tolist())))
+    if column.dtype.kind != "f":
+        return column.tolist()
+    cells = np.where(np.isnan(column), np.array(None), column).tolist()
+    # Were they all like 1.125, a model whose decimal mark is the comma would read them back as thousands.
+    return list(map(as_cell, cells)) if all(str(cell)[-4:-3] == "." for cell in cells if cell is not None) else cells
 
 
 def _inert(name: str) -> str:
-    """Keep a spreadsheet from running a name as a formula."""
-    formula = name.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]+", name)
-    return f"'{name}" if formula else name
+    """Keep a spreadsheet from running a name as a formula, also one that splits fields at semicolons or tabs."""
+    return (
+        name if re.fullmatch(r"[+-][\d.]+", name) else re.sub(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@＝＋－＠])", r"\1'", name)
+    )

@@ -1,31 +1,33 @@
-"""Columns from memory: pandas and polars frames, and dicts."""
+"""Columns from memory: pandas and polars frames, xarray datasets and dicts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from zakai.errors import DataError
-from zakai.io.sheet import TEXT, Sheet, Wanted, as_text, locate, quoted
+from zakai.io.sheet import TEXT, Sheet, Wanted, as_cell, locate, quoted
 
 
-def read_frame(data: Any, wanted: Wanted, source: str = "data") -> Sheet:
-    """Take the wanted columns of a frame or a dict."""
+def read_frame(data: Any, wanted: Wanted, source: str = "data", unread: Sequence[str] = ()) -> Sheet:
+    """Take the wanted columns of a frame or a dict. Its source may have further columns, which are `unread`."""
     named = _named_columns(data)
     if not named:
         raise DataError(f"{source}: the table has no columns.")
-    header = [str(name) for name, _ in named]
+    header = [str(name) for name, _ in named] + list(unread)
     places = dict(zip(wanted, locate(header, wanted, source), strict=True))
-    cells = {i: _cells(named[i][1], f"{source}, column {quoted(header[i])}") for i in set(places.values())}
+    cells = {i: cells_of(named[i][1], f"{source}, column {quoted(header[i])}") for i in set(places.values())}
     columns = {name: cells[i] for name, i in places.items()}
     if len({len(column) for column in cells.values()}) > 1:
         lengths = ", ".join(f"{quoted(header[i])} has {len(column)}" for i, column in cells.items())
         raise DataError(f"{source}: the columns differ in length: {lengths}.")
     zoned = frozenset(name for name, i in places.items() if _has_zone(named[i][1]))
-    return Sheet(source, columns, header[0], zoned=zoned)
+    return Sheet(source, columns, header[0], zoned=zoned, header=header)
 
 
 def _named_columns(data: Any) -> list[tuple[Any, Any]]:
+    if _comes_from(data, "xarray", "Dataset"):
+        return [(name, data[name].values) for name in (*data.coords, *data.data_vars) if data[name].ndim]
     if isinstance(data, Mapping):
         return list(data.items())
     if _comes_from(data, "polars", "DataFrame"):
@@ -53,7 +55,8 @@ def _has_zone(values: Any) -> bool:
     return bool(getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None))
 
 
-def _cells(values: Any, place: str) -> np.ndarray:
+def cells_of(values: Any, place: str) -> np.ndarray:
+    """A column in memory as a `Sheet` holds it."""
     if _comes_from(values, "pandas", "Series") or _comes_from(values, "pandas", "Index"):
         values = _from_pandas(values)
     elif np.ma.isMaskedArray(values):
@@ -64,7 +67,7 @@ def _cells(values: Any, place: str) -> np.ndarray:
         cells = np.empty(())
     if cells.ndim != 1:
         raise DataError(f"{place}: a column must be a flat list or array, with one value for each row.")
-    return cells if cells.dtype.kind in "biufMm" else np.array([as_text(cell).strip() for cell in cells.tolist()], TEXT)
+    return cells if cells.dtype.kind in "biufMm" else np.array([as_cell(cell).strip() for cell in cells.tolist()], TEXT)
 
 
 def _from_pandas(values: Any) -> np.ndarray:

@@ -29,7 +29,9 @@ def load_model(path: str | os.PathLike[str]) -> Model:
         arguments = _arguments(document)
     except ModelError as error:
         raise ModelError(f"{source}, {error}") from None
-    return Model(**arguments, source=source)
+    model = Model(**arguments, source=source)
+    model.system.document.update(document)
+    return model
 
 
 def _read(path: str) -> dict[str, Any]:

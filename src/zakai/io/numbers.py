@@ -1,10 +1,11 @@
 """Cells as numbers, correctly rounded, whichever way their decimals and thousands are marked."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
-from zakai.io.sheet import TEXT, BadCell, quoted, refuse
+from zakai.io.sheet import TEXT, BadCell, BadCells, Notation, quoted, refuse
 
 MISSING = ("", "NA", "NaN", "N/A", "#N/A", "null", ".")
 
@@ -18,11 +19,11 @@ _GROUPED = {
 """For each decimal mark, a number with its thousands grouped."""
 
 
-def read_numbers(cells: np.ndarray, semicolons: bool) -> tuple[np.ndarray, np.ndarray]:
+def read_numbers(cells: np.ndarray, notation: Notation) -> tuple[np.ndarray, np.ndarray]:
     """Floats, NaN where missing; and the cells again, with any text respelt as Python spells numbers."""
     if cells.dtype.kind in "Mm":
         raise BadCell(0, f"{quoted(cells[0])} is a date or a duration, not a number.")
-    values, plain = _read_text(cells, semicolons) if cells.dtype == TEXT else (cells.astype(float), cells)
+    values, plain = _read_text(cells, notation) if cells.dtype == TEXT else (cells.astype(float), cells)
     refuse(np.isinf(values), cells, "{} is not a finite number.")
     return values, plain
 
@@ -32,16 +33,22 @@ def looks_numeric(cell: str) -> bool:
     return any(_is_float(_respell(cell, decimal)) for decimal in ".,")
 
 
-def _read_text(cells: np.ndarray, semicolons: bool) -> tuple[np.ndarray, np.ndarray]:
+def shown_mark(columns: Iterable[np.ndarray]) -> str | None:
+    """The decimal mark, if the columns' first rows show one and no other."""
+    marks = {_settled_mark(cells[:1000]) for cells in columns if cells.dtype == TEXT} - {None}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _read_text(cells: np.ndarray, notation: Notation) -> tuple[np.ndarray, np.ndarray]:
     plain = np.where(cells == "", np.array("nan", TEXT), cells)
-    if not semicolons and (values := _floats(plain)) is not None:
+    decimal = _decimal_mark(cells, notation)
+    if decimal == "." and (values := _floats(plain)) is not None:
         return values, plain
-    decimal = _decimal_mark(cells, semicolons)
     plain = np.fromiter((_respell(cell, decimal) for cell in cells), TEXT, len(cells))
     if (values := _floats(plain)) is not None:
         return values, plain
-    index = next(i for i, cell in enumerate(plain) if not _is_float(cell))
-    raise BadCell(index, _not_a_number(cells[index], decimal))
+    faulty = np.flatnonzero([not _is_float(cell) for cell in plain])
+    raise BadCells(faulty, lambda index: _not_a_number(cells[index], decimal))
 
 
 def _is_float(cell: str) -> bool:
@@ -75,35 +82,52 @@ def _respell(cell: str, decimal: str) -> str:
     return cell if decimal == "." else "?" if "." in cell else cell.replace(",", ".")
 
 
-def _decimal_mark(cells: np.ndarray, semicolons: bool) -> str:
-    """The mark that a column uses. Only cells such as 1,234 and 1.234 leave it open."""
-    commas = np.strings.find(cells, ",") >= 0
-    if not semicolons and not commas.any():
-        return "."
-    marked = np.flatnonzero(commas | (np.strings.find(cells, ".") >= 0) & (cells != "."))
-    for index in marked:
+def _marked(cells: np.ndarray) -> np.ndarray:
+    return np.flatnonzero((np.strings.find(cells, ",") >= 0) | (np.strings.find(cells, ".") >= 0) & (cells != "."))
+
+
+def _settled_mark(cells: np.ndarray) -> str | None:
+    """The decimal mark of the first number that shows it. Cells such as 1,234 and 1.234 do not."""
+    for index in _marked(cells):
         cell = _ascii(cells[index])
         mark, other = ",." if cell.rfind(",") > cell.rfind(".") else ".,"
         if not _GROUPED[other].fullmatch(cell):
-            return mark
+            return mark if looks_numeric(cell) else None
         if cell.count(mark) > 1:
             return other
-    if not marked.size or semicolons and commas.any():
-        return ","
-    mark, other = ",." if commas.any() else ".,"
+    return None
+
+
+def _decimal_mark(cells: np.ndarray, notation: Notation) -> str:
+    """The column's own mark; or else the table's; or else the one that is usual with its separator."""
+    separator, known = notation
+    commas = (np.strings.find(cells, ",") >= 0).any()
+    if not commas and (known == "." or known is None and separator == ","):
+        return "."
+    if settled := _settled_mark(cells[:1000]) or _settled_mark(cells[1000:]) or known:
+        return settled
+    mark, other = ",." if commas else ".,"
+    marked = _marked(cells)
+    if not marked.size or not looks_numeric(cells[marked[0]]):
+        return mark
     # A program that writes 963 with no decimals would not write 1.120 with a final zero.
-    if np.strings.isdigit(cells).any() and np.strings.endswith(cells[marked], "0").any():
-        return other
+    whole = cells[np.strings.isdigit(cells)]
+    grouped = (np.strings.str_len(whole) == 3).any() and np.strings.endswith(cells[marked], "0").any()
+    usual = "," if separator == ";" else "."
+    if (mark == usual) != grouped:
+        return usual
     raise BadCell(
         marked[0],
         f"in {quoted(cells[marked[0]])} the {mark!r} could mark decimals or thousands. "
-        "Save the table with commas between fields, decimal points and no thousands separators.",
+        f'Set [data] decimal to "{mark}" for decimals, or to "{other}" for thousands.',
     )
 
 
 def _not_a_number(cell: str, decimal: str) -> str:
     if looks_numeric(cell):
         return f"{quoted(cell)} does not use this column's decimal mark, {decimal!r}."
+    if cell.startswith("#"):
+        return f"{quoted(cell)} is a spreadsheet's error, not a number. Mend the cell, or empty it if it is missing."
     if cell.startswith(("<", ">")):
         return f"{quoted(cell)} is not a number. Write the limit itself, and give the column a Censored law."
     return f"{quoted(cell)} is not a number. A missing value is empty or one of: {' '.join(MISSING[1:])}"

@@ -15,13 +15,13 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 
 def check_output(path: Path, suffixes: Sequence[str], taken: Sequence[Path] = ()) -> None:
-    """Refuse a path that cannot be written, or that is one of the files already `taken`."""
+    """Refuse a path that cannot be written, or that is one of the files already `taken`. No suffixes means any."""
     try:
         target = Path(os.path.realpath(path))
         for other in taken:
             if str(target) == os.path.realpath(other) or target.exists() and other.exists() and target.samefile(other):
                 raise InputError(f"{path}: writing this would overwrite {other}. Choose another name.")
-        if path.suffix.lower() not in suffixes:
+        if suffixes and path.suffix.lower() not in suffixes:
             raise InputError(f"{path}: the name must end in one of: {', '.join(suffixes)}.")
         if not target.parent.is_dir():
             raise InputError(f"{path}: there is no folder {path.parent}. Create it first.")
@@ -37,7 +37,7 @@ def check_output(path: Path, suffixes: Sequence[str], taken: Sequence[Path] = ()
 def replacing(path: Path) -> Iterator[Path]:
     """Give a temporary path to write to, which takes the place of `path` only if the writing ends well."""
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".zakai-{secrets.token_hex(6)}.part")
+    draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(6)}.part")
     try:
         yield draft
         if target.exists():

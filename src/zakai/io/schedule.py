@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from zakai.errors import InputError
-from zakai.io.dates import read_dates
+from zakai.io.dates import EPOCHS, read_dates
 from zakai.io.numbers import looks_numeric
 from zakai.io.sheet import TEXT, BadCell, as_text
 from zakai.io.tables import read_table
@@ -25,6 +25,8 @@ def schedule(layout: Layout, until: Any, every: Any, time: str) -> Table:
     step = read_number("every", every)
     if step <= 0:
         raise InputError(f"every is {every!r}: it must be positive.")
+    if layout.dates in EPOCHS and layout.start is None:  # numbers would read back as dates
+        layout = replace(layout, start=0)
     dated = layout.start is not None and (layout.dates or not looks_numeric(as_text(layout.start)))
     if dated:
         if layout.unit is None:
@@ -71,7 +73,8 @@ def read_number(name: str, given: Any) -> float:
 
 def read_date(name: str, given: Any, layout: Layout) -> Any:
     try:
-        dates, _ = read_dates(np.array([as_text(given)], TEXT), layout.dates if isinstance(given, str) else None)
+        form = layout.dates if isinstance(given, str) or layout.dates in EPOCHS else None
+        dates, _ = read_dates(np.array([as_text(given)], TEXT), form)
     except BadCell:
         raise InputError(f"{name} is {given!r}, which cannot be read as a date.") from None
     return dates.astype("datetime64[us]")[0]

@@ -1,7 +1,10 @@
 """From a file or a frame to a checked `Table`: split into series, in time order, with exact gaps."""
 
 import os
+import re
+import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +13,65 @@ import numpy as np
 from zakai.errors import DataError
 from zakai.io.files import read_file
 from zakai.io.frames import read_frame
-from zakai.io.numbers import read_numbers
-from zakai.io.sheet import TEXT, BadCell, Sheet, quoted, refuse
+from zakai.io.numbers import read_numbers, shown_mark
+from zakai.io.sheet import TEXT, BadCells, Notation, Sheet, locate, quoted, refuse
 from zakai.io.times import Clock, read_clock
 from zakai.model.model import Layout
 from zakai.model.table import Rows, Table
 
+_COUNTER = re.compile(r"(?i)unnamed: \d+|\.\.\.1|index|id|row|rownames|#|no\.?")
+_TIMELY = ("t", "time", "date", "datetime", "timestamp")
+
 
 def read_table(data: Any, layout: Layout, columns: Sequence[str]) -> Table:
     """Read the observed `columns`, and those that `layout` names, from a path, a frame or a dict of columns."""
+    if isinstance(data, Table):
+        return data
+    sheet = _sheet(data, layout, columns)
+    return _table(sheet, layout, columns, *_series(sheet, layout))
+
+
+def read_series(data: Any, layout: Layout, columns: Sequence[str]) -> tuple[Table, dict[Any, str]]:
+    """The table of the series that can be read and, by label, the first fault in each of the others."""
+    if isinstance(data, Table) or layout.series is None:
+        return read_table(data, layout, columns), {}
+    sheet, faults = _sheet(data, layout, columns), {}
+    labels, codes = _series(sheet, layout)
+    assert labels is not None
+    while len(codes):  # each pass removes every series with one kind of fault
+        try:
+            return _table(replace(sheet, series=codes), layout, columns, labels, codes), faults
+        except DataError as error:
+            if not error.rows:
+                raise
+            rows = list(error.rows)
+            faults |= dict(zip(labels[rows].tolist(), error.rows.values(), strict=True))
+        kept = ~np.isin(codes, codes[rows])
+        sheet, labels, codes = sheet.keep(kept), labels[kept], codes[kept]
+    raise DataError(next(iter(faults.values())))
+
+
+def _sheet(data: Any, layout: Layout, columns: Sequence[str]) -> Sheet:
     series = [] if layout.series is None else [layout.series]
     wanted = list(dict.fromkeys([layout.time, *series, *layout.inputs, *columns]))
-    sheet = read_file(Path(data), wanted) if isinstance(data, str | os.PathLike) else read_frame(data, wanted)
-    count = len(sheet.columns[layout.time])
-    if not count:
+    sheet = read_file(Path(data), wanted, layout) if isinstance(data, str | os.PathLike) else read_frame(data, wanted)
+    if not len(sheet.columns[layout.time]):
         raise DataError(f"{sheet.source}: there are no rows below the header.")
-    if layout.time is None and any(sheet.columns[None] is sheet.columns[name] for name in (*series, *columns)):
-        raise DataError(
-            f"{sheet.source}: the first column, {quoted(sheet.first)}, would be the time, but the model has another "
-            "use for it. Name the time column in [data] time."
-        )
+    if layout.time is None:
+        require_time_first(sheet.first, sheet.header, layout, columns, sheet.source)
+    decimal = getattr(layout, "decimal", None) or shown_mark(
+        cells for name, cells in sheet.columns.items() if name not in series
+    )
+    return replace(sheet, notation=Notation(sheet.notation.separator, decimal))
+
+
+def _table(sheet: Sheet, layout: Layout, columns: Sequence[str], labels: np.ndarray | None, codes: np.ndarray) -> Table:
     clock = read_clock(sheet, layout)
     if layout.time is None and not sheet.first and clock.shown.dtype.kind != "M":
         raise DataError(
             f"{sheet.source}: the first column has no name, so it may hold row numbers rather than times. "
             "Name the time column in [data] time."
         )
-    labels, codes = (None, np.zeros(count, int)) if layout.series is None else _series(sheet, layout.series)
     order, first, gap = _arrange(sheet, layout, clock, codes)
 
     t = clock.shown[order]
@@ -48,20 +83,41 @@ def read_table(data: Any, layout: Layout, columns: Sequence[str]) -> Table:
         gap=gap,
         first=first,
         opening=first.copy(),
-        real=np.ones(count, bool),
+        real=np.ones(len(order), bool),
         y=_matrix(sheet, columns, order, complete=False),
         inputs=inputs,
-        held=inputs[np.arange(count) - ~first],
+        held=inputs[np.arange(len(order)) - ~first],
     )
     return Table(
         source=sheet.source,
         rows=rows,
         time_name=layout.time or sheet.first or "time",
         times=clock.shown[order],
-        numbers=order + 1,
+        numbers=order + 1 if sheet.numbers is None else sheet.numbers[order],
         lines=None if sheet.lines is None else sheet.lines[order],
         series_name=layout.series,
         series=None if labels is None else labels[order],
+    )
+
+
+def require_time_first(first: str, header: Sequence[str], layout: Layout, columns: Sequence[str], source: str) -> None:
+    """By default the time is the first column. Refuse that where the header speaks against it."""
+    names, others = [name.strip() for name in header], [*columns, *filter(None, [layout.series])]
+
+    def claimed(wanted: Sequence[str]) -> set[str]:
+        return {names[i] for i in locate(names, wanted, source)}
+
+    observed, inputs, first = claimed(others), claimed(layout.inputs), first.strip()
+    rival = next((name for name in names if name.casefold() in _TIMELY and name not in {first, *observed, *inputs}), "")
+    if first in observed:
+        doubt = "the model has another use for it"
+    elif rival and (first in inputs or _COUNTER.fullmatch(first)):
+        doubt = f"there is also a column {quoted(rival)}"
+    else:
+        return
+    raise DataError(
+        f"{source}: the first column, {quoted(first)}, would be the time, but {doubt}. "
+        "Name the time column in [data] time."
     )
 
 
@@ -69,22 +125,27 @@ def _matrix(sheet: Sheet, names: Sequence[str], order: np.ndarray, complete: boo
     matrix = np.empty((len(order), len(names)))
     for j, name in enumerate(names):
         with sheet.reading(name) as cells:
-            values, _ = read_numbers(cells, sheet.semicolons)
+            values, _ = read_numbers(cells, sheet.notation)
             if complete:
                 refuse(np.isnan(values), cells, "an input cannot be missing. Write its value on every row, 0 included.")
         matrix[:, j] = values[order]
     return matrix
 
 
-def _series(sheet: Sheet, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _series(sheet: Sheet, layout: Layout) -> tuple[np.ndarray | None, np.ndarray]:
     """Each row's label, and a code for it that counts from 0."""
-    with sheet.reading(name) as cells:
+    if layout.series is None:
+        return None, np.zeros(len(sheet.columns[layout.time]), int)
+    with sheet.reading(layout.series) as cells:
         text = cells.dtype == TEXT
         refuse(cells == "" if text else np.isnan(cells), cells, "the series is missing. Name it on every row.")
     if not text:
         return cells, np.unique(cells, return_inverse=True)[1]
+    # Labels that look the same are the same: an accent may be a character of its own, and a space may not break.
     seen: dict[str, int] = {}
-    codes = np.fromiter((seen.setdefault(cell, len(seen)) for cell in cells), int, len(cells))
+    changes = np.append(True, cells[1:] != cells[:-1])
+    plain = (unicodedata.normalize("NFC", cell).replace("\u00a0", " ") for cell in cells[changes])
+    codes = np.array([seen.setdefault(label, len(seen)) for label in plain])[np.cumsum(changes) - 1]
     whole = all(label.isdecimal() and len(label) < 19 and str(int(label)) == label for label in seen)
     return np.array(list(map(int, seen)) if whole else list(seen), int if whole else object)[codes], codes
 
@@ -97,24 +158,24 @@ def _arrange(sheet: Sheet, layout: Layout, clock: Clock, codes: np.ndarray) -> t
     newest_first = (steps < 0).sum() > (steps > 0).sum()
     with sheet.reading(layout.time) as cells:
         if (wrong := np.flatnonzero(gap > 0 if newest_first else gap < 0)).size:
-            i = wrong[order[wrong].argmin()]
+            before = np.empty_like(order)
+            before[order] = np.roll(order, 1)
             advice = " within each series" if layout.series else " or, if there are several series, set [data] series"
-            raise BadCell(
-                order[i],
-                f"time {quoted(cells[order[i]])} is out of order after {quoted(cells[order[i - 1]])}"
-                f"{', in a table that runs newest first' if newest_first else ''}. Sort the rows by time{advice}.",
+            raise BadCells(
+                np.sort(order[wrong]),
+                lambda row: (
+                    f"time {quoted(cells[row])} is out of order after {quoted(cells[before[row]])}"
+                    f"{', in a table that runs newest first' if newest_first else ''}. Sort the rows by time{advice}."
+                ),
             )
         if newest_first:
             order, first, gap = _group(index[::-1], codes, clock)
         if layout.start is not None:
             gap[first] = clock.between(order[first], np.full(first.sum(), -1))
-        for faulty, cause in (
-            (gap < 0, f"is before [data] start, {quoted(layout.start)}."),
-            (np.isinf(gap), "is too far from the time before it."),
-        ):
-            if faulty.any():
-                row = order[faulty.argmax()]
-                raise BadCell(row, f"time {quoted(cells[row])} {cause}")
+        own = np.empty_like(gap)
+        own[order] = gap
+        refuse(own < 0, cells, f"time {{}} is before [data] start, {quoted(layout.start)}.")
+        refuse(np.isinf(own), cells, "time {} is too far from the time before it.")
     return order, first, gap
 
 

@@ -8,9 +8,9 @@ from decimal import Context
 import numpy as np
 
 from zakai.errors import DataError
-from zakai.io.dates import read_dates
+from zakai.io.dates import EPOCHS, read_dates
 from zakai.io.numbers import MISSING, looks_numeric, read_numbers
-from zakai.io.sheet import TEXT, BadCell, Sheet, as_text, quoted, refuse
+from zakai.io.sheet import TEXT, BadCell, BadCells, Notation, Sheet, as_text, quoted, refuse
 from zakai.model.model import Layout
 
 SECONDS = {
@@ -23,6 +23,7 @@ SECONDS = {
     "year": 31_557_600,
 }
 _EMPTY = "the time is missing. Give the row a time, or delete it."
+_DURATION = re.compile(r"(?:\d+ days?,? )?\d+:[0-5]\d:[0-5]\d(?:\.\d{1,9})?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,37 @@ def read_clock(sheet: Sheet, layout: Layout) -> Clock:
         if cells.dtype == TEXT:
             short = np.flatnonzero(np.strings.str_len(cells) <= 4)
             if (empty := short[np.isin(cells[short], np.array(MISSING, TEXT))]).size:
-                raise BadCell(empty[0], _EMPTY)
+                raise BadCells(empty, lambda _: _EMPTY)
         else:
             refuse(np.isnan(cells), cells, _EMPTY)
+        if not layout.dates and cells.dtype == TEXT and _DURATION.fullmatch(cells[0]):
+            cells = _durations(cells)
         if cells.dtype.kind == "m":
             return _numeric(cells / np.timedelta64(_unit(layout, sheet, "durations"), "s"), sheet, layout)
         if cells.dtype.kind == "M":
             return _dated(cells, layout.time in sheet.zoned, sheet, layout)
-        if layout.dates or not looks_numeric(str(cells[0])) or layout.unit and _compact_dates(cells):
+        if not looks_numeric(str(cells[0])) or _numbers_are_dates(cells, layout):
+            if layout.dates in EPOCHS and looks_numeric(str(cells[0])):
+                cells = read_numbers(cells, sheet.notation)[1]
             cells = np.array([as_text(cell) for cell in cells.tolist()], TEXT) if cells.dtype != TEXT else cells
             return _dated(*read_dates(cells, layout.dates), sheet, layout)
         return _numeric(cells, sheet, layout)
+
+
+def _durations(cells: np.ndarray) -> np.ndarray:
+    """Such as 26:30:00 and 1 day, 2:30:00."""
+    import pandas as pd
+
+    spelt = [cell if _DURATION.fullmatch(cell) else "" for cell in cells]
+    found = pd.to_timedelta(spelt, errors="coerce").to_numpy()
+    refuse(np.isnat(found), cells, "{} is not a duration such as 1:30:00, like the first time.")
+    return found
+
+
+def _numbers_are_dates(cells: np.ndarray, layout: Layout) -> bool:
+    if layout.dates in EPOCHS or layout.dates and looks_numeric(re.sub("%[a-zA-Z]", "1", layout.dates)):
+        return True
+    return bool(layout.unit) and _compact_dates(cells)
 
 
 def _compact_dates(cells: np.ndarray) -> bool:
@@ -87,7 +108,7 @@ def _start_date(layout: Layout, sheet: Sheet, zoned: bool) -> np.ndarray:
         dates, start_zoned = read_dates(text, form)
     except BadCell:
         raise _bad_start(layout, sheet, "dates") from None
-    if start_zoned != zoned:
+    if start_zoned != zoned and layout.dates not in EPOCHS:
         raise _bad_start(layout, sheet, f"dates with{'' if zoned else 'out'} a time zone")
     return dates[-1:]
 
@@ -100,16 +121,17 @@ def _bad_start(layout: Layout, sheet: Sheet, kind: str) -> DataError:
 
 def _numeric(cells: np.ndarray, sheet: Sheet, layout: Layout) -> Clock:
     try:
-        values, plain = read_numbers(cells, sheet.semicolons)
-    except BadCell as bad:
+        values, plain = read_numbers(cells, sheet.notation)
+    except BadCells as bad:
         if cells.dtype != TEXT or looks_numeric(cells[bad.index]):
             raise
-        raise BadCell(bad.index, f"{quoted(cells[bad.index])} is not a number, but the times above it are.") from None
+        cause = "is not a number, but the times above it are. Delete any row of totals or notes."
+        raise BadCells(bad.indices, lambda index: f"{quoted(cells[index])} {cause}") from None
     refuse(np.isnan(values), cells, _EMPTY)
     _refuse_serial_dates(values, sheet, layout)
     if layout.start is not None:
         try:
-            start, spelt = read_numbers(np.array([as_text(layout.start)], TEXT), semicolons=False)
+            start, spelt = read_numbers(np.array([as_text(layout.start)], TEXT), Notation(decimal="."))
         except BadCell:
             raise _bad_start(layout, sheet, "numbers") from None
         if np.isnan(start[0]):
@@ -121,16 +143,22 @@ def _numeric(cells: np.ndarray, sheet: Sheet, layout: Layout) -> Clock:
 
 def _refuse_serial_dates(values: np.ndarray, sheet: Sheet, layout: Layout) -> None:
     """A model with a unit expects dates. Numbers pass as times in that unit, unless they look like exported dates."""
-    named_date = "date" in (layout.time or sheet.first).lower()
-    low, high = values.min(), values.max()
-    spreadsheet = named_date and layout.unit != "day" and 10_000 < low <= high < 80_000
-    unix = (named_date or low > 1e8) and max(-low, high) > (1e11 if layout.unit == "second" else 1e8)
-    if layout.unit and (spreadsheet or unix):
-        raise BadCell(
-            0,
-            f"{values[0]:.15g} looks like a {'spreadsheet' if spreadsheet else 'Unix'} date, not a count of "
-            f"{layout.unit}s. Save the column as dates or, if the numbers are right, remove [data] unit.",
-        )
+    name, low, high = (layout.time or sheet.first).lower(), values.min(), values.max()
+    if layout.unit is None or layout.unit != "day" and layout.unit in name:
+        return
+    earliest, latest = (10_000, 80_000) if "date" in name else (25_569, 55_000)  # 1927 to 2119, or 1970 to 2050
+    size = max(-low, high)
+    if earliest < low <= high < latest:
+        kind, form = "spreadsheet", "spreadsheet"
+    elif ("date" in name or low > 1e8) and size > (1e11 if layout.unit == "second" else 1e8):
+        kind, form = "Unix", "unix" + ("", " ms", " us", " ns")[np.searchsorted([1e11, 1e14, 1e17], size)]
+    else:
+        return
+    raise BadCell(
+        0,
+        f'{values[0]:.15g} looks like a {kind} date, not a count of {layout.unit}s. Set [data] dates to "{form}" or, '
+        "if the numbers are right, remove [data] unit.",
+    )
 
 
 def _exact(values: np.ndarray, plain: np.ndarray) -> Clock:

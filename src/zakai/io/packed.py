@@ -1,0 +1,90 @@
+"""Workbooks, Parquet and netCDF. They are compressed, so what they unpack to is weighed before it is unpacked."""
+
+import io
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from zakai.errors import DataError
+from zakai.io.frames import read_frame
+from zakai.io.sheet import MAX_BYTES, Sheet, Wanted, count_matches, quoted
+from zakai.model.names import suggest
+
+MAX_CELLS = 25_000_000
+"""In the rectangle that a sheet's values span, since all of it is held in memory."""
+
+
+def sheets(raw: bytes, name: str | None, source: str) -> Iterator[Any]:
+    """A workbook's named sheet, or else each in turn, the hidden ones last."""
+    from python_calamine import CalamineWorkbook, SheetVisibleEnum
+
+    with _opening("a workbook", source):
+        if raw.startswith(b"PK"):
+            _weigh(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(raw)).infolist()), source)
+        book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
+        names = [tab.name for tab in sorted(book.sheets_metadata, key=lambda t: t.visible != SheetVisibleEnum.Visible)]
+        chosen = [own for own in names if name is None or own.strip().casefold() == name.strip().casefold()]
+        if name is not None and not chosen:
+            raise DataError(f"{source}: [data] sheet is {quoted(name)}, but there is none such. {suggest(name, names)}")
+        for own in chosen:
+            sheet = book.get_sheet_by_name(own, load_merged_cells=False)
+            if sheet.end and (sheet.end[0] + 1) * sheet.width > MAX_CELLS:
+                raise DataError(
+                    f"{source}: the sheet {quoted(own)} spans {sheet.end[0] + 1:,} rows and {sheet.width:,} columns, "
+                    f"over the limit of {MAX_CELLS:,} cells. Delete any stray cells, or name another in [data] sheet."
+                )
+            yield sheet
+
+
+def read_parquet(raw: bytes, wanted: Wanted, source: str) -> Sheet:
+    import pyarrow as pa
+    from pyarrow import compute, parquet
+
+    with _opening("Parquet", source):
+        file = parquet.ParquetFile(pa.BufferReader(raw))
+        stored, names = file.metadata, file.schema_arrow.names
+        index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        used = [name for name in names if name == names[0] or name in index or count_matches([name], wanted)]
+        paths = {i: column.path for i, column in enumerate(file.schema)}
+        places = [i for i, path in paths.items() if path in used or path.split(".")[0] in used]
+        chunks = [stored.row_group(g).column(i) for g in range(stored.num_row_groups) for i in places]
+        _weigh(sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks), source)
+        # Text that is stored once for many rows stays so until it has been weighed.
+        table = parquet.ParquetFile(pa.BufferReader(raw), read_dictionary=[paths[i] for i in places]).read(used)
+        coded = [part for column in table.columns if pa.types.is_dictionary(column.type) for part in column.chunks]
+        texts = [part for part in coded if not pa.types.is_primitive(part.type.value_type)]
+        lengths = [compute.binary_length(part.dictionary).take(part.indices) for part in texts]
+        _weigh(sum(compute.sum(part).as_py() or 0 for part in lengths), source)
+        frame = table.to_pandas(date_as_object=False)
+    return read_frame(frame, wanted, source, unread=[name for name in names if name not in used])
+
+
+def read_netcdf(raw: bytes, wanted: Wanted, source: str) -> Sheet:
+    import xarray as xr
+
+    with _opening("netCDF-4", source):
+        # The first look builds no index, which would load its coordinate.
+        with xr.open_dataset(io.BytesIO(raw), engine="h5netcdf", decode_cf=False, create_default_indexes=False) as peek:
+            _weigh(sum(8 * variable.size for variable in peek.variables.values()), source)
+        dataset = xr.load_dataset(io.BytesIO(raw), engine="h5netcdf", decode_timedelta=True)
+    return read_frame(dataset, wanted, source)
+
+
+def _weigh(size: int, source: str) -> None:
+    if size > MAX_BYTES:
+        raise DataError(
+            f"{source}: the file unpacks to {size // 10**6:,} MB, over the limit of {MAX_BYTES // 10**6} MB. "
+            "Pass a frame from Python."
+        )
+
+
+@contextmanager
+def _opening(kind: str, source: str) -> Iterator[None]:
+    """A damaged file makes these libraries raise errors of every kind."""
+    try:
+        yield
+    except (DataError, MemoryError):
+        raise
+    except Exception as error:
+        raise DataError(f"{source}: the file is not {kind}, or is damaged or locked: {quoted(error, 80)}.") from None
