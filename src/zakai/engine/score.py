@@ -1,6 +1,5 @@
 """The exact gradient of a plan's log-likelihood, by programs that serve every plan of the same shapes."""
 
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from zakai.engine.plan import Plan
-from zakai.engine.sweep import Run
+from zakai.engine.sweep import Run, join, take, through
 from zakai.methods.method import Method, Report
 from zakai.model.system import Values
+from zakai.model.table import Rows
 
 
 def score(plan: Plan, params: Values) -> dict[str, float]:
@@ -35,7 +35,7 @@ class Scored(Run):
         """The gradient and the reports. A search asks for one after the other, so the last pair is kept."""
         if (key := tuple(params.items())) not in self._last:
             self._last.clear()
-            self._last[key] = jax.device_get(_evaluate(self, params))
+            self._last[key] = _evaluate(self, params)
         return self._last[key]
 
     @cached_property
@@ -44,45 +44,24 @@ class Scored(Run):
 
 
 def _evaluate(run: Run, params: Values) -> tuple[Values, Report | None]:
+    scored = isinstance(run, Scored)
+    if (shards := run.shared(partial(_slopes, scored=scored), params)) is None:
+        return _slopes(run, params, scored=scored)
+    slopes, reports = zip(*(found for _, found in shards), strict=True)
+    return jax.tree.map(lambda *parts: sum(parts), *slopes), join(list(reports))
+
+
+def _slopes(run: Run, params: Values, scored: bool) -> tuple[Values, Report | None]:
+    rows, places = run.stacked
     # Python's floats are weakly typed, and would compile a program of their own.
-    return _score(_Outline(run), run.method, _arguments(run), jax.tree.map(np.float64, params))
+    slopes, reports = jax.device_get(_score(run.method, jax.tree.map(np.float64, params), rows, run.restarts, scored))
+    return slopes, take(reports, places)
 
 
-def on_device(run: Run) -> Run:
-    """The run with JAX arrays for rows. A custom derivative cannot close over rows that are NumPy constants."""
-    return replace(run, rows=run.rows._replace(**jax.tree.map(jnp.asarray, _arguments(run))))
-
-
-def _arguments(run: Run) -> dict[str, np.ndarray]:
-    """The fields of the rows that need not be constants. Rows that span several chunks are cut up on the host."""
-    whole = len(run.rows.t) <= run.longest
-    return {name: getattr(run.rows, name) for name in ("t", "gap", "y", "inputs", "held") if whole}
-
-
-@dataclass(frozen=True, eq=False)
-class _Outline:
-    """What a run's program has built in. Runs whose outlines are equal share that program."""
-
-    run: Run
-
-    @cached_property
-    def _key(self) -> tuple[object, ...]:
-        built_in = (field for name, field in self.run.rows._asdict().items() if name not in _arguments(self.run))
-        return type(self.run), self.run.longest, *(field if field is None else field.tobytes() for field in built_in)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Outline) and self._key == other._key
-
-
-@partial(jax.jit, static_argnums=0)
-def _score(outline: _Outline, method: Method, inputs: dict[str, Array], params: Values) -> Any:
-    run = replace(outline.run, method=method, rows=outline.run.rows._replace(**inputs))
-
+@partial(jax.jit, static_argnames=("restarts", "scored"))
+def _score(method: Method, params: Values, rows: Rows, restarts: bool, scored: bool) -> Any:
     def loglik(params: Values) -> tuple[Array, Report | None]:
-        report = run.traced(params)
-        return report.loglik[run.real].sum(), report if isinstance(run, Scored) else None
+        report = through(method, params, rows, restarts)
+        return jnp.where(rows.real.ravel(), report.loglik, 0).sum(), report if scored else None
 
     return jax.grad(loglik, has_aux=True)(params)

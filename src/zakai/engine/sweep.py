@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from zakai.engine import lanes
 from zakai.engine.reversal import MEMORY, backwards, size_of
 from zakai.methods.method import Method, Report
 from zakai.model.system import Values
@@ -20,6 +21,15 @@ from zakai.numerics.guarded import KEEP_CHOICES
 
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 """Called with (steps done, steps in all) during each pass over the data."""
+
+origin: ContextVar[Any] = ContextVar("origin", default=None)
+"""While a stream plans: an `engine.streams.Origin`, whose `resume` may put a stored law in place of the prior."""
+
+crew: ContextVar[Any] = ContextVar("crew", default=None)
+"""An `engine.shards.Crew`, while there are workers to share out the series among."""
+
+BLOCK = 2**20
+"""Steps that are packed into lanes at a time, if their notes are not kept."""
 
 CHUNKS = (8, 64, 512, 4096, 32768)
 """Steps are padded to one of a few lengths, so that one more row compiles nothing new."""
@@ -65,6 +75,7 @@ class Run:
     rows: Rows
     longest: int = 4096  # steps in a chunk, which bounds memory
     smoothed: bool = False  # moments and notes are those of the law given all rows
+    like: int = 0  # `stacked` is padded as for so many steps, so that the shards of a run share their programs
 
     @cached_property
     def restarts(self) -> bool:
@@ -83,15 +94,25 @@ class Run:
         """The steps that lead to a row of the data."""
         return slice(self.real[row - 1] + 1 if row else 0, self.real[row] + 1)
 
+    def begin(self, params: Values, count: int = 1) -> tuple["Run", Method, Any]:
+        """The run as it is swept, its prepared method and its first state, in so many lanes."""
+        found = self, *_begin(self.method, params, take(self.rows, 0), count)
+        return held.resume(*found) if (held := origin.get()) else found
+
     def chunks(self, params: Values, notes: bool = False) -> Iterator[Chunk]:
         """Sweep from the host: forwards for the filter, and from the last chunk to the first for the smoother."""
-        method, state = _begin(self.method, params, take(self.rows, 0))
+        count, blocks = self._lanes(4 * self.longest * lanes.backend().room if notes else BLOCK, notes)
+        self, method, state = self.begin(params, count)
         done, total = 0, len(self.rows.t)
-        for steps, found in (self._backwards if self.smoothed else self._forwards)(method, state, notes):
-            report, kept, filtered = take(jax.device_get(found), slice(steps.stop - steps.start))
-            yield Chunk(steps, method, report, kept, filtered)
+        sweep = self._alone if count == 1 else partial(self._abreast, count, blocks)
+        for steps, found in sweep(method, state, notes):
+            yield Chunk(steps, method, *found)
             if tell := progress.get():
-                tell(done := done + len(report.loglik), total)
+                tell(done := done + steps.stop - steps.start, total)
+
+    def shared(self, job: Callable[["Run", Values], Any], params: Values) -> list[tuple[slice, Any]] | None:
+        """What workers get from `job` on stretches of whole series, in order; None if it is not for them."""
+        return workers.map(job, self, params) if (workers := crew.get()) and self.restarts else None
 
     def in_order(self, params: Values, step: int = 0) -> Iterator[Chunk]:
         """Chunks with notes, forwards from the one that holds `step`. A smoother sweeps again when memory is full."""
@@ -112,7 +133,7 @@ class Run:
     def reports(self, params: Values, notes: bool = False) -> Report:
         """Every step's report. `notes` changes only which compiled program gives them."""
         found = None
-        for steps, _, report, _, _ in self.chunks(params, notes):
+        for steps, report in self._reports(params, notes):
             found = found or jax.tree.map(lambda a: np.empty((len(self.rows.t), *a.shape[1:]), a.dtype), report)
             for whole, part in zip(jax.tree.leaves(found), jax.tree.leaves(report), strict=True):
                 whole[steps] = part
@@ -122,7 +143,7 @@ class Run:
     def gathered(self, params: Values, steps: np.ndarray) -> Report:
         """The reports of these steps alone, each with the loglik and the doubt of all since the one before."""
         sums, moments = np.zeros((2, len(steps))), np.zeros((2, len(steps), self.method.system.dim))
-        for part, _, report, _, _ in self.chunks(params):
+        for part, report in self._reports(params, False):
             owner = np.searchsorted(steps, np.arange(part.start, part.stop))
             sums[:, owner[0] : owner[-1] + 1] += [
                 np.bincount(owner - owner[0], a) for a in (report.loglik, report.doubt)
@@ -132,17 +153,45 @@ class Run:
         return Report(sums[0], moments[0], moments[1], sums[1])
 
     def traced(self, params: Values) -> Report:
-        """`reports` as one differentiable program. Its gradient recomputes each chunk rather than store them all."""
-        steps = len(self.rows.t)
-        method = jax.tree.map(jnp.asarray, self.method).prepare(params)
-        state = method.init(take(self.rows, 0))
-        count = -(-steps // self.longest)
-        if count == 1:
-            return scan(method, state, self.rows, self.restarts)[1]
-        rows = pad(self.rows, count * -(-steps // count))
-        advance = jax.checkpoint(lambda state, rows: scan(method, state, rows, self.restarts)[:2], policy=KEEP_CHOICES)
-        _, reports = lax.scan(advance, state, jax.tree.map(lambda a: np.stack(np.split(a, count)), rows))
-        return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:steps], reports)
+        """`reports` as one differentiable program."""
+        rows, places = self.stacked
+        # A custom derivative cannot close over NumPy's arrays.
+        method, rows = jax.tree.map(jnp.asarray, (self.method, rows))
+        return take(through(method, params, rows, self.restarts), places)
+
+    @cached_property
+    def stacked(self) -> tuple[Rows, Any]:
+        """The rows for `through`, and where their reports will be."""
+        rows, places = self.rows, slice(len(self.rows.t))
+        if (width := self._lanes(len(rows.t), False)[0]) > 1:
+            rows, places = lanes.pack(rows, width)
+        depth = len(rows.t)
+        if self.like:
+            depth = -(-depth * self.like // len(self.rows.t))
+            depth += -depth % 2 ** max(depth.bit_length() - 3, 3)
+        count = -(-depth // self._depth(width))
+        size = -(-depth // count)
+        return jax.tree.map(lambda a: a.reshape(count, size, *a.shape[1:]), pad(rows, count * size)), places
+
+    def _reports(self, params: Values, notes: bool) -> Iterator[tuple[slice, Report]]:
+        if (shards := self.shared(partial(Run.reports, notes=notes), params)) is None:
+            yield from ((chunk.steps, chunk.report) for chunk in self.chunks(params, notes))
+        last = None
+        for steps, report in shards or ():
+            yield steps, (report := report if last is None else self.method.continued(report, last))
+            last = take(report, -1)
+
+    def _lanes(self, block: int, bounded: bool) -> tuple[int, list[slice]]:
+        """How many there are, and the blocks of steps that are packed together. A `bounded` one may not grow."""
+        most = self.restarts and self.method.lanes(lanes.backend() is lanes.CPU)
+        if most <= 1 or bounded and lanes.lengths(self.rows.first).max() > block:
+            return 1, []
+        blocks = lanes.cuts(self.rows.first, block)
+        return lanes.best_count(self.rows.first, blocks, min(most, self.longest * lanes.backend().room // 8)), blocks
+
+    def _depth(self, count: int) -> int:
+        """The most steps in a chunk of so many lanes."""
+        return self.longest if count == 1 else self.longest * lanes.backend().room // count
 
     @property
     def _size(self) -> int:
@@ -152,6 +201,25 @@ class Run:
         steps = slice(start, min(start + size, len(self.rows.t)))
         return steps, pad(take(self.rows, steps), size)
 
+    def _alone(self, method: Method, state: Any, notes: bool) -> Iterator[tuple[slice, Any]]:
+        for steps, found in (self._backwards if self.smoothed else self._forwards)(method, state, notes):
+            yield steps, take(jax.device_get(found), slice(steps.stop - steps.start))
+
+    def _abreast(
+        self, count: int, blocks: list[slice], method: Method, state: Any, notes: bool
+    ) -> Iterator[tuple[slice, Any]]:
+        """`_alone` on each block's lanes, put back in order."""
+        way = -1 if self.smoothed else 1
+        for block in blocks[::way]:
+            rows, places = lanes.pack(take(self.rows, block), count)
+            packed = replace(self, rows=rows, longest=min(self._depth(count), 2 * CHUNKS[1]))
+            found = join([part for _, part in packed._alone(method, state, notes)][::way])
+            found = jax.tree.map(lambda a: a.reshape(a.shape[0] * count, *a.shape[2:]), found)
+            size = self.longest if notes else len(places)
+            for start in range(0, len(places), size)[::way]:
+                own = places[start : start + size]
+                yield slice(block.start + start, block.start + start + len(own)), take(found, own)
+
     def _forwards(self, method: Method, state: Any, notes: bool) -> Iterator[tuple[slice, Any]]:
         for start in range(0, len(self.rows.t), self._size):
             steps, rows = self._piece(start, self._size)
@@ -159,7 +227,7 @@ class Run:
             yield steps, (*found, None)
 
     def _backwards(self, method: Method, state: Any, notes: bool) -> Iterator[tuple[slice, Any]]:
-        for size in (size for size in CHUNKS[::-1] if size <= self._size):
+        for size in (self._size, *(size for size in CHUNKS[::-1] if size < self._size)):
             bulk = size_of(_remember.eval_shape(method, state, self._piece(0, size)[1], self.restarts)[1])
             if bulk <= MEMORY:
                 break
@@ -169,7 +237,7 @@ class Run:
             state, memory = _remember(method, state, rows, self.restarts)
             return state, (steps, rows, memory)
 
-        later = method.silence(state)
+        later = (method.silence if self.rows.t.ndim == 1 else jax.vmap(method.silence))(state)
         for steps, rows, memory in backwards(advance, state, range(0, len(self.rows.t), size), max(1, MEMORY // bulk)):
             report, smoothed, _ = memory
             # No law is given a row that is impossible or undefined. The filter's laws stand, to show the planner why.
@@ -178,29 +246,58 @@ class Run:
             yield steps, (report, smoothed, memory[1]) if notes else (report, None, None)
 
 
-@jax.jit
-def _begin(method: Method, params: Values, row: Rows) -> tuple[Method, Any]:
+def through(method: Method, params: Values, rows: Rows, restarts: bool) -> Report:
+    """Every report from `Run.stacked` rows, traced. Its gradient recomputes each chunk rather than store them all."""
+    head = take(rows, (0, 0))
+    count = head.t.size
+    row = head if count == 1 else take(head._replace(first=None), 0)._replace(first=head.first)
+    method, state = _started(method, params, row, count)
+
+    def advance(state: Any, rows: Rows) -> tuple[Any, Report]:
+        return _scan(method, state, rows, restarts)[:2]
+
+    if len(rows.t) == 1:
+        return jax.tree.map(lambda a: lax.collapse(a, 0, rows.t.ndim - 1), advance(state, take(rows, 0))[1])
+    _, reports = lax.scan(jax.checkpoint(advance, policy=KEEP_CHOICES), state, rows)
+    return jax.tree.map(lambda a: lax.collapse(a, 0, rows.t.ndim), reports)
+
+
+def _started(method: Method, params: Values, row: Rows, count: int = 1) -> tuple[Method, Any]:
     method = method.prepare(params)
-    return method, method.init(row)
+    state = method.init(row)
+    return method, state if count == 1 else jax.vmap(lambda: method.in_lane(state), axis_size=count)()
+
+
+_begin = jax.jit(_started, static_argnames="count")
+
+
+def _scan(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[Any, Report, Any]:
+    return lanes.across(lambda rows, state: scan(method, state, rows, restarts), rows, (0,), (0, 1, 1))(rows, state)
 
 
 @partial(jax.jit, static_argnames=("restarts", "notes"))
 def _advance(method: Method, state: Any, rows: Rows, restarts: bool, notes: bool) -> tuple[Any, Report, Any]:
-    state, reports, kept = scan(method, state, rows, restarts)
+    state, reports, kept = _scan(method, state, rows, restarts)
     return state, reports, kept if notes else None
 
 
 @partial(jax.jit, static_argnames="restarts")
 def _remember(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[Any, list[Any]]:
-    state, *memory = method.remember(lambda state, *tilts: scan(method, state, rows, restarts, *tilts), state, rows)
-    return state, memory
+    def remember(own: Rows, state: Any) -> tuple[Any, list[Any]]:
+        state, *found, memo = method.remember(lambda at, *tilts: scan(method, at, own, restarts, *tilts), state, own)
+        return state, [*found, memo if rows.t.ndim == 1 else lanes.apart(memo)]
+
+    return lanes.across(remember, rows, (0,), (0, [1, 1, (0, None)]))(rows, state)
 
 
 @jax.jit
 def _recall(method: Method, later: Any, rows: Rows, report: Report, notes: Any, memo: Any) -> tuple[Any, Report, Any]:
-    earlier, smoothed = method.recall(later, notes, memo, rows)
-    found = jax.vmap(lambda note, row: method.report(note, method.terms(row)))(smoothed, rows)
-    return earlier, method.revised(report, found), smoothed
+    def recall(own: Rows, later: Any, report: Report, notes: Any, memo: Any) -> tuple[Any, Report, Any]:
+        earlier, smoothed = method.recall(later, notes, memo if rows.t.ndim == 1 else lanes.together(*memo), own)
+        found = jax.vmap(lambda note, row: method.report(note, method.terms(row)))(smoothed, own)
+        return earlier, method.revised(report, found), smoothed
+
+    return lanes.across(recall, rows, (0, 1, 1, (0, None)), (0, 1, 1))(rows, later, report, notes, memo)
 
 
 def take(tree: Any, index: Any) -> Any:

@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from zakai.engine.options import Options
 from zakai.engine.plan import ROUNDING, Plan
-from zakai.engine.score import on_device
 from zakai.engine.solve import Shortfall, pose, solve
 from zakai.errors import AccuracyError, InputError
 from zakai.io.tables import read_table
@@ -99,7 +98,7 @@ def checked(model: Model, plan: Plan, tol: float, xp: Any = jnp) -> Callable[[Ar
     def evaluate(vector: Array) -> Array:
         params = dict(zip(model.values, vector, strict=True))
         reports = [
-            run.reports(params) if xp is np else on_device(run).traced(params if weight else lax.stop_gradient(params))
+            run.reports(params) if xp is np else run.traced(params if weight else lax.stop_gradient(params))
             for run, weight in zip(plan.runs, plan.value, strict=True)
         ]
         with np.errstate(all="ignore"):

@@ -151,6 +151,9 @@ class Kalman(Method):
         memory = Memory(jnp.int32(-1), jnp.eye(d), jnp.bool_(False)) if self.settles else None
         return State(product(B, mean), lax.stop_gradient(product(abs(B), abs(mean))), spread, memory)
 
+    def lanes(self, cpu: bool) -> int:
+        return 1 if cpu else 4096
+
     def predict(self, state: State, terms: Terms) -> State:
         A, shift, _, loss = terms.move
         return _carry(state, A, shift, loss)
