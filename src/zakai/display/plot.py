@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from zakai.display.scene import band, density_image, extremes, overlays, sample_laws
+from zakai.display.scene import band, density_image, extent_of, extremes, overlays, sample_laws, spread
 
 if TYPE_CHECKING:
     from zakai.inference.result import Result
@@ -58,7 +58,7 @@ def draw(result: "Result", rows: np.ndarray) -> Figure:
     for n, (axes, span) in enumerate(zip(blocks, shown, strict=False)):
         times = table.times[span]
         x = positions(times)
-        picked = _spread(x, MOST_LAWS // len(shown))
+        picked = spread(x, MOST_LAWS // len(shown))
         for j, quantiles in enumerate(sample_laws(result, span[picked], states)):
             data = {c: table.rows.y[span, c] for c, home in homes.items() if home == j}
             _draw_state(axes[j], x, result.mean[span, j], picked, quantiles, periods[j], data)
@@ -89,15 +89,6 @@ def positions(times: np.ndarray) -> np.ndarray:
     return dates.date2num(times) if times.dtype.kind == "M" else times.astype(float)
 
 
-def _spread(x: np.ndarray, count: int) -> np.ndarray:
-    """At most about `count` rows, evenly spread in time, with those on both sides of any long gap."""
-    if len(x) <= count:
-        return np.arange(len(x))
-    at = np.searchsorted(x, np.linspace(x[0], x[-1], count))
-    stuck = at[1:][np.diff(at) == 0]
-    return np.unique(np.concatenate([at, np.maximum(stuck - 1, 0), [len(x) - 1]]))
-
-
 def _draw_state(
     ax: Axes,
     x: np.ndarray,
@@ -112,7 +103,7 @@ def _draw_state(
         limits = (-period / 2, period / 2)
         data = {c: (y + period / 2) % period - period / 2 for c, y in data.items()}
     else:
-        limits = _limits(low, high, np.concatenate([mean, *data.values()]))
+        limits = extent_of(low, high, np.concatenate([mean, *data.values()]))
     if x[-1] > x[0]:
         width = int(ax.bbox.width * 1.2)  # about one cell to a pixel, once the layout has widened the panel
         image = density_image(x[picked], quantiles, np.linspace(*limits, 501), period, width)
@@ -134,15 +125,6 @@ def _draw_state(
     for c, y in data.items():
         _draw_data(ax, x, y, c)
     ax.set_ylim(limits)
-
-
-def _limits(low: np.ndarray, high: np.ndarray, points: np.ndarray) -> tuple[float, float]:
-    """Room for the bands, means and data. A few very wide laws, such as a vague prior, may run off the panel."""
-    width = high - low
-    usual = width <= 10 * max(np.median(width), np.ptp(low / 2 + high / 2))
-    values = np.concatenate([low[usual], high[usual], points[np.isfinite(points)]])
-    margin = 0.08 * np.ptp(values) or 0.5 * abs(values[0]) or 1.0
-    return values.min() - margin, values.max() + margin
 
 
 def _draw_data(ax: Axes, x: np.ndarray, y: np.ndarray, column: int) -> None:

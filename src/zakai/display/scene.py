@@ -91,3 +91,21 @@ def extremes(values: np.ndarray, bins: int) -> np.ndarray:
     runs = np.pad(kept, (0, -len(kept) % size), "edge").reshape(-1, size)
     picks = np.stack([values[runs].argmin(1), values[runs].argmax(1)], 1)
     return np.unique(np.take_along_axis(runs, picks, 1))
+
+
+def spread(x: np.ndarray, count: int) -> np.ndarray:
+    """At most about `count` rows, evenly spread in time, with those on both sides of any long gap."""
+    if len(x) <= count:
+        return np.arange(len(x))
+    at = np.searchsorted(x, np.linspace(x[0], x[-1], count))
+    stuck = at[1:][np.diff(at) == 0]
+    return np.unique(np.concatenate([at, np.maximum(stuck - 1, 0), [len(x) - 1]]))
+
+
+def extent_of(low: np.ndarray, high: np.ndarray, points: np.ndarray) -> tuple[float, float]:
+    """Room for the bands, means and data. A few very wide laws, such as a vague prior, may run off the panel."""
+    width = high - low
+    usual = width <= 10 * max(np.median(width), np.ptp(low / 2 + high / 2))
+    values = np.concatenate([low[usual], high[usual], points[np.isfinite(points)]])
+    margin = 0.08 * np.ptp(values) or 0.5 * abs(values[0]) or 1.0
+    return values.min() - margin, values.max() + margin

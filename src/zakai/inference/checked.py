@@ -1,22 +1,19 @@
 """What `check` found, and the forms that it can take."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from zakai.display.presented import Presented
 from zakai.display.verdict import CONDITIONS, summarise_check, verdict
 from zakai.engine.checking.bounds import Budget
 from zakai.engine.checking.judge import UNRESOLVED, Errors
 from zakai.inference.result import Result, defined, labels
 from zakai.io.export import Export
-from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
 
 if TYPE_CHECKING:
-    import pandas as pd
-    import xarray as xr
     from matplotlib.figure import Figure
 
 CLOSE, EXACT = 0.1, 1e-3
@@ -33,7 +30,7 @@ class Proven(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Check:
+class Check(Presented):
     """An approximate filter's distance from the optimal one. What is unknown is NaN.
 
     `hellinger_bound`, `bayes_factor` and `budget` are proven bounds, under `conditions`. All else is an estimate.
@@ -177,32 +174,17 @@ class Check:
             "notes": list(self.notes),
         }
 
-    def to_frame(self) -> "pd.DataFrame":
-        """One row for each row of the data: time, series, each state's mean, sd and shift, estimates and bounds."""
-        return self._export.frame()
-
-    def to_xarray(self) -> "xr.Dataset":
-        """The columns of `to_frame`."""
-        return self._export.dataset().copy(deep=True)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
-        check_output(Path(path), TABLE_SUFFIXES, [Path(self.result.table.source)])
-        self._export.save(Path(path))
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the filter beside the optimal mean, and each row's errors and bounds."""
-        from zakai.display.distances import draw_check
-
-        if path is not None:
-            check_output(Path(path), PLOT_SUFFIXES, [Path(self.result.table.source)])
-        figure = draw_check(self)
-        if path is not None:
-            save_figure(figure, Path(path))
-        return figure
-
     def __repr__(self) -> str:
         return summarise_check(self)
+
+    def _draw(self) -> "Figure":
+        from zakai.display.distances import draw_check
+
+        return draw_check(self)
+
+    @property
+    def _inputs(self) -> list[Path]:
+        return [Path(self.result.table.source)]
 
     @property
     def _export(self) -> Export:

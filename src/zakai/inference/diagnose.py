@@ -1,6 +1,5 @@
 """Checks of the model: how each row compares with what the rows before it predicted."""
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from zakai.display.presented import Presented
 from zakai.display.summary import summarise_diagnosis, written
 from zakai.engine import predictive
 from zakai.engine.laws import RunLaws
@@ -16,7 +16,6 @@ from zakai.inference.filter import infer
 from zakai.inference.result import defined, labels
 from zakai.io.export import Export
 from zakai.io.inserting import foreseen
-from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
 from zakai.io.tables import read_table
 from zakai.laws import Integrated, Normal
 from zakai.model import signals
@@ -25,8 +24,6 @@ from zakai.model.table import Table
 from zakai.numerics.precision import float64
 
 if TYPE_CHECKING:
-    import pandas as pd
-    import xarray as xr
     from matplotlib.figure import Figure
 
 
@@ -43,7 +40,7 @@ class Surprise(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Diagnosis:
+class Diagnosis(Presented):
     """Arrays of rows × columns are NaN at an empty cell, and for a law with no distribution function."""
 
     model: Model
@@ -110,32 +107,17 @@ class Diagnosis:
             "surprising": [found._asdict() | {"tail": defined(found.tail)} for found in self.surprising()],
         }
 
-    def to_frame(self) -> "pd.DataFrame":
-        """One row for each row of the data: time, series, each column's PIT value and tail, and loglik."""
-        return self._export.frame()
-
-    def to_xarray(self) -> "xr.Dataset":
-        """The columns of `to_frame`."""
-        return self._export.dataset().copy(deep=True)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
-        check_output(Path(path), TABLE_SUFFIXES, [Path(self.table.source)])
-        self._export.save(Path(path))
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the log predictive densities, and each column's PIT values over time and as a histogram."""
-        from zakai.display.residuals import draw_diagnosis
-
-        if path is not None:
-            check_output(Path(path), PLOT_SUFFIXES, [Path(self.table.source)])
-        figure = draw_diagnosis(self)
-        if path is not None:
-            save_figure(figure, Path(path))
-        return figure
-
     def __repr__(self) -> str:
         return summarise_diagnosis(self)
+
+    def _draw(self) -> "Figure":
+        from zakai.display.residuals import draw_diagnosis
+
+        return draw_diagnosis(self)
+
+    @property
+    def _inputs(self) -> list[Path]:
+        return [Path(self.table.source)]
 
     @property
     def _export(self) -> Export:

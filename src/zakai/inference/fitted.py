@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
+from zakai.display.presented import Tabulated
 from zakai.display.summary import summarise_fit
 from zakai.inference.result import defined
 from zakai.io.export import Export
@@ -15,9 +16,6 @@ from zakai.io.model_writer import write_values
 from zakai.io.outputs import FIT_SUFFIXES, check_output
 from zakai.model.model import Model
 from zakai.model.table import Table
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def held(model: Model) -> tuple[dict[str, Estimate], list[str]]:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Estimates:
+class Estimates(Tabulated):
     """What both kinds of fit give. `model` has the fitted values, and `loglik` is the log-likelihood there."""
 
     headings: ClassVar[tuple[str, str]]  # of `value` and `se`
@@ -89,14 +87,10 @@ class Estimates:
             | {"rows": len(self.table), "names": self.names, "correlation": self.correlation.tolist(), **self.facts}
         )
 
-    def to_frame(self) -> "pd.DataFrame":
-        """One row for each parameter."""
-        return self._export.frame()
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model file with the fitted values (.toml), or `to_frame` (.csv, .parquet or .nc)."""
         path = Path(path)
-        check_output(path, FIT_SUFFIXES, [Path(self.table.source), Path(self.model.source)])
+        check_output(path, FIT_SUFFIXES, self._inputs)
         if path.suffix.lower() == ".toml":
             write_values(self.model, path)
         else:
@@ -104,6 +98,10 @@ class Estimates:
 
     def __repr__(self) -> str:
         return summarise_fit(self)
+
+    @property
+    def _inputs(self) -> list[Path]:
+        return [Path(self.table.source), Path(self.model.source)]
 
     def _save_table(self, path: Path) -> None:
         self._export.save(path)

@@ -1,6 +1,5 @@
 """Simulated paths, and the forms that they can take."""
 
-import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC
@@ -10,15 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zakai.display.presented import Presented
 from zakai.display.summary import describe
 from zakai.io.export import Export
-from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
 from zakai.model.model import Model
 from zakai.model.table import Table
 
 if TYPE_CHECKING:
-    import pandas as pd
-    import xarray as xr
     from matplotlib.figure import Figure
 
 
@@ -28,7 +25,7 @@ def unused(name: str, taken: Collection[str]) -> str:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Simulation:
+class Simulation(Presented):
     """States and observations at each row of a table."""
 
     model: Model
@@ -67,34 +64,23 @@ class Simulation:
         counts = {"paths": len(self.x), "rows": len(self.table)}
         return {"method": self.method, "seed": self.seed, **counts, "parameters": values}
 
-    def to_frame(self) -> "pd.DataFrame":
-        """The time, series, path, inputs, observations and states."""
-        return self.export.frame()
-
-    def to_xarray(self) -> "xr.Dataset":
-        """The columns of `to_frame`."""
-        return self.export.dataset().copy(deep=True)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
-        check_output(Path(path), TABLE_SUFFIXES, [Path(self.table.source)])
-        self.export.save(Path(path))
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the first few paths of each state and column, and save the figure if given a path."""
-        from zakai.display.paths import draw_paths
-
-        if path is not None:
-            check_output(Path(path), PLOT_SUFFIXES)
-        figure = draw_paths(self)
-        if path is not None:
-            save_figure(figure, Path(path))
-        return figure
-
     def __repr__(self) -> str:
         return (
             f"{len(self.x):,} path{'s' * (len(self.x) > 1)} of {describe(self.table)} ({self.method}, seed {self.seed})"
         )
+
+    def _draw(self) -> "Figure":
+        from zakai.display.paths import draw_paths
+
+        return draw_paths(self)
+
+    @property
+    def _inputs(self) -> list[Path]:
+        return [Path(self.table.source)]
+
+    @property
+    def _export(self) -> Export:
+        return self.export
 
     @property
     def _written_times(self) -> np.ndarray:

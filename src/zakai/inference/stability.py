@@ -1,6 +1,5 @@
 """How fast the filter forgets its prior, and how far a wrong model takes it."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zakai.display.presented import Presented
 from zakai.display.verdicts import summarise_stability
 from zakai.engine.forgetting.guarantee import Guarantee, guarantee
 from zakai.engine.forgetting.schedule import Schedule
 from zakai.engine.options import Options
 from zakai.errors import InputError, ModelError
 from zakai.io.export import Export
-from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
 from zakai.io.schedule import read_number
 from zakai.model import signals
 from zakai.model.checks import check
@@ -24,18 +23,17 @@ from zakai.model.table import Table
 from zakai.numerics.precision import float64
 
 if TYPE_CHECKING:
-    import pandas as pd
-    import xarray as xr
     from matplotlib.figure import Figure
 
     from zakai.inference.comparison import Comparison
+    from zakai.inference.result import Result
 
 FADED = 0.01
 """The share of a change in the first row's law that no longer matters."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Stability:
+class Stability(Presented):
     """Rates are per unit of time: distances between filters fall as exp(-rate · t), and KL twice as fast."""
 
     model: Model
@@ -99,32 +97,17 @@ class Stability:
             **{name: (pair := getattr(self, name)) and pair.to_dict() for name in ("priors", "wrong")},
         }
 
-    def to_frame(self) -> "pd.DataFrame":
-        """One row for each row of the data: what is left of a perturbation, and any divergences and their accounts."""
-        return self._export.frame()
-
-    def to_xarray(self) -> "xr.Dataset":
-        """The columns of `to_frame`."""
-        return self._export.dataset().copy(deep=True)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
-        check_output(Path(path), TABLE_SUFFIXES, [Path(self._table.source)])
-        self._export.save(Path(path))
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the perturbation's decay beside the rates, and any divergences."""
-        from zakai.display.forgetting import draw_stability
-
-        if path is not None:
-            check_output(Path(path), PLOT_SUFFIXES, [Path(self.table.source)] if self.table else [])
-        figure = draw_stability(self, self._table)
-        if path is not None:
-            save_figure(figure, Path(path))
-        return figure
-
     def __repr__(self) -> str:
         return summarise_stability(self)
+
+    def _draw(self) -> "Figure":
+        from zakai.display.forgetting import draw_stability
+
+        return draw_stability(self, self._table)
+
+    @property
+    def _inputs(self) -> list[Path]:
+        return [Path(self._table.source)]
 
     @property
     def _table(self) -> Table:
@@ -187,13 +170,10 @@ def _schedule(model: Model, every: Any) -> Schedule:
 
 
 def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any) -> Stability:
-    from zakai.engine.forgetting.slope import mean_rate, settled
-    from zakai.engine.forgetting.tangent import FOLLOWED, follow
     from zakai.engine.solve import choose
     from zakai.inference.comparison import Comparison, compare_models
     from zakai.inference.filter import infer
     from zakai.inference.result import Result
-    from zakai.io.inserting import series_spans
     from zakai.io.tables import read_table
 
     table = read_table(data, model.layout, model.system.columns)
@@ -204,16 +184,32 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
         sampled = options.method == "auto" and any(choose(each, "auto") == "particle" for each in models)
         return replace(options, method="ukf") if sampled else options
 
-    refusal = InputError(
-        f"A small change cannot be followed through the {options.method} filter, whose sampling or refitting would "
-        "drown it. Use the grid, kalman, ekf or ukf."
-    )
     if options.method in ("particle", "enkf"):
-        raise refusal
+        raise _drowned(options.method)
     result = infer(Result, "filtered", model, table, options_for(model))
+    found = stability_of(result)
+    pair = [
+        result if start is model else infer(Result, "filtered", start, table, options_for(*starts)) for start in starts
+    ]
+    return replace(
+        found,
+        priors=Comparison(results=(pair[0], pair[1])) if pair else None,
+        wrong=compare_models(model, other, table, options_for(model, other), continuous) if other else None,
+    )
+
+
+@float64
+def stability_of(result: "Result") -> Stability:
+    """The two rates, for a filter that has been run."""
+    from zakai.engine.forgetting.slope import mean_rate, settled
+    from zakai.engine.forgetting.tangent import FOLLOWED, follow
+    from zakai.io.inserting import series_spans
+
     laws: Any = result.laws
     if not isinstance(laws.run.method, FOLLOWED):
-        raise refusal
+        raise _drowned(result.method)
+    model, table = result.model, result.table
+    continuous = bool(signals.columns(model.system, model.values).any())
     schedule, spans = Schedule.of(model.system, model.values, table), series_spans(table)
     decay = follow(laws, result.sd, table.rows.first)
     measured = mean_rate(
@@ -221,9 +217,6 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
     )
     if not (result.sd != 0).any():  # the state is known throughout, so there is nothing to perturb
         measured = None
-    pair = [
-        result if start is model else infer(Result, "filtered", start, table, options_for(*starts)) for start in starts
-    ]
     return Stability(
         model=model,
         proof=guarantee(model.system, model.values, schedule),
@@ -233,8 +226,13 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
         measured_error=measured and measured.error + _inexact(measured.rate, result, decay.longest * continuous),
         forgotten_after=measured and settled(decay.log_size, np.log(FADED), spans),
         log_perturbation=decay.log_size,
-        priors=Comparison(results=(pair[0], pair[1])) if pair else None,
-        wrong=compare_models(model, other, table, options_for(model, other), continuous) if other else None,
+    )
+
+
+def _drowned(method: str) -> InputError:
+    return InputError(
+        f"A small change cannot be followed through the {method} filter, whose sampling or refitting would drown it. "
+        "Use the grid, kalman, ekf or ukf."
     )
 
 

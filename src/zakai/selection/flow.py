@@ -1,34 +1,30 @@
 """What `evolve` found, and the forms that it can take."""
 
 import operator
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zakai.display.presented import Presented
 from zakai.inference.result import LEVELS, defined, read_levels, statistics
 from zakai.io.export import Export
-from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, save_figure
 from zakai.laws import Law, Point
 from zakai.numerics.precision import float64
 from zakai.selection.mutation import region
 from zakai.selection.task import Figures, Found, Task
 
 if TYPE_CHECKING:
-    import pandas as pd
-    import xarray as xr
     from matplotlib.figure import Figure
 
 SCALARS = Figures._fields[2:]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Flow:
+class Flow(Presented):
     """A population at each of the times. NaN is a figure that is undefined, or that the method does not give."""
 
     method: str
@@ -89,29 +85,6 @@ class Flow:
             "last": {name: {"mean": defined(mean), "sd": defined(sd)} for name, mean, sd in moments},
         }
 
-    def to_frame(self) -> "pd.DataFrame":
-        """One row for each time: each dimension's mean, sd and quantiles, and then the other figures."""
-        return self._export.frame()
-
-    def to_xarray(self) -> "xr.Dataset":
-        return self._export.dataset().copy(deep=True)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the columns of `to_frame` to a .csv, .parquet or .nc file."""
-        check_output(Path(path), TABLE_SUFFIXES)
-        self._export.save(Path(path))
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the population and its mean fitness over time, and save the figure if given a path."""
-        from zakai.selection.picture import draw
-
-        if path is not None:
-            check_output(Path(path), PLOT_SUFFIXES)
-        figure = draw(self)
-        if path is not None:
-            save_figure(figure, Path(path))
-        return figure
-
     def __repr__(self) -> str:
         lines = {"method": f"{self.method}  (estimated error {self.error:.1e})", "time": f"{self.times[-1]:.10g}"}
         for name in SCALARS:
@@ -124,6 +97,11 @@ class Flow:
             )
             lines[f"{name}: mean, sd"] = f"{mean}, {sd}"
         return listing(lines)
+
+    def _draw(self) -> "Figure":
+        from zakai.selection.picture import draw
+
+        return draw(self)
 
     @cached_property
     def _export(self) -> Export:

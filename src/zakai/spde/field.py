@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zakai.display.presented import Presented
 from zakai.io.export import FORMAT_VERSION, Export
-from zakai.io.outputs import PLOT_SUFFIXES, TABLE_SUFFIXES, check_output, replacing, save_figure
+from zakai.io.outputs import TABLE_SUFFIXES, check_output, replacing
 from zakai.spde.equations import Equation
 from zakai.spde.problem import Problem
 
@@ -21,7 +22,7 @@ ANIMATION_SUFFIXES = (".gif", ".webp")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Field:
+class Field(Presented):
     """`error` estimates the largest error of any value, cautiously. With noise or fixed steps it is None."""
 
     problem: Problem
@@ -92,27 +93,11 @@ class Field:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As .nc; or as .csv or .parquet, with a row for each path, time and point."""
-        check_output(path := Path(path), TABLE_SUFFIXES)
-        dataset = self.to_xarray()
-        if path.suffix.lower() == ".nc":
-            with replacing(path) as draft:
-                dataset.to_netcdf(draft, engine="h5netcdf")
-            return
-        names = list(map(str, dataset.coords))
-        keys = np.meshgrid(*(dataset[name].values for name in names), indexing="ij")
-        values = {name: dataset[name].values.ravel() for name in self.equation.species}
-        Export(dict(zip(names, map(np.ravel, keys), strict=True)), values, self._facts).save(path)
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """The first path: over space and time in one dimension, and at a few times in two."""
-        from zakai.spde.pictures import draw
-
-        if path is not None:
-            check_output(Path(path), PLOT_SUFFIXES)
-        figure = draw(self)
-        if path is not None:
-            save_figure(figure, Path(path))
-        return figure
+        if (path := Path(path)).suffix.lower() != ".nc":
+            return super().save(path)
+        check_output(path, TABLE_SUFFIXES)
+        with replacing(path) as draft:
+            self.to_xarray().to_netcdf(draft, engine="h5netcdf")
 
     def animate(self, path: str | os.PathLike[str]) -> None:
         """The first path, as a .gif or .webp."""
@@ -134,6 +119,19 @@ class Field:
                 f"from {last['min']:.4g} to {last['max']:.4g}"
             )
         return "\n".join(lines)
+
+    def _draw(self) -> "Figure":
+        from zakai.spde.pictures import draw
+
+        return draw(self)
+
+    @property
+    def _export(self) -> Export:
+        dataset = self.to_xarray()
+        names = list(map(str, dataset.coords))
+        keys = np.meshgrid(*(dataset[name].values for name in names), indexing="ij")
+        values = {name: dataset[name].values.ravel() for name in self.equation.species}
+        return Export(dict(zip(names, map(np.ravel, keys), strict=True)), values, self._facts)
 
     @property
     def _facts(self) -> dict[str, Any]:

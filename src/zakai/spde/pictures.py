@@ -160,13 +160,15 @@ def _image(ax: Axes, rows: np.ndarray, extent: Any, colours: ScalarMappable, **s
 
 def _profile_axes(ax: Axes, field: "Field", name: str) -> None:
     ax.autoscale_view()
-    ax.set(xlabel="x", ylabel=name, xlim=(0, field.problem.space.lengths[0]))
+    ax.set(xlabel="x", xlim=(0, field.problem.space.lengths[0]))
+    ax.set_ylabel(name, parse_math=False)
     ax.spines[["top", "right"]].set_visible(False)
     ax.spines[:].set_color(GREY)
     ax.tick_params(labelsize=8, colors=GREY)
 
 
 def _colour_bar(axes: Any, colours: ScalarMappable, name: str) -> None:
-    bar = axes[0].figure.colorbar(colours, ax=list(axes), pad=0.015, aspect=25, shrink=0.9, label=name)
+    bar = axes[0].figure.colorbar(colours, ax=list(axes), pad=0.015, aspect=25, shrink=0.9)
+    bar.set_label(name, parse_math=False)
     bar.outline.set_visible(False)
     bar.ax.tick_params(labelsize=8, colors=GREY)

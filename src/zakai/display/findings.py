@@ -1,0 +1,270 @@
+"""What each result of a report means, in sentences for a reader who did not run it."""
+
+import math
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+from zakai.display.summary import _to_error, printable, written
+
+if TYPE_CHECKING:
+    from zakai.inference.checked import Check
+    from zakai.inference.diagnose import Diagnosis
+    from zakai.inference.reporting import Report
+
+HEADINGS = {
+    "states": "The hidden state",
+    "fit": "The fit",
+    "residuals": "Residual checks",
+    "error": "Error report",
+    "forgetting": "Forgetting",
+}
+FILTERS = {
+    "kalman": "Kalman filter",
+    "grid": "grid filter",
+    "particle": "particle filter",
+    "projection": "projection filter",
+    "ekf": "extended Kalman filter",
+    "ukf": "unscented Kalman filter",
+    "enkf": "ensemble Kalman filter",
+}
+LEVEL = 0.01
+"""Of each section's tests, all together."""
+
+
+class Finding(NamedTuple):
+    status: Literal["result", "good", "caution", "problem", "omitted"]
+    text: str
+
+
+def findings(report: "Report") -> dict[str, Finding]:
+    def omitted(part: str) -> Finding:
+        return Finding("omitted", reason(report, part))
+
+    return {
+        "states": _states(report),
+        "fit": _fit(report) if report.fit else omitted("fit"),
+        "residuals": _residuals(report.diagnose) if report.diagnose else omitted("diagnose"),
+        "error": _error(report),
+        "forgetting": _forgetting(report) if report.stability else omitted("stability"),
+    }
+
+
+def summarise_report(report: "Report") -> str:
+    lines = [report.title, f"Computed at the {'fitted' if report.fitted else 'given'} parameter values."]
+    for key, (status, text) in report.findings.items():
+        heading = HEADINGS[key] + f" ({status})" * (status != "result")
+        lines += ["", heading, *textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="  ")]
+    return printable(lines)
+
+
+def reason(report: "Report", part: str) -> str:
+    """Why a part was omitted, without the folders of the user's files."""
+    text = report.omitted[part]
+    for source in sorted((report.given.source, report.filter.table.source), key=len, reverse=True):
+        text = text.replace(source, Path(source).name)
+    return text
+
+
+def short(name: object) -> str:
+    text = str(name)
+    return text if len(text) <= 60 else f"{text[:45]}…{text[-12:]}"
+
+
+def figure(value: float, digits: int = 2) -> str:
+    """So many significant digits, with no exponent at everyday sizes."""
+    if math.isnan(value):
+        return "unknown"
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:,.0f}" if 100 <= abs(rounded) < 1e9 else f"{rounded:.{digits}g}"
+
+
+def chance(p: float) -> str:
+    return "< 0.0001" if p < 1e-4 else figure(p)
+
+
+def count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
+
+
+def _some(texts: list[str], most: int = 3) -> str:
+    return "; ".join(texts[:most]) + f"; and {len(texts) - most:,} more" * (len(texts) > most)
+
+
+def _states(report: "Report") -> Finding:
+    result, table = report.filter, report.filter.table
+    series = "" if table.series is None else f"{short(table.series_name)} {short(table.series[-1])}, "
+    last = []
+    for name, mean, sd in zip(map(short, result.states), result.mean[-1], result.sd[-1], strict=True):
+        if math.isfinite(mean + sd):
+            last.append(f"{name} is {_to_error(mean, sd / 10)} " + (f"± {_to_error(sd, sd / 10)}" if sd else "exactly"))
+        else:
+            last.append(f"{name} has tails too heavy for {'an sd' if math.isfinite(mean) else 'a mean'}")
+    text = f"At the last row ({series}{short(table.time_name)} {written(table.times[-1:])[0]}), {_some(last)}."
+    if report.smooth is None:
+        return Finding("result", f"{text} There is no smoothed law. {reason(report, 'smooth')}")
+    if (varies := (result.sd > 0) & np.isfinite(result.sd + report.smooth.sd)).any():
+        gain = round(100 * (1 - np.median(report.smooth.sd[varies] / result.sd[varies])))
+        change = f"typically {'narrows' if gain > 0 else 'widens'} the sd by {abs(gain)}%" if gain else "changes little"
+        text += f" At earlier rows, using the later data too {change}." * (len(table) > 1)
+    return Finding("result", text)
+
+
+def _fit(report: "Report") -> Finding:
+    from scipy.special import chdtrc
+
+    fit = report.fit
+    assert fit is not None
+    doubts = [f"{short(name)} is {found.status}" for name in fit.names if (found := fit.parameters[name]).se is None]
+    doubt = f" But {_some(doubts)}: no standard error applies there." * bool(doubts)
+    free, usual = count(len(fit.names), "free parameter"), "caution" if doubts else "good"
+    if report.fitted:
+        text = f"With {free}, the log-likelihood reaches {fit.loglik:.2f}. The other results use these fitted values."
+        return Finding(usual, text + doubt)  # type: ignore[arg-type]
+    gain = max(fit.loglik - report.filter.loglik, 0)
+    p = chdtrc(len(fit.names), 2 * gain)
+    text = f"Fitting the {free} raises the log-likelihood by {gain:.2f}"
+    if p >= LEVEL:
+        return Finding(usual, f"{text}, which chance explains: the given values agree with the data.{doubt}")  # type: ignore[arg-type]
+    moves = {
+        name: abs(found.value - report.given.values[name]) / found.se
+        for name, found in fit.parameters.items()
+        if found.se
+    }
+    text += f", more than chance explains (p {'= ' * bool(p >= 1e-4)}{chance(p)})."
+    if moves:
+        name = max(moves, key=lambda name: moves[name])
+        text += f" {short(name)} moves most, from {report.given.values[name]:.4g} to {fit.parameters[name].value:.4g}."
+    return Finding("caution", f"{text} The other results use the given values, which these data reject.{doubt}")
+
+
+class Column(NamedTuple):
+    """The normal scores of one observed column, and the p-values of their tests."""
+
+    name: str
+    size: int
+    mean: float
+    rms: float
+    spread: float
+    uniform: float
+    white: float
+
+
+def tested(diagnosis: "Diagnosis") -> list[Column]:
+    """Kolmogorov's test is slow to see a wrong scale, so the sum of squares is tested too."""
+    from scipy.special import chdtr, chdtrc
+
+    found = []
+    for name, scores in zip(diagnosis.columns, diagnosis.innovations.T, strict=True):
+        if n := len(z := scores[~np.isnan(scores)]):
+            spread = 2 * min(chdtr(n, z @ z), chdtrc(n, z @ z))
+            tests = spread, diagnosis.uniformity[name], diagnosis.whiteness[name]
+            found.append(Column(name, n, z.mean(), np.sqrt(z @ z / n), *tests))
+    return found
+
+
+def _residuals(diagnosis: "Diagnosis") -> Finding:
+    if not (columns := tested(diagnosis)):
+        return Finding("omitted", "There is no reading whose predicted law has a distribution function.")
+    level, size, faults = LEVEL / (3 * len(columns) + 1), sum(column.size for column in columns), []
+    for column in columns:
+        name, scale = short(column.name), max(column.rms**2 - column.mean**2, 0) ** 0.5
+        if min(column.uniform, column.spread) < level:
+            if abs(column.mean) > max(abs(scale - 1), 3 * column.size**-0.5):
+                side = "above" if column.mean > 0 else "below"
+                faults.append(f"{name} lies {side} its predictions, by {figure(abs(column.mean))} sd on average")
+            elif column.spread < level:
+                faults.append(f"{name} scatters {figure(column.rms, 3)} times as widely as predicted")
+            else:
+                faults.append(f"the errors of {name} have another shape than predicted")
+        if column.white < level:
+            faults.append(f"the errors of {name} are correlated from row to row, so some dynamics are missed")
+    if (worst := diagnosis.surprising(1)[0]).tail * size < level:
+        faults.append(
+            f"{short(worst.column)} = {worst.value:.6g} at row {diagnosis.table.numbers[worst.row]} is an outlier"
+        )
+    if faults:
+        return Finding("problem", f"The data speak against the model: {_some(faults, 4)}.")
+    text = f"The model's predictions pass every test on {count(size, 'reading')}"
+    if size < 30:
+        return Finding("caution", f"{text}, but so few could reveal only a gross fault.")
+    return Finding("good", f"{text}: no bias, wrong spread, outlier or pattern in time stands out.")
+
+
+def _error(report: "Report") -> Finding:
+    result, check = report.filter, report.check
+    name, loglik, moments = FILTERS[result.method], result.loglik_error, result.moment_error
+    if loglik is None or moments is None:
+        text = f"These results come from the {name}, an approximation"
+        if check is None:
+            return Finding("caution", f"{text} whose error was not measured. {reason(report, 'check')}")
+        grades: dict[str, Literal["good", "caution"]] = {"exact": "good", "close": "good", "unresolved": "caution"}
+        biased = check.grade == "close" and check.loglik_error > 1
+        return Finding("caution" if biased else grades.get(check.grade, "problem"), f"{text}. It {_graded(check)}")
+    sizes = f"{figure(loglik, 1)} in the log-likelihood and {figure(moments, 1)} sd in any mean or sd"
+    if result.method == "kalman":
+        return Finding(
+            "good",
+            f"The model is linear and Gaussian, so the Kalman filter is exact: its error is about {figure(loglik, 1)} "
+            "in the log-likelihood. The extended and unscented Kalman filters reduce to it.",
+        )
+    sampled = result.method == "particle"
+    text = f"The {name}'s own {'standard error is' if sampled else 'error is estimated at'} {sizes}"
+    fine = max(loglik, moments) <= 0.1
+    text += ", too little to matter." if fine else ", so read only the leading digits."
+    if check is None:
+        text += f" It was not compared with another filter. {reason(report, 'check')}"
+    elif check.method == result.method:
+        return Finding(
+            "good" if fine and check.grade in ("exact", "close") else "caution", f"{text} It {_graded(check)}"
+        )
+    else:
+        text += f" The cheaper {FILTERS[check.method]}, which these results do not use, {_graded(check)}"
+    return Finding("good" if fine else "caution", text)
+
+
+def _graded(check: "Check") -> str:
+    if check.grade == "unresolved":
+        return "could not be judged, as no reference is accurate enough here."
+    how = {
+        "exact": "matches the optimal filter",
+        "close": "is close to the optimal filter",
+        "poor": "is far from the optimal filter" + " in the shape of its law" * (not check.mean_error > 0.1),
+        "lost": f"misses a peak or a tail of the optimal law on {count(len(check.lost_rows), 'row')}",
+    }[check.grade]
+    hidden, noise = check.mean_error < check.resolution, 2 * np.nan_to_num(check.optimal_loglik_error)
+    text = f"{how}: its means are off by {'under ' * hidden}{figure(max(check.mean_error, check.resolution))} sd"
+    if math.isfinite(error := check.loglik_error):
+        text += f", and its log-likelihood by {'under ' * bool(error < noise)}{figure(max(error, noise))}"
+    return f"{text}."
+
+
+def unit(report: "Report") -> str:
+    """Of time."""
+    return report.given.layout.unit or "time unit"
+
+
+def _forgetting(report: "Report") -> Finding:
+    found = report.stability
+    assert found is not None
+    rate, error, rows = found.measured_rate, found.measured_error, found.forgotten_after
+    if rate is None or error is None:
+        return Finding("omitted", "No time passes between the rows, or the state is known throughout.")
+    if math.isinf(error):
+        speed = "The filter forgets where it started too fast for a rate to be measured."
+    elif rate > error:
+        speed = f"The prior's influence halves about every {figure(math.log(2) / rate)} {unit(report)}s."
+    elif rate < -error:
+        speed = f"A change in the prior grows: it doubles about every {figure(math.log(2) / -rate)} {unit(report)}s."
+    else:
+        speed = "These data are too few or too uneven to show a rate of forgetting."
+    series = " of each series" * bool(report.filter.table.rows.first[1:].any())
+    if rows:
+        left = f"From row {rows:,}{series} on, under 1% of a small change at the first row is left."
+    else:
+        left = f"Over 1% of a small change at the first row is left at the end{series.replace('each', 'some')}, so check the prior."
+    other = f" This is measured on the {FILTERS[str(found.method)]}." * (found.method != report.filter.method)
+    early = rows and 2 * rows <= len(report.filter.table) / report.filter.table.rows.first.sum()
+    return Finding("good" if early else "caution", f"{speed} {left}{other}")

@@ -1,0 +1,158 @@
+"""A report as one web page, whose policy lets it load nothing and run nothing but its own script."""
+
+import base64
+import hashlib
+import json
+import math
+import zlib
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from markupsafe import Markup
+from scipy.stats import binom
+
+from zakai.display import findings
+from zakai.display.charts import Axis, Chart, numeric
+from zakai.display.findings import chance, figure, short
+from zakai.display.summary import _to_error, describe
+from zakai.display.templating import asset, fill
+from zakai.display.timeline import timeline
+from zakai.display.verdicts import THEOREMS, _down
+from zakai.io.inserting import series_spans
+from zakai.model.table import Table
+from zakai.model.written import Written
+
+if TYPE_CHECKING:
+    from zakai.inference.checked import Check
+    from zakai.inference.diagnose import Diagnosis
+    from zakai.inference.reporting import Report
+    from zakai.inference.stability import Stability
+
+MOST_COLUMNS, MOST_TESTS, MOST_SERIES, MOST_PARAMETERS, BINS = 4, 24, 12, 200, 10
+
+
+def render(report: "Report") -> str:
+    result, written = report.filter, Written(report.filter.model)
+    surprising = report.diagnose.surprising() if report.diagnose else []
+    states = timeline([result, *filter(None, [report.smooth])], report.rows, [found.row for found in surprising])
+    records = json.dumps(states.records, separators=(",", ":"), allow_nan=False)
+    style, script = asset("page.css", "chart.css"), asset("page.js")
+    return fill(
+        "page.html",
+        report=report,
+        table=result.table,
+        files=[short(Path(source).name) for source in (report.given.source, result.table.source)],
+        extent=describe(result.table),
+        version=version("zakai"),
+        equations={heading: list(map(Markup, lines)) for heading, lines in written.groups().items()},
+        conventions=written.conventions(),
+        parameters=[_parameter(report, name, written) for name in list(report.given.values)[:MOST_PARAMETERS]],
+        states=states,
+        surprising=surprising,
+        tests=findings.tested(report.diagnose)[:MOST_TESTS] if report.diagnose else [],
+        residuals=_residuals(report.diagnose) if report.diagnose else [],
+        distances=_distances(report.check) if report.check else [],
+        decay=_decay(report.stability, result.table, findings.unit(report)) if report.stability else None,
+        proven=_proven(report.stability) if report.stability else None,
+        unit=findings.unit(report),
+        records=base64.b64encode(zlib.compress(records.encode())).decode(),
+        style=style,
+        script=script,
+        policy=Markup(
+            f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}; "
+            "base-uri 'none'; form-action 'none'"
+        ),
+        HEADINGS=findings.HEADINGS,
+        FILTERS=findings.FILTERS,
+        figure=figure,
+        chance=chance,
+        short=short,
+        to_error=_to_error,
+    )
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def _parameter(report: "Report", name: str, written: Written) -> dict[str, Any]:
+    found = {"symbol": Markup(written.symbol(name)), "given": f"{report.given.values[name]:.10g}"}
+    found["used"] = f"{report.filter.model.values[name]:.{6 if report.fitted else 10}g}"
+    if report.fit is None:
+        return found
+    estimate = report.fit.parameters[name]
+    if estimate.se is None:
+        return found | {"value": f"{estimate.value:.6g}", "se": estimate.status}
+    return found | {key: _to_error(estimate[key], estimate.se / 10) for key in ("value", "se")}
+
+
+def _over_time(title: str, table: Table, y: Axis) -> Chart:
+    return Chart(title, Axis.along(table.times), y, short(table.time_name))
+
+
+def _residuals(diagnosis: "Diagnosis") -> list[tuple[Chart, Chart]]:
+    """For each column, its normal scores over time and a histogram of its PIT values."""
+    charts, x = [], numeric(diagnosis.times)
+    for c in np.flatnonzero(~np.isnan(diagnosis.pit).all(0))[:MOST_COLUMNS]:
+        z, pit = diagnosis.innovations[:, c], diagnosis.pit[~np.isnan(diagnosis.pit[:, c]), c]
+        scores = _over_time(
+            f"{short(diagnosis.columns[c])}: residual, in sds", diagnosis.table, Axis.around(z, -z, 3, -3)
+        )
+        scores.area("expected", np.array([scores.x.low, scores.x.high]), np.full(2, -1.96), np.full(2, 1.96))
+        scores.dots("filtered", x, z)
+        counts, edges = np.histogram(pit, BINS, (0, 1))
+        low, high = binom.interval(0.95, len(pit), 1 / BINS)
+        bars = Chart(
+            "readings by rank", Axis.of(0, 1), Axis.of(0, 1.1 * max(high, counts.max())), "rank in the prediction"
+        )
+        bars.area("expected", np.arange(2), np.full(2, low), np.full(2, high))
+        sides = np.column_stack([edges[:-1] + 0.008, edges[1:] - 0.008]).repeat(2, 1).ravel()
+        bars.area("bars filtered", sides, 0 * sides, np.outer(counts, [0, 1, 1, 0]).ravel())
+        charts.append((scores, bars))
+    return charts
+
+
+def _distances(check: "Check") -> list[Chart]:
+    table, charts = check.result.table, []
+    x, lost = numeric(table.times), np.isin(np.arange(len(table)), check.lost_rows)
+    name = findings.FILTERS[check.method]
+    curves = {
+        f"the {name}'s error in the mean, in sds": np.fmax.reduce(abs(check.shift), 1),
+        "Hellinger distance of its law from the optimal one": check.hellinger,
+    }
+    for title, values in curves.items():
+        if np.isfinite(values).any():
+            charts.append(_over_time(title, table, Axis.around(values, 0)))
+            charts[-1].dots("filtered", x, np.where(lost, np.nan, values))
+            charts[-1].dots("data data-0", x, np.where(lost, values, np.nan))
+    return charts
+
+
+def _decay(found: "Stability", table: Table, unit: str) -> Chart | None:
+    """Until a hundred millionth is left, in the first few series."""
+    if found.measured_rate is None or found.log_perturbation is None:
+        return None
+    curves = []
+    for span in series_spans(table)[:MOST_SERIES]:
+        t, left = table.rows.t[span] - table.rows.t[span.start], found.log_perturbation[span] / math.log(10)
+        end = max(int(np.append(left < -8, True).argmax()) + 1, 4)
+        curves.append((t[:end], left[:end]))
+    times, logs = np.concatenate(curves, 1)
+    y = Axis.around(logs, -2.0, 0.0)
+    step = math.ceil((y.high - y.low) / 5)
+    powers = range(math.ceil(y.low / step) * step, math.floor(y.high) + 1, step)
+    y = Axis(y.low, y.high, {power: f"1e{power}".replace("-", "−") if power else "1" for power in powers})
+    chart = Chart("share of a small change that is left", Axis.along(times), y, f"{unit}s since the first row")
+    chart.level("guide", -2.0)
+    for t, left in curves:
+        chart.line("mean filtered", t, left)
+    return chart
+
+
+def _proven(found: "Stability") -> dict[str, str] | None:
+    proof = found.proof
+    if proof.rate is None or proof.theorem is None:
+        return None
+    return {"rate": _down(proof.rate), "theorem": THEOREMS[proof.theorem], "priors": str(proof.priors)}
