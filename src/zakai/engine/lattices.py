@@ -161,7 +161,7 @@ class Ladder:
         if len(runs) > 1:
             require_defined(runs, reports, problem.tol)
             if (row := explodes(runs, reports, problem.tol)) is not None:
-                raise AccuracyError(self._explosion(row, design.settings[0]))
+                raise AccuracyError(cause := self._explosion(row, design.settings[0]), rows={row: cause})
         # Beside a wall the error may fall only as the root of the step.
         checks = (np.array(design.checks) * (1 + self.walled)).tolist()
         if problem.repeated:

@@ -1,12 +1,12 @@
 """What is wrong with a model on a table: before filtering (`check`), and where a filter met NaN (`explain`)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from zakai.errors import DataError, ModelError
+from zakai.errors import DataError, InputError, ModelError
 from zakai.laws import Law, Point
 from zakai.model.equations import compact
 from zakai.model.known import Known, known
@@ -65,9 +65,13 @@ class _Place:
 
     def refuse(self, text: str, found: Any) -> None:
         """Raise if anything is found. If the law varies by row, the rows are along the first axis."""
-        if np.any(found):
-            row = f" at {self.table.where(self.rows[np.argwhere(found)[0, 0]])}" if self.varies else ""
-            raise ModelError(f"{self.model.source}, {self.key}: {text}{row}")
+        if not np.any(found):
+            return
+        cause = f"{self.model.source}, {self.key}: {text}"
+        if self.varies:
+            faulty = np.reshape(found, (len(found), -1)).any(1)
+            self._fail(ModelError, faulty, lambda i: f"{cause} at {self.table.where(self.rows[i])}")
+        raise ModelError(cause)
 
     def require_valid(self, part: Known) -> None:
         for (name, value), (_, hidden) in zip(part.law.arguments(), part.hidden.arguments(), strict=True):
@@ -87,10 +91,20 @@ class _Place:
             self.refuse(f"{what} outside the range of {state}, [{low[i]:g}, {high[i]:g}]", np.atleast_2d(outside))
 
     def require_possible(self, law: Law, columns: tuple[str, ...], y: np.ndarray) -> None:
-        misfits = [(np.argwhere(found)[0].tolist(), text) for text, found in law.misfits(y) if found.any()]
+        misfits = [(np.broadcast_to(found, y.shape), text) for text, found in law.misfits(y) if found.any()]
+
+        def cause(i: int) -> str:
+            j, text = min((found[i].argmax(), text) for found, text in misfits if found[i].any())
+            return f"{self.table.where(self.rows[i])}, column {columns[j]!r}: {y[i, j]:.15g} {text}"
+
         if misfits:
-            (i, j), text = min(misfits)
-            raise DataError(f"{self.table.where(self.rows[i])}, column {columns[j]!r}: {y[i, j]:.15g} {text}")
+            self._fail(DataError, np.any([found for found, _ in misfits], (0, 2)), cause)
+
+    def _fail(self, kind: type[InputError], faulty: np.ndarray, cause: Callable[[int], str]) -> NoReturn:
+        """Raise for the first of the rows that are faulty, with the cause at the first in each series."""
+        (found,) = np.nonzero(faulty)
+        firsts = found[np.unique(np.cumsum(self.table.rows.first)[self.rows[found]], return_index=True)[1]]
+        raise kind(cause(found[0]), rows={int(self.rows[i]): cause(i) for i in firsts})
 
 
 def _causes(model: Model, table: Table, row: int, x: np.ndarray) -> Iterator[str]:

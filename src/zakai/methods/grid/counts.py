@@ -57,6 +57,9 @@ class Counts(OnNodes):
         matrix = jnp.diag(jnp.where(self.active, step.sum(1), 1)) - step + even
         return Tally(jnp.maximum(jnp.linalg.solve(matrix.T, even), 0), 0.0 * self.active)
 
+    def lanes(self, cpu: bool) -> int:
+        return 1 if self.structure.varies or self.system.after_row else 2**22 // len(self.x)
+
     def predict(self, state: Tally, row: Rows) -> Tally:
         def move(state: Tally) -> Tally:
             return _carry(state, self._step(row.t - row.gap, row.held) if self.step is None else self.step)

@@ -89,6 +89,9 @@ class MovingGrid(OnNodes):
         masses = Scaled(jnp.ones(len(u)), log_masses).where(log_masses > -jnp.inf)
         return Cloud.of(x[:-1], masses, log_density[-1] + log_volume.max())
 
+    def lanes(self, cpu: bool) -> int:
+        return 1 if cpu else 2**25 // ((self.corners + 1) * self.size ** (self.system.dim + 1))
+
     def predict(self, state: Cloud, terms: tuple[Rows, Any]) -> Cloud:
         row, transition = terms
         moves = affine.chain_moves(row) if self.system.next else row.gap > 0
