@@ -47,6 +47,11 @@ class Survey(NamedTuple):
         roughness[[0, -1]] *= np.where(narrow & mesh.walls, 1e-4, 1)
         return cls(mesh, report, mass, roughness, total)
 
+    def span(self, mass: float) -> np.ndarray:
+        """The points beyond which all rows together have this mass, on either side."""
+        tails = (np.log(np.maximum.accumulate(abs(np.cumsum(self.total[::way])))) for way in (1, -1))
+        return np.array([np.interp(np.log(mass), next(tails), self.mesh.nodes[::way]) for way in (1, -1)])
+
     def shows(self, rough: float, faint: float) -> bool:
         """Whether the mesh is about as good as `next_edges` would aim for."""
         return self.roughness.max() < 10 * rough and (self.mass[[0, -1]] * self.mesh.open).max() < 30 * faint

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from zakai.engine import counting, lattices
+from zakai.engine import counting, glance, lattices
 from zakai.engine.lean import economise
 from zakai.engine.meshing import Round, refine
 from zakai.engine.plan import Attempt, Problem
@@ -23,6 +23,7 @@ from zakai.engine.traits import counts
 from zakai.methods.grid.common import likelihood_at
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
+from zakai.numerics.elements import Mesh
 
 SMALL = 336
 """Past so many nodes the mesh gives way to the lattice, if that suits the model."""
@@ -39,10 +40,11 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     if problem.system.dim > 1:
         yield from ladder.attempts()
         return
-    moving, rounds = ladder.attempts() if ladder.applies else iter(()), _rounds(problem)
+    moving = ladder.attempts() if ladder.applies else iter(())
     awkward = ladder.template.corners or problem.structure.noiseless and problem.system.next is None
     if awkward or ladder.suits and problem.structure.varies:
         yield from moving
+    rounds = _rounds(problem, not ladder.template.corners and glance.applies(problem))
     for coming, attempt in chain(rounds, [(np.inf, None)]):
         if attempt:
             yield attempt
@@ -50,46 +52,48 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
             yield from moving
 
 
-def _rounds(problem: Problem) -> Iterator[tuple[float, Attempt | None]]:
+def _rounds(problem: Problem, smooth: bool) -> Iterator[tuple[float, Attempt | None]]:
     """The mesh's attempts, each with the size of the mesh that would follow it."""
     rows, start = problem.table.rows, None
+
+    def meshes(problem: Problem, rows: Rows, start: Mesh | None = None) -> Iterator[Round]:
+        if smooth and (found := glance.glance(problem, rows)) and not _blind(problem, found):
+            yield found
+        yield from refine(problem, rows, start, hard=smooth)
+
     if len(rows.t) > LONG and not problem.structure.varies:
-        share = (PILOT / len(rows.t)) ** 0.75
-        pilot = replace(problem, tol=problem.tol * share)
-        for found in refine(pilot, take(rows, slice(PILOT))):
-            start = found.survey.mesh
+        pilot = replace(problem, tol=problem.tol * (PILOT / len(rows.t)) ** 0.75)
+        for found in meshes(pilot, take(rows, slice(PILOT))):
+            start = None if found.survey.mesh.stretch else found.survey.mesh
             if found.attempt and pilot.miss(found.attempt.estimate) <= 1:
-                yield 0, _vetted(problem, found, economise(problem, found, rows, 0.5 * PILOT / len(rows.t)))
+                if not _blind(problem, found):
+                    yield 0, economise(problem, found, rows, 0.5 * PILOT / len(rows.t))
                 break
             yield found.coming, None
-    for found in refine(problem, rows, start):
-        attempt = found.attempt and _vetted(problem, found, found.attempt)
+    for found in meshes(problem, rows, start):
+        if (attempt := found.attempt) and _blind(problem, found):
+            yield np.inf, Attempt(attempt.plan, attempt.estimate._replace(loglik_error=np.inf), _BLIND)
+            return
         if attempt and problem.repeated and problem.miss(attempt.estimate) <= 1:
             attempt = economise(problem, found, rows, 0.4)
-        blind = attempt is not None and attempt.trouble == _BLIND
-        yield np.inf if blind else found.coming, attempt
-        if blind:
-            return
+        yield found.coming, attempt
 
 
 _BLIND = "Later rows may favour a far mode that was negligible before, and it could not be followed."
 
 
-def _vetted(problem: Problem, found: Round, attempt: Attempt) -> Attempt:
-    """Void an attempt if rows fit badly on the mesh and their likelihood has another mode beyond its ends."""
+def _blind(problem: Problem, found: Round) -> bool:
+    """Whether rows fit badly on the mesh and their likelihood has another mode beyond its ends."""
     assert found.attempt is not None
     report, mesh = found.survey.report, found.survey.mesh
     if not mesh.open.any() or needed_depth(report, problem.system) < 8:
-        return attempt
+        return False
     steps = np.resize(np.argsort(-np.nan_to_num(report.extra.surprise)), 16)
     outwards = np.outer((-1, 1), np.ptp(mesh.edges) * np.geomspace(1e-4, 1e6, 2048))
     x = np.clip(np.nan_to_num(report.mean[steps, :, None]) + outwards, problem.region.low, problem.region.high)
     rows = take(found.attempt.plan.runs[0].rows, steps)
     values = np.nan_to_num(_likelihoods(problem.system, problem.params, rows, x), nan=-1e300, neginf=-1e300)
-    beyond = (x < mesh.edges[0]) | (x > mesh.edges[-1])
-    if not (beyond & rises_again(values)).any():
-        return attempt
-    return Attempt(attempt.plan, attempt.estimate._replace(loglik_error=np.inf), _BLIND)
+    return bool((((x < mesh.edges[0]) | (x > mesh.edges[-1])) & rises_again(values)).any())
 
 
 @partial(jax.jit, static_argnums=0)

@@ -11,6 +11,7 @@ from itertools import product
 
 import numpy as np
 
+from zakai.engine.glance import NODES
 from zakai.engine.meshing import Meshing, Round
 from zakai.engine.plan import Attempt, Plan, Problem
 from zakai.engine.sweep import Run, take
@@ -46,7 +47,7 @@ def economise(problem: Problem, found: Round, rows: Rows, slack: float) -> Attem
     meshing, estimate = Meshing(problem, rows), found.attempt.estimate
     if (pair := _stretched(problem, found, slack)) and problem.roomy:
         size = pair[0].size
-        plan = _plan(problem, meshing.run(pair[0], size, True), meshing.run(pair[1], size, True, coarse=True))
+        plan = _plan(problem, *(meshing.run(mesh, size, mesh is pair[1], watchful=False) for mesh in pair))
         return Attempt(plan, plan.estimate(problem.params))
     if pair:
         plan = _plan(problem, _trimmed(meshing, pair[0], False), _trimmed(meshing, pair[1], True))
@@ -67,7 +68,7 @@ def _plan(problem: Problem, fine: Run, coarse: Run) -> Plan:
 
 def _trimmed(meshing: Meshing, mesh: Mesh, coarse: bool) -> Run:
     """A run with no idle nodes, and room for the generator to grow only about fourfold."""
-    run = meshing.run(mesh, mesh.size, lean=True, coarse=coarse)
+    run = meshing.run(mesh, mesh.size, coarse, watchful=False)
     if isinstance(method := run.method, FixedGrid) and (digits := method.digits):
         halvings = int(np.log2(8 * digits.unit * meshing.rate(method.mesh) / digits.reach + 1))
         return replace(run, method=replace(method, digits=replace(digits, halvings=halvings)))
@@ -82,19 +83,13 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
         return None
     reference = take(survey.report._replace(extra=()), found.attempt.plan.runs[0].real)
     meshing = Meshing(problem, take(problem.table.rows, slice(len(reference.loglik))))
-    x, below = survey.mesh.nodes, np.cumsum(survey.total)
-    above = np.cumsum(survey.total[::-1])[::-1]
-
-    def span(mass: float) -> np.ndarray:
-        """Beyond which all rows together have this mass."""
-        tails = np.log(np.maximum.accumulate(abs(below))), np.log(np.maximum.accumulate(abs(above[::-1])))
-        return np.array([np.interp(np.log(mass), tail, ends) for tail, ends in zip(tails, (x, x[::-1]), strict=True)])
+    x, span, mass = survey.mesh.nodes, survey.span, survey.total.sum()
 
     def touches(ends: np.ndarray) -> np.ndarray:
         return np.array(survey.mesh.walls) & ((ends - x[[2, -3]]) * (1, -1) <= 0)
 
-    faint, walls = 0.1 * slack * problem.tol / below[-1], bounds[np.isfinite(bounds)]
-    bulk, tails, ends = (span(share * below[-1]) for share in (0.01, 1e-5, faint))
+    faint, walls = 0.1 * slack * problem.tol / mass, bounds[np.isfinite(bounds)]
+    bulk, tails, ends = (span(share * mass) for share in (0.01, 1e-5, faint))
     if touches(tails if len(walls) == 1 else ends).any():
         return None
     if touches(ends).any():
@@ -116,12 +111,14 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
         tried = mesh(count, shape, room)
         if ((tried.edges - bounds) * (1, -1) <= 0).any():
             return False
-        run = meshing.run(tried, min(n for n in ROOMY if n >= count) if problem.roomy else 128, lean=True)
+        # Either way the program is one that is needed anyway: the fit's own, or that of the first glance.
+        size = min(n for n in ROOMY if n >= count) if problem.roomy else NODES
+        run = meshing.run(tried, size, watchful=not problem.roomy)
         reports: list[Report] = [reference, run.reports(problem.params)]
         return problem.miss(Plan("grid", (run, run), (1, 0), [CHECK]).combine(reports)) <= min(most, slack)
 
     if problem.roomy:
-        sizes = (size for size in ROOMY if size == ROOMY[0] or 1.5 * size < survey.mesh.size)
+        sizes = (size for size in ROOMY if size == ROOMY[0] or survey.mesh.stretch or 1.5 * size < survey.mesh.size)
         for size, room, shape in product(sizes, (0.4, 0.1), shapes[:3]):
             fine, coarse = (size, shape, room + 0.1), (size * 7 // 8, shape, room)
             if holds(*coarse) and holds(*fine, FLOOR):

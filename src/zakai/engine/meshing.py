@@ -20,7 +20,7 @@ from zakai.engine.knots import resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
 from zakai.engine.score import Scored
 from zakai.engine.signs import require_defined
-from zakai.engine.sweep import Run, take
+from zakai.engine.sweep import Run, origin, take
 from zakai.errors import ModelError
 from zakai.laws import Point, Stationary
 from zakai.methods.grid.common import Region, extent
@@ -35,6 +35,9 @@ from zakai.numerics.quadrature import crossings
 from zakai.numerics.semigroup import choose_digits
 
 COARSE = 12
+INNER = 0.88
+"""The coarse mesh's degree; and for one stretched element, the share of its length."""
+
 CHECK = (-2.0, 2.0)
 """Twice the difference covers the finer result's error even if that falls only as degree^-1.5.
 
@@ -71,7 +74,8 @@ class Meshing:
         """Whether every step has a generator of its own, and so an error in time."""
         return self.problem.structure.varies and self.problem.system.next is None
 
-    def run(self, mesh: Mesh, size: int, lean: bool = False, coarse: bool = False) -> Run:
+    def run(self, mesh: Mesh, size: int, coarse: bool = False, watchful: bool = True) -> Run:
+        """Padded to `size` nodes. Only a stretched mesh can be less than `watchful`."""
         problem, operators, digits = self.problem, mesh.operators(size, DEGREE), None
         if not (self.varies or problem.system.next):
             digits = choose_digits(self.rows.gap, problem.tol, partial(self.rate, operators), coarse)
@@ -79,15 +83,17 @@ class Meshing:
             system=problem.system,
             structure=problem.structure,
             region=problem.region,
-            lean=lean,
+            lean=mesh.stretch is not None,
+            watchful=watchful,
             mesh=operators,
             digits=digits,
             spacing=1.3 if coarse else 1.0,
             rounding=1e-13 + (digits.blur(self.rows.gap) if digits else 0),
         )
         longest = 64 if problem.structure.varies else 4096 if size <= 336 else 512
-        cheap = problem.roomy and len(self.rows.t) * size**2 * (digits.places if digits else 1) < SCORED
-        kind = Scored if lean and cheap else Surveyed if not lean and len(self.rows.t) <= 4096 else Run
+        fitting = problem.roomy and not watchful and not origin.get()
+        cheap = fitting and len(self.rows.t) * size**2 * (digits.places if digits else 1) < SCORED
+        kind = Scored if cheap else Surveyed if watchful and len(self.rows.t) <= 4096 else Run
         return kind(method, self.rows, longest, problem.smoothed)
 
     def rate(self, operators: Operators) -> float:
@@ -98,7 +104,10 @@ class Meshing:
 
     def plan(self, mesh: Mesh, size: int | None = None) -> Plan:
         """With both meshes padded to `size`, if given, so that they share their compiled code."""
-        inner = replace(mesh, edges=mesh.edges[int(mesh.open[0]) : len(mesh.edges) - mesh.open[1]], degree=COARSE)
+        if mesh.stretch:
+            inner = replace(mesh, edges=mesh.stretch.scaled(mesh.edges, INNER), degree=mesh.degree * 3 // 4)
+        else:
+            inner = replace(mesh, edges=mesh.edges[int(mesh.open[0]) : len(mesh.edges) - mesh.open[1]], degree=COARSE)
         fine, coarse = self.run(mesh, size or mesh.size), self.run(inner, size or inner.size, coarse=True)
         check = np.multiply(CHECK, 4 if any(mesh.walls) else 1).tolist()
         if not self.varies:
@@ -117,17 +126,17 @@ class Round(NamedTuple):
     coming: int  # nodes in the next round's mesh
 
 
-def refine(problem: Problem, rows: Rows, start: Mesh | None = None) -> Iterator[Round]:
-    """Ever better meshes for these rows, until the limits of size and work."""
+def refine(problem: Problem, rows: Rows, start: Mesh | None = None, hard: bool = False) -> Iterator[Round]:
+    """Ever better meshes for these rows, until the limits of size and work. `hard` expects a large one."""
     system, params, tol = problem.system, problem.params, problem.tol
-    core, kept, pins = _start(problem)
+    core, kept, pins = starting_range(problem)
     mesh, rows = start or fitted_mesh(np.linspace(core[0], core[1], 8), problem.region, pins), _show_priors(rows)
     if problem.structure.timed and not system.next:
         rows = resolve_time(system, params, rows, mesh.edges[1:-1, None], 1e-3 * tol)
     meshing = Meshing(problem, rows)
     rough, faint = min(2e-3, tol**0.5), min(1e-8, 0.01 * tol) / np.sqrt(len(rows.t))
     # On a short table, idle nodes cost less than compiling for a second size.
-    size, waited = SIZES[len(rows.t) < 4096 and not problem.structure.varies], 0
+    size, waited = SIZES[(len(rows.t) < 4096 and not problem.structure.varies) + (hard and len(rows.t) < 1024)], 0
     limit = WORK[problem.insist] * max(1, len(problem.table) / 1e5)
 
     for count in range(ROUNDS):
@@ -146,7 +155,8 @@ def refine(problem: Problem, rows: Rows, start: Mesh | None = None) -> Iterator[
             if ready and space > 0.5:
                 rough, faint, waited = rough / 30, faint / 10, 7
 
-        pins = np.union1d(pins, _kinks(problem, mesh))
+        if has_kinks(problem):
+            pins = np.union1d(pins, _kinks(problem, mesh))
         mesh = fitted_mesh(survey.next_edges(rough, faint, kept, 1 if attempt else 0.7), problem.region, pins)
         yield Round(now, survey, attempt, mesh.size)
         runs_away = count > 8 and signs.lost.max() > 0.01
@@ -168,8 +178,10 @@ def _show_priors(rows: Rows) -> Rows:
     )
 
 
-def _start(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def starting_range(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where the priors lie; points that must stay on the mesh; and points where the priors are not smooth."""
+    if (held := origin.get()) and held.span is not None:
+        return held.span, np.zeros(0), np.zeros(0)
     region, rows = problem.region, problem.table.rows
     firsts = take(rows, np.flatnonzero(rows.first))
     centres, scales, ends = jax.device_get(_priors(problem.system, region, problem.params, firsts))
@@ -207,14 +219,16 @@ def _coefficients(system: System, params: Values, row: Rows, x: Array) -> tuple[
     return jax.vmap(lambda x: coefficients(system, x, row.t, system.values(params, row.held)))(x)
 
 
+def has_kinks(problem: Problem) -> bool:
+    """Whether the coefficients may jump or kink anywhere."""
+    return _roots.eval_shape(problem.system, problem.params, take(problem.table.rows, 0), np.zeros(512)) is not None
+
+
 def _kinks(problem: Problem, mesh: Mesh) -> np.ndarray:
     """Where the coefficients jump or kink."""
     x = mesh.nodes
     probes = np.interp(np.linspace(0, len(x) - 1, 512), np.arange(len(x)), x)
-    args = problem.system, problem.params, take(problem.table.rows, 0), probes
-    if _roots.eval_shape(*args) is None:
-        return np.zeros(0)
-    roots = np.asarray(_roots(*args))
+    roots = np.asarray(_roots(problem.system, problem.params, take(problem.table.rows, 0), probes))
     return roots[roots > probes[0]]
 
 

@@ -56,6 +56,11 @@ class Stretch(NamedTuple):
         slope = rate * self.evenness / np.sqrt(1 - (self.evenness * u) ** 2)
         return self.centre + self.core * np.sinh(v), self.core * np.cosh(v) * slope
 
+    def scaled(self, edges: np.ndarray, factor: float) -> np.ndarray:
+        """The edges of an element with this multiple of the length, as the nodes measure it."""
+        v = np.arcsinh((edges - self.centre) / self.core)
+        return self.centre + self.core * np.sinh(v.mean() + factor * (v - v.mean()))
+
     def inverse(self, x: Array, edges: Array) -> Array:
         (low, high), v = (jnp.arcsinh((points - self.centre) / self.core) for points in (edges, x))
         return jnp.sin((2 * v - low - high) / (high - low) * jnp.arcsin(self.evenness)) / self.evenness

@@ -88,6 +88,7 @@ class FixedGrid(OnNodes):
     structure: Structure = static()
     region: Region = static()
     lean: bool = static(default=False)  # densities are read at the nodes, and any trouble just gives NaN
+    watchful: bool = static(default=True)  # reports carry `Signs`
     mesh: Operators
     digits: Digits | None  # None if the dynamics change from row to row, or are a chain's
     spacing: float = 1.0  # of the panels on which laws are integrated; runs that check each other differ in it
@@ -129,6 +130,16 @@ class FixedGrid(OnNodes):
         slowest = lax.stop_gradient(abs(jnp.diag(generator)).min(where=~idle, initial=1e300))
         pull = slowest * self.mesh.weights / self.mesh.weights.sum()
         return Masses(jnp.linalg.solve((generator - pull - jnp.diag(idle * 1.0)).T, -pull), None)
+
+    def lanes(self, cpu: bool) -> int:
+        """Series that share one matrix make a product of matrices. Otherwise each lane needs a matrix of its own."""
+        irregular = self.digits and (self.digits.radix, self.digits.places) != (2, 1)
+        if self.structure.varies or irregular or self.system.after_row:
+            return 1 if cpu else 2**26 // len(self.mesh.x) ** 2
+        return 2**21 // len(self.mesh.x)
+
+    def in_lane(self, state: Masses) -> Masses:
+        return state._replace(ledger=state.ledger and Matrices(None, None))
 
     def predict(self, state: Masses, terms: Terms) -> Masses:
         row, (masses, atom, ledger) = terms.row, state
@@ -173,19 +184,23 @@ class FixedGrid(OnNodes):
         mean, sd = moments(mesh.x[:, None], posterior, self.region)
         if atom is not None:
             mean, sd = jnp.where(jnp.isnan(atom), mean, self.region.wrap(atom[None])), jnp.where(jnp.isnan(atom), sd, 0)
-        if self.lean:
+        if not self.watchful:
             return Report(jnp.log(evidence), mean, sd, self.rounding)
 
-        undefined = jnp.where(jnp.isnan(terms.log_likelihood), predicted, 0) + jnp.where(
-            self._broken(row), posterior, 0
-        )
         # The mesh need not cover a prior that its first row cuts down at once.
-        lost = jnp.where(row.first & (row.gap == 0), 0, abs(predicted) @ mesh.open) + abs(posterior) @ mesh.open
+        cut = row.first & (row.gap == 0)
+        lost = jnp.where(cut, 0, abs(predicted) @ mesh.open) + abs(posterior) @ mesh.open
         log_density = jnp.log(jnp.where(mesh.weights > 0, abs(predicted) / mesh.weights, 0))
         peak = jnp.where(mesh.inward == 0, log_density, -jnp.inf).max()
-        surprise = expected_drop(terms.log_likelihood, posterior, terms.top) + expected_drop(
-            log_density, posterior, peak
-        )
+        best = terms.log_likelihood.max() if self.lean else terms.top
+        surprise = expected_drop(terms.log_likelihood, posterior, best) + expected_drop(log_density, posterior, peak)
+        if self.lean:
+            # A density that is read at the nodes may also have mass between them.
+            lost += jnp.where(cut, 0, abs(predicted.sum() - 1))
+            return Report(jnp.log(evidence), mean, sd, self.rounding + lost, Signs(lost, 0.0, 0.0, mean, surprise))
+
+        undefined = jnp.where(jnp.isnan(terms.log_likelihood), predicted, 0)
+        undefined += jnp.where(self._broken(row), posterior, 0)
         signs = Signs(lost, 0.0, abs(undefined.sum()), mesh.x[jnp.argmax(undefined), None], surprise)
         doubt = self.rounding + signs.lost + signs.undefined + jnp.where(evidence < 0, jnp.inf, 0)
         return Report(jnp.log(abs(evidence)) + terms.top, *self._existing(mean, sd, posterior, row), doubt, signs)

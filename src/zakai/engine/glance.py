@@ -1,0 +1,79 @@
+"""A first try for one state: a single stretched element, which compiles and runs several times faster than a mesh.
+
+It serves a smooth law that keeps off any wall and fits its rows. It has no answer to any trouble, and gives way.
+"""
+
+import numpy as np
+
+from zakai.engine.edges import Survey
+from zakai.engine.meshing import INNER, Meshing, Round, has_kinks, starting_range
+from zakai.engine.plan import Attempt, Problem
+from zakai.engine.traits import heavy
+from zakai.model.table import Rows
+from zakai.numerics.elements import Mesh, Stretch
+
+NODES = 160
+ROUNDS = 5
+
+REACH = 12
+"""Tails longer than so many half-widths of the bulk may be power laws, whose ends two like meshes cannot check."""
+
+
+def applies(problem: Problem) -> bool:
+    """Whether nothing that is known beforehand speaks against it."""
+    if problem.structure.varies or problem.region.circles[0] or len(_walls(problem)) > 1 or heavy(problem):
+        return False
+    _, kept, pins = starting_range(problem)
+    return not (kept.size or np.setdiff1d(pins, _walls(problem)).size or has_kinks(problem))
+
+
+def glance(problem: Problem, rows: Rows) -> Round | None:
+    """A round that meets the tolerance, if a few runs find one."""
+    walls, side = _walls(problem), 1 if np.isfinite(problem.region.low[0]) else -1
+
+    def level(x: np.ndarray) -> np.ndarray:
+        """The coordinate in which the tails are judged: x, or the log of its distance from the wall."""
+        return side * np.log(np.maximum(abs(x - walls), 1e-4 * np.ptp(x))) if walls.size else x
+
+    def stretched(bulk: np.ndarray, ends: np.ndarray) -> Mesh:
+        """A mesh whose inner check reaches these ends."""
+        if walls.size:
+            ends = walls + side * np.exp(side * ends)
+            stretch = Stretch(walls[0], 0.002 * abs(ends - walls).min(), 0.97)
+        else:
+            stretch = Stretch(bulk.mean(), 0.9 * np.ptp(bulk), 0.97)
+        return Mesh(stretch.scaled(ends, 1 / INNER), NODES - 1, stretch=stretch)
+
+    meshing, prior = Meshing(problem, rows), level(starting_range(problem)[0])
+    mesh, missed = stretched(prior.mean() + (prior - prior.mean()) / 3, prior), np.inf
+    for count in range(ROUNDS):
+        if not problem.region.low[0] < mesh.edges[0] < mesh.edges[1] < problem.region.high[0]:
+            return None
+        plan = meshing.plan(mesh, NODES)
+        survey = Survey.of(mesh, plan.runs[0], problem.params)
+        if not np.isfinite(survey.total).all():
+            return None
+        if survey.report.doubt.sum() < 0.3 * problem.tol:
+            estimate = plan.combine([survey.report, plan.runs[1].reports(problem.params)])
+            if (miss := problem.miss(estimate)) <= 1:
+                return Round(meshing, survey, Attempt(plan, estimate), 0)
+            if miss > 0.3 * missed:
+                return None
+            missed = miss
+        mass = survey.total.sum()
+        bulk, tails, ends = (level(survey.span(m)) for m in (0.01 * mass, 1e-5 * mass, 0.003 * problem.tol))
+        # Where the mesh's end or its ripples hide the faintest mass, the tail is continued.
+        hidden, cut = ((found - level(mesh.nodes[[4, -5]])) * (1, -1) <= 0 for found in (ends, tails))
+        ends = np.where(hidden, tails + 1.8 * (tails - bulk) + cut * np.ptp(tails) * np.array([-1, 1]), ends)
+        if rows.gap[rows.first].any():
+            start = prior.mean() + 0.87 * (prior - prior.mean())
+            ends = np.array([min(ends[0], start[0]), max(ends[1], start[1])])
+        if not 0 < np.ptp(ends) < REACH * np.ptp(bulk) or count > 2 and missed == np.inf:
+            return None
+        mesh = stretched(bulk, ends)
+    return None
+
+
+def _walls(problem: Problem) -> np.ndarray:
+    limits = np.append(problem.region.low, problem.region.high)
+    return limits[np.isfinite(limits)]
