@@ -18,7 +18,13 @@ from numpy.polynomial import hermite_e
 
 from zakai.numerics.guarded import until
 
-_BATCH = 2**18
+_product = partial(jnp.matmul, precision="highest")
+"""Left to itself, a GPU keeps three digits of a float32."""
+
+
+def _batch() -> int:
+    """Numbers to work on at once: what stays in a CPU's cache, or what fills a GPU."""
+    return 2**18 if jax.default_backend() == "cpu" else 2**25
 
 
 class Scaled(NamedTuple):
@@ -164,7 +170,7 @@ def gather(masses: Scaled, points: Array, kernels: list[Kernel], size: int, span
 
     def read(factors: list[Array]) -> Array:
         *others, last = factors
-        found = values.astype(last.dtype).reshape(-1, size) @ last
+        found = _product(values.astype(last.dtype).reshape(-1, size), last)
         for factor in reversed(others):
             found = (found.reshape(-1, *factor.shape) * factor).sum(1)
         return found.astype(float)
@@ -181,14 +187,16 @@ def outer_sum(values: Array, factors: list[Array]) -> Array:
 
     def add(total: Array, block: list[Array]) -> tuple[Array, None]:
         rows = block[0] if len(block) == 2 else (block[0][:, None] * block[1]).reshape(-1, first.shape[2])
-        return total + (rows @ block[-1].T).ravel(), None
+        return total + _product(rows, block[-1].T).ravel(), None
 
     return lax.scan(jax.checkpoint(add), jnp.zeros(first.shape[1] ** len(factors)), [first, *factors[1:]])[0]
 
 
 def blocks(points: Array, size: int, dim: int) -> Array:
     """Split the first axis into blocks whose work in `outer_sum` stays in the cache."""
-    length = next(n for n in range(2**18 // size ** max(dim - 1, 1), 0, -1) if len(points) % n == 0)
+    length = next(
+        n for n in range(min(_batch() // size ** max(dim - 1, 1), len(points)), 0, -1) if len(points) % n == 0
+    )
     return points.reshape(-1, length, *points.shape[1:])
 
 
@@ -206,7 +214,7 @@ def _all_pairs(sources: Array, masses: Scaled, targets: Array, kernels: list[Ker
             factor, log = factor * part.factor, log + part.log
         return Scaled(factor, log).sum()
 
-    batch = int(np.gcd(len(targets), 2 ** max(0, (_BATCH // len(sources)).bit_length() - 1)))
+    batch = int(np.gcd(len(targets), 2 ** max(0, (_batch() // len(sources)).bit_length() - 1)))
     return lax.map(jax.checkpoint(at), targets, batch_size=batch)
 
 
