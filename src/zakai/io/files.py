@@ -36,8 +36,8 @@ def read_file(path: Path, wanted: Wanted, layout: Layout) -> Sheet:
         case ".nc":
             return read_netcdf(raw, wanted, source)
         case suffix if suffix in WORKBOOKS:
-            return _read_workbook(raw, wanted, source, getattr(layout, "sheet", None))
-    return _read_text(raw, wanted, source, getattr(layout, "encoding", None))
+            return _read_workbook(raw, wanted, source, layout.sheet)
+    return _read_text(raw, wanted, source, layout.encoding)
 
 
 def _contents(path: Path) -> bytes:

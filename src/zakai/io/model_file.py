@@ -1,12 +1,14 @@
 """The TOML front end to `Model`."""
 
 import os
+import re
 import tomllib
 from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
 from zakai.errors import ModelError
+from zakai.io.sheet import quoted
 from zakai.model.formulas import Formula, Kind, Vocabulary
 from zakai.model.functions import CONSTANTS, FUNCTIONS, LAWS
 from zakai.model.model import Layout, Model, Parameter, State, located, require_distinct
@@ -14,6 +16,12 @@ from zakai.model.names import suggest
 from zakai.model.syntax import is_name
 
 MAX_BYTES = 1_000_000
+MAX_ENTRIES = {"states": 1000, "parameters": 2000, "observations": 1000}
+MAX_STEPS = 200_000
+"""Of all the equations together. Each counts the definitions that it uses, since each is traced with them."""
+
+# The TOML parser's time grows as the square of a key's parts, and Python will not print a longer number.
+_UNWIELDY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+){50}|\b0[xob]\w{1000}""")
 
 _SECTIONS = ("data", "parameters", "definitions", "states", "observations")
 _EQUATIONS = ("drift", "diffusion", "next", "prior", "after_row")
@@ -43,13 +51,19 @@ def _read(path: str) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise ModelError(f"a model file may have at most {MAX_BYTES:,} bytes. Is this the data?")
     try:
-        document = tomllib.loads(content.decode("utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        if _UNWIELDY.search(text):
+            raise RecursionError
+        document = tomllib.loads(text)
     except UnicodeDecodeError:
         raise ModelError("a model file must be text in UTF-8, and this is not") from None
     except RecursionError:
-        raise ModelError("its tables or lists are nested too deeply") from None
+        raise ModelError("its tables or lists are nested too deeply, or a number is too long") from None
     except ValueError as error:
-        raise ModelError(f"not valid TOML: {error}") from None
+        # The line is shown as Python spells it, which reveals a no-break space or a lone carriage return.
+        place = re.search(r"\(at line (\d+)", str(error))
+        line = ": " + quoted(text.split("\n")[int(place[1]) - 1].strip(" \t\r"), 80) if place else ""
+        raise ModelError(f"not valid TOML: {error!s:.200}{line}") from None
     if not document:
         raise ModelError("the model file is empty")
     return document
@@ -61,8 +75,12 @@ def _arguments(document: dict[str, Any]) -> dict[str, Any]:
     for section in _SECTIONS:
         with located(section):
             sections[section] = _table(document.get(section, {}))
+            if len(sections[section]) > (most := MAX_ENTRIES.get(section, MAX_BYTES)):
+                raise ModelError(f"a file may have at most {most:,}. Write a larger model in Python, with arrays")
     with located("data"):
         layout = Layout(**_table(sections["data"], [field.name for field in fields(Layout)]))
+        if len(layout.inputs) > MAX_ENTRIES["parameters"]:
+            raise ModelError(f"a file may have at most {MAX_ENTRIES['parameters']:,} inputs")
     states, parameters, definitions = sections["states"], sections["parameters"], sections["definitions"]
     with located("states"):
         if not states:
@@ -136,6 +154,12 @@ def _formula(given: Any, vocabulary: Vocabulary, *kinds: Kind) -> Formula:
     if formula.kind not in kinds:
         example = ", such as Normal(x, 0.5)," if kinds == ("law",) else ","
         raise ModelError(f"a {' or a '.join(kinds)} is needed{example} but this is a {formula.kind}")
+    vocabulary.spent += formula.cost
+    if vocabulary.spent > MAX_STEPS:
+        raise ModelError(
+            f"the equations so far, each with the definitions that it uses, have more than {MAX_STEPS:,} terms and "
+            "operations. Write a model so large in Python, with arrays"
+        )
     return formula
 
 
@@ -155,9 +179,9 @@ def read_equation(key: str, state: str, given: Any, vocabulary: Vocabulary) -> A
     if key == "prior":
         if isinstance(given, str) and given.strip() == "stationary":
             return "stationary"
-        later = vocabulary.states[vocabulary.states.index(state) :]
-        allowed = vocabulary.variables.keys() - later
-        return _restrict(_formula(given, vocabulary, "law", "number"), allowed, "a prior may use only the states above")
+        formula, place = _formula(given, vocabulary, "law", "number"), vocabulary.indices[state]
+        allowed = {name for name in formula.names if vocabulary.indices.get(name, -1) < place}
+        return _restrict(formula, allowed, "a prior may use only the states above")
     return _formula(given, vocabulary, "law", "number") if key == "next" else _formula(given, vocabulary, "number")
 
 
@@ -174,7 +198,9 @@ def _parameter(name: str, given: Any, vocabulary: Vocabulary) -> Parameter:
         if "value" not in table:
             raise ModelError("it needs a value")
     constants = {}
-    for key in table.keys() & {"min", "max", "prior"}:
+    for key in (
+        key for key in table if key in ("min", "max", "prior") or key == "value" and isinstance(table[key], str)
+    ):
         with located(f"parameters.{name}.{key}"):
             formula = _formula(table[key], vocabulary, "law" if key == "prior" else "number")
             constants[key] = _restrict(formula, (), "only constants are allowed here")(None, None, None)

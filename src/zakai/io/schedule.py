@@ -1,13 +1,16 @@
-"""A table of evenly spaced times, with no observations."""
+"""A table of evenly spaced times, with no observations; and times to and from the text of a model or a command."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC
 from typing import Any
 
 import numpy as np
 
 from zakai.errors import InputError
 from zakai.io.dates import EPOCHS, read_dates
+from zakai.io.export import dates_as_text
 from zakai.io.numbers import looks_numeric
 from zakai.io.sheet import TEXT, BadCell, as_text
 from zakai.io.tables import read_table
@@ -72,9 +75,27 @@ def read_number(name: str, given: Any) -> float:
 
 
 def read_date(name: str, given: Any, layout: Layout) -> Any:
+    return _read_date(name, given, layout)[0].astype("datetime64[us]")[0]
+
+
+def written_times(times: np.ndarray, layout: Layout) -> np.ndarray:
+    """Times that the model reads back as they are: in its format if that loses nothing, with a zone if it needs one."""
+    if times.dtype.kind != "M":
+        return times
+    if layout.dates and layout.dates not in EPOCHS:
+        text = [date.replace(tzinfo=UTC).strftime(layout.dates) for date in times.astype("datetime64[us]").tolist()]
+        with suppress(BadCell):
+            if (read_dates(np.array(text, TEXT), layout.dates)[0] == times).all():
+                return np.array(text, object)
+    with suppress(InputError):
+        if layout.start is not None and _read_date("[data] start", layout.start, layout)[1]:
+            return np.array([f"{text}{'T00:00' * (len(text) == 10)}Z" for text in dates_as_text(times)], object)
+    return times
+
+
+def _read_date(name: str, given: Any, layout: Layout) -> tuple[np.ndarray, bool]:
+    form = layout.dates if isinstance(given, str) or layout.dates in EPOCHS else None
     try:
-        form = layout.dates if isinstance(given, str) or layout.dates in EPOCHS else None
-        dates, _ = read_dates(np.array([as_text(given)], TEXT), form)
+        return read_dates(np.array([as_text(given)], TEXT), form)
     except BadCell:
         raise InputError(f"{name} is {given!r}, which cannot be read as a date.") from None
-    return dates.astype("datetime64[us]")[0]

@@ -59,9 +59,7 @@ def _sheet(data: Any, layout: Layout, columns: Sequence[str]) -> Sheet:
         raise DataError(f"{sheet.source}: there are no rows below the header.")
     if layout.time is None:
         require_time_first(sheet.first, sheet.header, layout, columns, sheet.source)
-    decimal = getattr(layout, "decimal", None) or shown_mark(
-        cells for name, cells in sheet.columns.items() if name not in series
-    )
+    decimal = layout.decimal or shown_mark(cells for name, cells in sheet.columns.items() if name not in series)
     return replace(sheet, notation=Notation(sheet.notation.separator, decimal))
 
 

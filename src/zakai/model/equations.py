@@ -18,6 +18,9 @@ from zakai.numerics.precision import real
 
 Names = tuple[str, ...]
 
+WRITTEN_OUT = 32
+"""Up to so many states, a diffusion is traced entry by entry, which shows its zeros."""
+
 
 class Scope:
     """The `p` of a model's functions: parameters and inputs, as p["a"] or p.a."""
@@ -77,7 +80,12 @@ def diffusion_field(given: Any, states: Names) -> Field:
         rows = [given.get(state, {}) for state in states]
         loads = [row if isinstance(row, Mapping) else {i: row} for i, row in enumerate(rows)]
         noises = list(dict.fromkeys(noise for load in loads for noise in load)) or [0]
-        given = [[load.get(noise, 0.0) for noise in noises] for load in loads]
+        if len(states) <= WRITTEN_OUT:
+            given = [[load.get(noise, 0.0) for noise in noises] for load in loads]
+        elif noises == list(range(len(states))) and not any(isinstance(row, Mapping) for row in rows):
+            given = rows
+        else:
+            given = _sparse(loads, noises)
 
     def diffusion(x: Array, t: Array, values: Values) -> Array:
         dim, value = len(states), _numbers(_evaluate(given, x, t, Scope(values)))
@@ -88,6 +96,16 @@ def diffusion_field(given: Any, states: Names) -> Field:
         return jnp.asarray(value)
 
     return Diffusion(diffusion)
+
+
+def _sparse(loads: Sequence[Mapping[Any, Any]], noises: Sequence[Any]) -> Callable[..., Any]:
+    """The matrix that has each state's loads in their noises' columns, and 0 elsewhere."""
+    columns, entries = {noise: j for j, noise in enumerate(noises)}, [0.0]
+    places = np.zeros((len(loads), len(noises)), np.int32)
+    for i, load in enumerate(loads):
+        places[i, [columns[noise] for noise in load]] = len(entries) + np.arange(len(load))
+        entries += load.values()
+    return lambda x, t, p: _numbers(_evaluate(entries, x, t, p))[places]
 
 
 def blocks(given: Any, states: Names, chain: bool = False) -> Blocks:

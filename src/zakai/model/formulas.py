@@ -15,10 +15,13 @@ from zakai.errors import ModelError
 from zakai.laws import Law
 from zakai.model.functions import CONSTANTS, FUNCTIONS, LAWS, power
 from zakai.model.names import suggest
-from zakai.model.syntax import Source, parse
+from zakai.model.syntax import MAX_LENGTH, Source, parse
 from zakai.numerics.precision import real
 
 Kind = Literal["number", "law", "list", "matrix"]
+
+MAX_LAWS = 500
+"""In one law, such as a mixture, with its definitions written out. Unlike a number, a law is not shared by its uses."""
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -56,6 +59,15 @@ class Formula:
     kind: Kind
     steps: tuple[Any, ...]
     vocabulary: "Vocabulary"
+    laws: int = 0  # how many it is made of
+    entries: int = 0  # in its lists
+
+    @property
+    def cost(self) -> int:
+        """The steps of one evaluation."""
+        return (
+            len(self.steps) + self.entries + sum(len(self.vocabulary.definitions[n].steps) for n in self._definitions)
+        )
 
     @cached_property
     def _definitions(self) -> list[str]:
@@ -66,7 +78,7 @@ class Formula:
                 if isinstance(step, str) and step in defined and step not in found:
                     found.add(step)
                     pending.append(defined[step])
-        return [name for name in defined if name in found]
+        return sorted(found, key=self.vocabulary.places.__getitem__)
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -76,8 +88,8 @@ class Formula:
         return frozenset(s for f in formulas for s in f.steps if isinstance(s, str) and s not in defined)
 
     def __call__(self, x: Any, t: Any, p: Any) -> Any:
-        states = self.vocabulary.states
-        values = {n: real(t if n == "t" else x[states.index(n)] if n in states else p[n]) for n in sorted(self.names)}
+        states = self.vocabulary.indices
+        values = {n: real(t if n == "t" else x[states[n]] if n in states else p[n]) for n in sorted(self.names)}
         with np.errstate(all="ignore"):
             for name in self._definitions:
                 values[name] = self.vocabulary.definitions[name]._run(values)
@@ -98,30 +110,41 @@ class Vocabulary:
 
     def __init__(self, states: Sequence[str] = (), values: Sequence[str] = ()) -> None:
         self.states = tuple(states)
+        self.indices = {name: i for i, name in enumerate(states)}
         self.variables = dict.fromkeys([*states, *values, "t"])
         self.definitions: dict[str, Formula] = {}
+        self.places: dict[str, int] = {}  # of the definitions, in the order in which they were made
+        self.spent = 0  # the cost of the formulas that a model has taken
 
     def define(self, name: str, text: str) -> None:
         """Name a formula, for later ones to use. It is evaluated once however often they do."""
         self.definitions[name] = self.compile(text)
+        self.places[name] = len(self.places)
 
     def compile(self, text: str) -> Formula:
         source, tree = parse(text)
         steps: list[Any] = []
         kinds: list[Kind] = []
+        laws = entries = 0
         for node, count in _postorder(tree, source):
             if isinstance(node, ast.Name | ast.Constant):
                 step, kind = self._leaf(node, source)
                 steps.append(step)
+                if kind != "number":
+                    laws, entries = laws + self.definitions[step].laws, entries + self.definitions[step].entries
             else:
                 function, kind = self._operation(node, kinds[len(kinds) - count :], source)
                 del kinds[-count:]
+                laws, entries = laws + (kind == "law"), entries + count * (kind == "list")
                 if any(isinstance(step, str | _Apply) for step in steps[-count:]):
                     steps.append(_Apply(function, count))
                 else:
                     steps[-count:] = [_fold(function, steps[-count:], node, source)]
             kinds.append(kind)
-        return Formula(kinds[0], tuple(steps), self)
+            if laws > MAX_LAWS or entries > MAX_LENGTH:
+                most = f"{MAX_LAWS} laws" if laws > MAX_LAWS else f"{MAX_LENGTH:,} entries of lists"
+                raise source.error(node, f"with its definitions written out, the formula has more than {most}")
+        return Formula(kinds[0], tuple(steps), self, laws, entries)
 
     def _leaf(self, node: ast.expr, source: Source) -> tuple[Any, Kind]:
         word = source.word(node)

@@ -5,7 +5,6 @@ import datetime
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from numbers import Integral
 from types import MappingProxyType
 from typing import Any, NoReturn
@@ -53,11 +52,16 @@ class Layout:
     start: float | str | datetime.date | np.datetime64 | None = None
     inputs: Sequence[str] = ()
     series: str | None = None
+    decimal: str | None = None  # the mark in numbers such as 1.234, which leave it open
+    sheet: str | None = None
+    encoding: str | None = None  # of text that is not Unicode
 
     def __post_init__(self) -> None:
-        for key in ("time", "unit", "dates", "series"):
+        for key in ("time", "unit", "dates", "series", "decimal", "sheet", "encoding"):
             if not isinstance(value := getattr(self, key), str | None) or value == "":
                 raise ModelError(f"{key} must be text, not {value!r}")
+        if self.decimal not in (None, ".", ","):
+            raise ModelError(f'decimal must be "." or ",", not {self.decimal!r}')
         if self.unit not in (None, *UNITS):
             raise ModelError(f"unknown unit {self.unit!r}. {suggest(self.unit, UNITS)}")
         if not isinstance(self.start, str | datetime.date | np.datetime64 | None):
@@ -144,6 +148,11 @@ class Model:
         values = {name: parameter.value for name, parameter in self.parameters.items()}
         return f"<Model {self.source!r}: states {self.system.states}, columns {self.system.columns}, {values}>"
 
+    def _repr_html_(self) -> str:
+        from zakai.model.written import as_html
+
+        return as_html(self)
+
     @property
     def values(self) -> dict[str, np.float64]:
         """Each parameter's value."""
@@ -192,10 +201,14 @@ class Model:
         functions |= {f"observations.{', '.join(columns)}": law for columns, law in system.observations}
         x = jax.ShapeDtypeStruct((system.dim,), np.float64)
         values = dict.fromkeys([*self.parameters, *system.inputs], number)
-        for key, function in functions.items():
-            if function is not None:
-                with located(f"{self.source}, {key}"), blaming_the_function():
-                    jax.eval_shape(partial(_try, function), x, number, values)
+
+        def try_each(*args: Any) -> None:
+            for key, function in functions.items():
+                if function is not None:
+                    with located(f"{self.source}, {key}"), blaming_the_function():
+                        _try(function, *args)
+
+        jax.eval_shape(try_each, x, number, values)
 
 
 @contextmanager

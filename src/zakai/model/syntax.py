@@ -6,6 +6,7 @@ number is `0`. So keywords are ordinary names, no name is normalised, and a node
 
 import ast
 import re
+import unicodedata
 from dataclasses import dataclass
 
 from zakai.errors import ModelError
@@ -13,11 +14,11 @@ from zakai.errors import ModelError
 MAX_LENGTH = 20_000
 MAX_NESTING = 50
 
-_TOKEN = re.compile(
+_TOKEN = (
     r"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)"
     r"|(?P<operator>\*\*|[<>=!]=|[-+*/^<>,])"
     r"|(?P<open>[(\[])|(?P<close>[)\]])"
-    r"|(?P<name>[^\W\d][\w\u0300-\u036f]*)"
+    r"|(?P<name>[^\W\d][\w{marks}]*)"
     r"|(?P<other>\S)"
 )
 _HINTS = {
@@ -25,14 +26,20 @@ _HINTS = {
     "=": "arguments are given in order, without names, and equality is ==",
     "&": "multiply conditions for 'and'",
     "|": "use abs(x), or max of conditions for 'or'",
-    "−": "write a minus sign as -",
+    **dict.fromkeys("−–—", "write a minus sign as -"),
+    **dict.fromkeys("×·⋅", "write * to multiply"),
 }
 
 
 def is_name(text: str) -> bool:
     """Whether a formula can refer to something by this name."""
-    token = _TOKEN.fullmatch(text)
-    return token is not None and token.lastgroup == "name"
+    return [(token.lastgroup, token.group()) for token in _tokens(text)] == [("name", text)]
+
+
+def _tokens(text: str) -> list[re.Match[str]]:
+    """A name may hold combining marks, such as accents and the vowels of Indic scripts, which are not in \\w."""
+    marks = "".join(sorted(c for c in set(text) if unicodedata.category(c).startswith("M")))
+    return list(re.finditer(_TOKEN.replace("{marks}", marks), text))
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Source:
 def parse(text: str) -> tuple[Source, ast.expr]:
     if len(text) > MAX_LENGTH:
         raise ModelError(f"the formula has {len(text):,} characters, and the limit is {MAX_LENGTH:,}")
-    source = Source(text, list(_TOKEN.finditer(text)))
+    source = Source(text, _tokens(text))
     if not source.tokens:
         raise ModelError("the formula is empty")
     _check_brackets(source)

@@ -15,6 +15,8 @@ import numpy as np
 from zakai.numerics.proofs.intervals import FUNCTIONS, Interval
 
 MOST_TERMS = 3000
+MOST_SYMBOLS = 20_000
+"""In an expression written out in full, which definitions that each use the last twice would double at every line."""
 POSITIVE = ("exp", "sech2", "softplus")
 
 
@@ -54,6 +56,15 @@ class Expr:
                 self.terms[monomial] = total
         if len(self.terms) > MOST_TERMS:
             raise Unprovable(f"its formulas expand to more than {MOST_TERMS} terms")
+        inner = [atom.argument for monomial in self.terms for atom, _ in monomial if isinstance(atom, Call)]
+        self._symbols: int = len(self.terms) + sum(u._symbols for u in inner)
+        self._depth: int = 1 + max((u._depth for u in inner), default=0)
+        if self._symbols > MOST_SYMBOLS or self._depth > 40:
+            raise Unprovable("its formulas, written out in full, are too long")
+        for factor in self.terms.values():
+            top, bottom = factor.numerator.bit_length(), factor.denominator.bit_length()
+            if bottom > 50_000 or top - bottom > 1020:
+                raise Unprovable("its formulas expand to numbers with too many digits")
 
     @staticmethod
     def of(value: Any) -> "Expr":
@@ -79,6 +90,10 @@ class Expr:
         return bool(self.terms)
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         return " + ".join(f"{float(self.terms[m])!r}{_spelt(m)}" for m in sorted(self.terms, key=_spelt)) or "0"
 
     def __add__(self, other: Any) -> "Expr":
