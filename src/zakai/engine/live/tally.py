@@ -1,0 +1,128 @@
+"""`Plan.combine`, one row at a time. It is plain Python, since NumPy is slower on so few numbers."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from zakai.engine.continuous import Split
+from zakai.engine.live.programs import ALARM, DOUBT, MOMENTS, NOISE, VARIANCE
+from zakai.engine.plan import ROUNDING, Plan
+from zakai.methods.grid.common import Region
+
+
+class Sums(NamedTuple):
+    """A log-likelihood, and the parts of its error, all of which add up over rows and over series."""
+
+    loglik: float = 0.0
+    bound: float = 0.0
+    variance: float = 0.0
+    bias: float = 0.0
+
+    @property
+    def error(self) -> float:
+        return abs(self.bound) + math.sqrt(abs(self.variance) + self.bias**2)
+
+    def plus(self, other: "Sums") -> "Sums":
+        return Sums(self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3])
+
+    def minus(self, other: "Sums") -> "Sums":
+        return Sums(self[0] - other[0], self[1] - other[1], self[2] - other[2], self[3] - other[3])
+
+
+class Tally(NamedTuple):
+    """The account of a block of rows."""
+
+    sums: Sums = Sums()
+    doubt: float = 0.0
+    alarm: float = 0.0  # its greatest sum over a stretch of rows that ends here
+    variance: float = 0.0  # the particles' own count of it
+    earlier: float = 0.0  # and that when the block began
+    checks: tuple[float, ...] = ()  # for each: its sum, the largest of its partial sums, and its sum of squares
+
+    def renewed(self) -> "Tally":
+        """For the next block."""
+        return Tally(alarm=self.alarm, variance=self.variance, earlier=self.variance)
+
+
+class Answer(NamedTuple):
+    """At one row. A moment that does not exist is NaN."""
+
+    loglik: float
+    mean: list[float]
+    sd: list[float]
+    error: float  # of the worst mean or sd, in sds
+
+
+class Mix(NamedTuple):
+    """How the runs of a plan give its answer and its checks."""
+
+    weights: np.ndarray  # (1 + checks, runs): the answer's, then each check's
+    doubts: list[tuple[int, float]]  # the runs whose doubt counts, and how much
+    sampled: bool
+    region: Region | None  # if it has circles
+
+    @classmethod
+    def of(cls, plan: Plan, region: Region) -> "Mix":
+        weights, doubts = [plan.value, *plan.checks], [(0, 1.0)]
+        if isinstance(plan, Split):
+            inner, doubts = [level.plan for level in plan.levels], []
+            weights += [
+                np.concatenate([w * np.array(p.value) for w, p in zip(check, inner, strict=True)])
+                for check in plan.outer.checks
+            ]
+            ends = np.cumsum([0, *(len(level.runs) for level in inner)]).tolist()
+            for level, weight, start, end in zip(inner, plan.outer.value, ends, ends[1:], strict=False):
+                if weight:
+                    weights += [weight * np.pad(check, (start, ends[-1] - end)) for check in level.checks]
+                    doubts.append((start, abs(float(weight))))
+        return cls(np.array(weights, float), doubts, plan.name == "particle", region if region.circles.any() else None)
+
+    def moments(self, found: np.ndarray) -> list[np.ndarray]:
+        return np.split(found[:, MOMENTS:], 2, 1)
+
+    def furthest(self, found: np.ndarray) -> int:
+        """The run whose moments differ most from the first's, or else the last."""
+        sd = np.tile(self.moments(found)[1][0], 2)
+        distance = np.nan_to_num(abs(self._changes(found)[:, MOMENTS:]) / np.where(sd > 0, sd, np.inf)).max(1)
+        return len(found) - 1 - int(distance[::-1].argmax())
+
+    def count(self, tally: Tally, found: np.ndarray, doubt: float) -> tuple[Tally, Answer]:
+        """Add a row, from what each run found. If one broke down, an error is NaN or infinite."""
+        runs = found.tolist()
+        lead = value = runs[0]
+        checks, dim = [], (len(lead) - MOMENTS) // 2
+        if len(runs) > 1:
+            change, *checks = (self.weights @ self._changes(found)).tolist()
+            value = [a + b if a == a else a for a, b in zip(lead, change, strict=True)]
+        doubt += tally.doubt + sum([weight * runs[k][DOUBT] for k, weight in self.doubts])
+
+        kept, spread, bias = list(tally.checks or [0.0] * 3 * len(checks)), 0.0, 0.0
+        for k, check in enumerate(checks):
+            total = kept[3 * k] + check[0]
+            kept[3 * k : 3 * k + 3] = total, max(abs(total), kept[3 * k + 1]), kept[3 * k + 2] + check[0] * check[0]
+            spread, bias = spread + max(kept[3 * k + 1], math.sqrt(kept[3 * k + 2])), bias + abs(total)
+        worst = 0.0
+        for i in range(MOMENTS, MOMENTS + dim) if checks else ():
+            if lead[i + dim] == lead[i + dim]:
+                excess = sum([max(abs(c[i + dim]), abs(c[i])) for c in checks]) - ROUNDING * abs(value[i])
+                if not excess <= 0:
+                    worst = max(worst, excess / value[i + dim] if value[i + dim] > 0 < excess else math.inf)
+
+        loglik, variance = tally.sums.loglik + value[0], lead[VARIANCE]
+        if self.sampled:
+            own = max(variance - tally.earlier, 0)
+            # The log of an unbiased estimate is too low by half its variance.
+            sums, worst = Sums(loglik, doubt, own, bias + own / 2), math.hypot(worst, lead[NOISE])
+        else:
+            sums = Sums(loglik, doubt + spread)
+        tally = Tally(sums, doubt, max(0.0, tally.alarm + lead[ALARM]), variance, tally.earlier, tuple(kept))
+        return tally, Answer(value[0], value[MOMENTS : MOMENTS + dim], value[MOMENTS + dim :], worst)
+
+    def _changes(self, found: np.ndarray) -> np.ndarray:
+        """Differences from the first run, so that a large common part adds no rounding."""
+        changes = found - found[0]
+        if self.region:
+            means = self.moments(changes)[0]
+            means[:] = self.region.wrap(means)  # type: ignore[arg-type]
+        return changes

@@ -1,0 +1,326 @@
+"""One series of a stream: its law, and the bounded history from which a new plan can be made.
+
+Rows come in blocks. A plan serves for as long as the error of the current block stays within its allowance and no alarm
+outgrows what the planner has seen. Otherwise the planner is asked again, for this block and the one before, starting
+from the anchor: the law that was stored before those. Only the current block's log-likelihood is then revised, so that
+the other serves to forget the anchor's error. Every decision depends on the rows alone.
+"""
+
+import math
+from array import array
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zakai.engine.live.programs import ODD
+from zakai.engine.live.recipes import Unfit
+from zakai.engine.live.stepper import Origin, States, Stepper, Steps
+from zakai.engine.live.tally import Answer, Sums, Tally
+from zakai.engine.options import SMALLEST_TOL, Options
+from zakai.engine.plan import ROUNDING, Attempt, Problem
+from zakai.engine.solve import DEFAULT_TOL, Shortfall, choose, pose, solve
+from zakai.errors import AccuracyError, DataError, ZakaiError
+from zakai.laws import Integrated, Law
+from zakai.methods.anchors import Anchor
+from zakai.methods.grid.fixed import FixedGrid
+from zakai.model import signals
+from zakai.model.checks import check
+from zakai.model.identity import identity
+from zakai.model.model import Model
+from zakai.model.table import Rows, Table
+
+Entry = tuple[float, ...]
+"""A row: its number in the stream, its line (0 if it has none), t, the gap, the observations and the inputs."""
+
+STRETCH = 1000
+"""`tol` bounds the error of any so many rows."""
+
+SETTLED = 64
+"""After so many rows, one state gets a mesh that is smaller and has room."""
+
+SUSPECT = 8.0
+"""Rows that fit badly by so many nats may have favoured a mode that was dropped."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """What all the series of a stream share."""
+
+    model: Model
+    options: Options
+    block: int
+    source: str
+
+    @cached_property
+    def name(self) -> str:
+        return choose(self.model, self.options.method)
+
+    @cached_property
+    def tol(self) -> float:
+        usual = DEFAULT_TOL[{"kalman": 1, "particle": 3}.get(self.name, min(self.model.system.dim, 3))]
+        return float(self.options.tol or usual)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return identity(self.model)
+
+    @cached_property
+    def paths(self) -> list[int]:
+        """The columns that sample a path, so that a row means nothing without the one before."""
+        return np.flatnonzero(signals.columns(self.model.system, self.model.values, Integrated)).tolist()
+
+    @cached_property
+    def shares(self) -> bool:
+        """Whether series may share a plan. Those that drew the same numbers would not be independent."""
+        return self.model.layout.series is not None and self.name not in ("particle", "enkf")
+
+    @cached_property
+    def meshes(self) -> bool:
+        system = self.model.system
+        return self.name == "grid" and system.dim == 1 and not signals.columns(system, self.model.values).any()
+
+    def allowance(self, rows: int, least: float) -> float:
+        """For a block's error. Any STRETCH rows meet at most 1 + STRETCH / block blocks."""
+        share = min(1, max(rows / self.block, least)) * min(self.block / (STRETCH + self.block), 0.5)
+        return self.tol * (math.sqrt(share) if self.name == "particle" else share)
+
+    def table(self, entries: np.ndarray, anchored: bool) -> Table:
+        """If `anchored`, the first row has been used already, and only says where the others start from."""
+        (numbers, lines, t, gap), system = entries[:, :4].T.copy(), self.model.system
+        y, inputs = (part.copy() for part in np.split(entries[:, 4:], [len(system.columns)], 1))
+        first = np.arange(len(t)) == 0
+        if anchored:
+            gap[0], y[0, np.setdiff1d(np.arange(y.shape[1]), self.paths)] = 0, np.nan
+        rows = Rows(t, gap, first, first.copy(), np.ones(len(t), bool), y, inputs, inputs[np.arange(len(t)) - ~first])
+        rows = rows._replace(inserted=first.copy()) if anchored and system.after_row else rows
+        return Table(self.source, rows, "time", t, numbers.astype(int), lines.astype(int) if lines[-1] else None)
+
+    def plan(self, entries: np.ndarray, anchored: bool, anchor: Anchor | None, aim: float, roomy: bool) -> "Planned":
+        seed, number = self.options.seed, int(entries[0, 0]) + anchored
+        seed = seed if number == 1 else int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+        table, options = self.table(entries, anchored), replace(self.options, seed=seed)
+        problem, planner = pose(self.model, table, options, repeated=roomy, roomy=roomy)
+        problem = replace(problem, tol=aim)
+        try:
+            return Planned(problem, Origin(anchor, problem.region)(solve, self.model, problem, planner), "")
+        except Shortfall as short:
+            if short.best is None:
+                raise AccuracyError(str(short)) from None
+            return Planned(problem, short.best, short.best.trouble)
+
+
+class Planned(NamedTuple):
+    problem: Problem
+    attempt: Attempt
+    trouble: str
+
+
+@dataclass(eq=False)
+class Basis:
+    """All that a plan was made from, so that the same one can be made again."""
+
+    task: Task
+    entries: np.ndarray
+    anchors: list[Anchor]
+    aim: float
+    roomy: bool
+    stored: str | None = None  # the signature that its stepper had when it was saved
+
+    @cached_property
+    def planned(self) -> Planned:
+        return self.task.plan(self.entries, bool(self.anchors), next(iter(self.anchors), None), self.aim, self.roomy)
+
+    @cached_property
+    def stepper(self) -> Stepper:
+        return Stepper(self.planned.problem, self.planned.attempt.plan, self.anchors, self.task.shares)
+
+    @cached_property
+    def signature(self) -> str:
+        return self.stored or self.stepper.signature
+
+    @cached_property
+    def holds(self) -> bool:
+        """Another release or processor may plan otherwise, and then cannot use the states that were saved."""
+        with suppress(ZakaiError):
+            return self.stored is None or self.stored == self.stepper.signature
+        return False
+
+
+class Pace(NamedTuple):
+    """A plan in use."""
+
+    basis: Basis
+    states: States
+    tally: Tally
+    vetted: float = 0.0  # the greatest alarm that the planner has seen
+    slack: float = 1.0  # by which the tolerance is widened, where the user set none and the planner missed its aim
+
+
+@dataclass(eq=False)
+class Track:
+    task: Task
+    history: array = field(default_factory=lambda: array("d"))  # entries, end to end; with anchors, theirs comes first
+    start: int = 0  # the entries before the current block
+    anchors: list[Anchor] = field(default_factory=list)
+    marks: list[Anchor] = field(default_factory=list)  # the laws before the current block, which will be the anchors
+    closed: Sums = Sums()  # of the blocks before the current one
+    sums: Sums = Sums()  # of all
+    pace: Pace | None = None
+
+    @cached_property
+    def width(self) -> int:
+        return 4 + len(self.task.model.system.columns) + len(self.task.model.system.inputs)
+
+    def entries(self, *more: Entry) -> np.ndarray:
+        return np.concatenate([self.history, *more]).reshape(-1, self.width)
+
+    def take(self, entry: Entry, share: float, other: Basis | None) -> Answer:
+        """Use a row or, on any error, stay as before. `share` is of the allowance, and `other` another series' plan."""
+        task, count, marks = self.task, len(self.history) // self.width + 1, self.marks
+        for column in task.paths:
+            if entry[4 + column] != entry[4 + column]:
+                raise DataError(
+                    f"{task.table(np.array([entry]), False).where(0)}, column {task.model.system.columns[column]!r}: "
+                    "a stream needs an Integrated column on every row, as the path up to an empty cell depends on "
+                    "later ones. Leave the row out, or use filter."
+                )
+        try:
+            pace, answer, found = self._step(self.pace, tuple(self.history[-self.width :]), entry, count, share)
+            if count == min(SETTLED, task.block) and task.meshes and _plain_mesh(pace):
+                raise Unfit
+        except Unfit:
+            pace, answer, found, marks = self._recover(self.entries(entry), share, other)
+
+        self.history.extend(entry)
+        self.pace, self.marks, self.sums = pace, marks, self.closed.plus(pace.tally.sums)
+        if count - self.start >= task.block:
+            if self.start:
+                self.history, self.anchors = self.history[(self.start - 1) * self.width :], self.marks
+            self.start, self.marks = len(self.history) // self.width, pace.basis.stepper.anchors(pace.states, found)
+            self.pace, self.closed = pace._replace(tally=pace.tally.renewed()), self.sums
+        return answer
+
+    def law(self) -> Law:
+        pace, entries = self.pace, self.entries()
+        if pace is None or not pace.basis.holds:
+            pace = self._recover(entries, 1.0, None)[0]
+        return pace.basis.stepper.law(pace.states, entries[-1, 2])
+
+    def line(self, before: Entry, entry: Entry) -> tuple[float, ...]:
+        """A row's fields of `Rows`, end to end."""
+        inputs, first = len(self.task.model.system.inputs), not before
+        return (*entry[2:4], first, first, 1.0, *entry[4:], *(before or entry)[self.width - inputs :])
+
+    def _step(self, pace: Pace | None, before: Entry, entry: Entry, count: int, share: float) -> tuple[Any, ...]:
+        """By the plan in use: the pace after the row, the answer, and what each run found."""
+        if pace is None or not pace.basis.holds:
+            raise Unfit
+        task, stepper = self.task, pace.basis.stepper
+
+        def table() -> Table:
+            return task.table(np.array([before, entry] if before else [entry]), bool(before))
+
+        steps = stepper.steps(self.line(before, entry), table)
+        states, found = stepper.advance(pace.states, steps)
+        if found[0, ODD] or not before:
+            check(task.model, table())
+        tally, answer = stepper.mix.count(pace.tally, found, steps.doubt)
+        if not self._miss(tally, answer, count, share, pace.slack) <= 1:
+            raise Unfit
+        if tally.alarm > pace.vetted and (
+            tally.alarm > (stepper.spare if stepper.spare > pace.vetted else 2 * pace.vetted)
+            or tally.alarm > pace.vetted + 1
+            and _suspect(stepper, steps, found, tally)
+        ):
+            raise Unfit
+        return Pace(pace.basis, states, tally, pace.vetted, pace.slack), answer, found
+
+    def _miss(self, tally: Tally, answer: Answer, count: int, share: float, slack: float = 1.0) -> float:
+        """The error as a multiple of what is allowed."""
+        allowed = min(slack * self.task.allowance(count, share), 1) + ROUNDING * abs(tally.sums.loglik)
+        return max(tally.sums.error / allowed, answer.error / min(slack * self.task.tol, 1))
+
+    def _recover(self, entries: np.ndarray, share: float, other: Basis | None) -> tuple[Any, ...]:
+        """`_step` and the marks, by another plan."""
+        task, count = self.task, len(entries)
+        roomy = task.meshes and count >= min(SETTLED, task.block)
+        untried = other and task.shares and not self.start and other is not (self.pace and self.pace.basis)
+        if other and untried and other.holds and (other.roomy or not roomy):
+            with suppress(Unfit):
+                pace, rows = Pace(other, other.stepper.first, Tally()), list(map(tuple, entries.tolist()))
+                for before, entry in zip([(), *rows], rows, strict=False):
+                    pace, answer, found = self._step(pace, before, entry, count, share)
+                return pace, answer, found, []
+
+        # With one state, accuracy is so cheap that a plan should last. Otherwise the stream may end before it pays.
+        cheap = task.model.system.dim == 1 and task.name != "particle"
+        aim = max(task.allowance(count, min(share, 1 / 16) if cheap else share / 2), SMALLEST_TOL)
+        for tried in ([(aim, True)] if roomy else []) + [(aim, False), (max(aim / 4, SMALLEST_TOL), False)]:
+            basis = Basis(task, entries, self.anchors, *tried)
+            pace, answer, found, marks, steps = self._replay(basis)
+            problem, attempt, _ = basis.planned
+            miss, missed = self._miss(pace.tally, answer, count, share), problem.miss(attempt.estimate) > 1
+            if miss <= 1 or missed and not basis.roomy:
+                break
+        if task.options.tol is None and (missed or 1 < miss < 100):
+            pace = pace._replace(slack=max(1, 3 * miss))
+        if not self._miss(pace.tally, answer, count, share, pace.slack) <= 1:
+            raise self._shortfall(basis, pace.tally, answer, missed)
+        if self.anchors and _suspect(basis.stepper, steps, found, pace.tally):
+            self._require_forgotten(basis, pace, answer)
+        return pace, answer, found, marks
+
+    def _replay(self, basis: Basis) -> tuple[Pace, Answer, np.ndarray, list[Anchor], Steps]:
+        """Take the history by a new plan's own steps."""
+        stepper, tally, vetted, marks = basis.stepper, Tally(), 0.0, []
+        states = stepper.first
+        for count, steps in enumerate(stepper.planned(), 1):
+            states, found = stepper.advance(states, steps)
+            tally, answer = stepper.mix.count(tally, found, 0.0)
+            vetted = max(vetted, tally.alarm)
+            if count == self.start:
+                tally, marks = tally.renewed(), stepper.anchors(states, found)
+        return Pace(basis, states, tally, vetted), answer, found, marks, steps
+
+    def _require_forgotten(self, basis: Basis, pace: Pace, answer: Answer) -> None:
+        """A mode that the anchor lacks cannot matter if the history gives the same answer from the model's prior."""
+        with suppress(ZakaiError):
+            fresh = self.task.plan(basis.entries, True, None, basis.aim, False).attempt.estimate
+            moved = np.maximum(
+                abs(basis.planned.problem.region.wrap(fresh.mean[-1] - answer.mean)), abs(fresh.sd[-1] - answer.sd)
+            )
+            allowed = self.task.tol * pace.slack * (4 if self.task.name == "particle" else 1)
+            changed = abs(fresh.loglik[self.start :].sum() - pace.tally.sums.loglik)
+            if changed <= allowed and not (moved > allowed * fresh.sd[-1]).any():
+                return
+        raise self._beyond(basis, "the rows up to here fit badly, and may favour a far mode that was dropped before")
+
+    def _shortfall(self, basis: Basis, tally: Tally, answer: Answer, missed: bool) -> AccuracyError:
+        if self.anchors and not missed:
+            return self._beyond(basis, "this row depends on a part of the law that was too coarsely kept at")
+        where, errors = basis.planned.problem.table.where(-1), (tally.sums.error, answer.error)
+        reached = "{:.2g} in the log-likelihood of the latest rows and {:.2g} sd in this row's moments".format(*errors)
+        reached = f"It reached {reached}." if math.isfinite(sum(errors)) else "Its error could not be estimated."
+        trouble = basis.planned.attempt.trouble
+        return AccuracyError(
+            f"{where}: the stream cannot hold tol = {self.task.tol:g} here. {reached} {trouble}".strip()
+        )
+
+    def _beyond(self, basis: Basis, cause: str) -> AccuracyError:
+        return AccuracyError(
+            f"{basis.planned.problem.table.where(-1)}: {cause} row {basis.entries[0, 0]:.0f}, where the stream's "
+            "history begins. Check the row; or start again with a longer history, or use filter."
+        )
+
+
+def _plain_mesh(pace: Pace) -> bool:
+    return isinstance(pace.basis.stepper.methods[0], FixedGrid) and not pace.basis.roomy
+
+
+def _suspect(stepper: Stepper, steps: Steps, found: np.ndarray, tally: Tally) -> bool:
+    return (
+        tally.alarm > SUSPECT and stepper.name in ("grid", "particle") and stepper.rivalled(steps, found, tally.alarm)
+    )

@@ -1,0 +1,117 @@
+"""From a feed of text to lines of JSON, so that a kill at any moment loses no line and counts no row twice.
+
+Lines are written to the lock file, then the state is saved, then they are printed, and then the lock file is emptied.
+So every row that was printed is in the state, and the next run prints any lines that this one may not have.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any
+
+from zakai.errors import ZakaiError
+from zakai.inference.streaming import saving
+from zakai.inference.streaming.stream import Stream, Update
+from zakai.io.feed import Reading
+from zakai.io.lines import Header, Lines
+from zakai.io.states import write_state
+
+PATIENCE = 0.5
+"""While more rows wait, the state is saved after so many seconds, or ten times as long as saving takes."""
+
+
+class Relay:
+    """`read` gives the feed's next bytes, `emit` prints, and `outbox` is the lock file if there is a state."""
+
+    def __init__(
+        self, stream: Stream, read: Callable[[], bytes], emit: Callable[[str], Any], outbox: IO[bytes] | None
+    ) -> None:
+        self.stream, self.read, self.emit, self.outbox = stream, read, emit, outbox
+        self.unsent, self.due = list[str](), 0.0
+
+    def run(self) -> str | None:
+        """Returns a note for the user, if there is one."""
+        stream, notes = self.stream, self.stream.notes
+        self._resend()
+        known = Header(*notes["header"]) if "header" in notes else None
+        lines = Lines(self._waited, stream.feed.wanted, stream.feed.source, getattr(stream.model.layout, "encoding", None), known)
+        try:
+            for header, fields, line in lines:
+                notes["header"], stream.feed.separator = header, header.separator
+                if stream.recognises(reading := stream.read(header.names, fields, line)):
+                    continue
+                told = False
+                if "draft" in notes:
+                    told = self._settle(fields)
+                    reading = stream.read(header.names, fields, line)
+                if not lines.ended:
+                    return self._draft(header, fields, reading, told)
+                update = stream.take(reading)
+                notes.pop("draft", None)
+                self._tell(update, told)
+        except ZakaiError:
+            self._flush()
+            raise
+        self._flush()
+        return None
+
+    def _waited(self) -> bytes:
+        self._flush()
+        return self.read()
+
+    def _tell(self, update: Update, told: bool) -> None:
+        self.unsent.append("" if told else _line(update))
+        if self.outbox is None or time.monotonic() > self.due:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self.unsent:
+            return
+        text, began, self.unsent = "".join(self.unsent), time.monotonic(), []
+        if self.outbox:
+            self.outbox.write(text.encode())
+            self.stream.save()
+        self.due = time.monotonic() + max(PATIENCE, 10 * (time.monotonic() - began))
+        self._send(text)
+
+    def _send(self, text: str) -> None:
+        self.emit(text)
+        if self.outbox:
+            self.outbox.truncate(0)
+
+    def _resend(self) -> None:
+        """The lines of a run that was killed after it had saved their rows."""
+        if self.outbox:
+            self.outbox.seek(0)
+            text, saved = self.outbox.read(), False
+            with suppress(ValueError, LookupError, TypeError):
+                saved = text.endswith(b"\n") and json.loads(text.splitlines()[-1])["rows"] == self.stream.rows
+            self._send(text.decode() if saved else "")
+
+    def _draft(self, header: Header, fields: list[str], reading: Reading, told: bool) -> str:
+        """A last line with no line break may be cut short. It is answered, but saved only as text."""
+        self._flush()
+        self.stream.notes["draft"] = [header.separator, header.names, fields]
+        before = self.outbox and saving.contents(self.stream)
+        update = self.stream.take(reading)
+        if before and self.stream.path:
+            write_state(self.stream.path, before)
+        self.emit("" if told else _line(update))
+        return f"{self.stream.feed.source}, line {reading.line} has no line break, so it may have been cut short."
+
+    def _settle(self, fields: list[str]) -> bool:
+        """Deal with the last run's draft, given the first new row. Returns whether that is the draft, unchanged."""
+        stream, (separator, names, draft) = self.stream, self.stream.notes["draft"]
+        if fields[: len(draft) - 1] == draft[:-1] and "".join(fields[len(draft) - 1 :]).startswith(draft[-1]):
+            return fields == draft
+        stream.feed.separator, own = separator, stream.feed.separator
+        reading, stream.feed.separator = stream.read(names, draft), own
+        stream.take(reading)
+        del stream.notes["draft"]
+        self.unsent.append("")
+        return False
+
+
+def _line(update: Update) -> str:
+    return json.dumps(update.to_dict(), allow_nan=False) + "\n"

@@ -1,0 +1,117 @@
+"""What a saved state holds. docs/streams.md lists the keys.
+
+All but `shortcut` owe nothing to a method's inner workings, and are enough to go on from by planning anew. The shortcut
+holds what the plans in use were made from, and the methods' own states. It makes a resumed stream agree with an
+uninterrupted one to the last bit, and is passed over wherever the plans come out differently.
+"""
+
+from array import array
+from dataclasses import fields
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zakai.engine.live.tally import Sums, Tally
+from zakai.engine.live.track import Basis, Pace, Task, Track
+from zakai.errors import InputError
+from zakai.inference.streaming.series import Series
+from zakai.io.feed import Spelling
+from zakai.io.states import read_state, unless_damaged
+from zakai.model.identity import difference
+from zakai.numerics.precision import float64
+
+if TYPE_CHECKING:
+    from zakai.inference.streaming.stream import Stream
+
+LAYOUT = 1
+"""Of the shortcut, which may change from release to release."""
+
+
+@float64
+def contents(stream: "Stream") -> dict[str, Any]:
+    """Later rows leave them as they are."""
+    tracks = [series.track for series in stream.each.values()]
+    bases = {basis: k for k, basis in enumerate(dict.fromkeys(track.pace.basis for track in tracks if track.pace))}
+    return {
+        "model": stream.task.identity,
+        "options": _options(stream.task),
+        "rows": stream.rows,
+        "sums": stream.sums,
+        "moment_error": stream.worst,
+        "spelling": stream.feed.spelling._asdict(),
+        "notes": stream.notes,
+        "series": [
+            {
+                "label": label,
+                "first": str(series.first),
+                "last": str(series.last),
+                "count": series.count,
+                "history": track.entries(),
+                "start": track.start,
+                "anchors": track.anchors,
+                "closed": track.closed,
+                "sums": track.sums,
+            }
+            for (label, series), track in zip(stream.each.items(), tracks, strict=True)
+        ],
+        "shortcut": {
+            "layout": LAYOUT,
+            "bases": [(basis.entries, basis.anchors, basis.aim, basis.roomy, basis.signature) for basis in bases],
+            "paces": [track.pace and (track.marks, bases[track.pace.basis], *track.pace[1:]) for track in tracks],
+        },
+    }
+
+
+def restore(stream: "Stream", path: Path) -> None:
+    state, task = read_state(path), stream.task
+    own, asked = task.identity, _options(task)
+    with unless_damaged(path):
+        cause = difference(state["model"], own)
+        for name in sorted(state["options"].keys() | asked.keys(), key=lambda name: (name != "method", name)):
+            if not cause and state["options"].get(name) != asked.get(name):
+                was, now = (given.get(name, "its default") for given in (state["options"], asked))
+                cause = f"other options: {name} was {was}, and is {now}"
+        if cause:
+            raise InputError(f"{path}: this state was saved for {cause}. Name another file, or undo the change.")
+
+        stream.rows, stream.sums, stream.worst = int(state["rows"]), Sums(*state["sums"]), float(state["moment_error"])
+        stream.feed.spelling, stream.notes = Spelling(**state["spelling"]), dict(state["notes"])
+        for saved in state["series"]:
+            track = Track(task, array("d", saved["history"].ravel()), int(saved["start"]), list(saved["anchors"]))
+            track.closed, track.sums = Sums(*saved["closed"]), Sums(*saved["sums"])
+            stamps = Decimal(saved["first"]), Decimal(saved["last"])
+            stream.each[saved["label"]] = Series(track, *stamps, int(saved["count"]), behind=True)
+
+        if (shortcut := state["shortcut"])["layout"] == LAYOUT:
+            bases = [Basis(task, *saved) for saved in shortcut["bases"]]
+            for series, saved in zip(stream.each.values(), shortcut["paces"], strict=True):
+                if saved:
+                    series.track.marks, k, states, (sums, *tally, checks), *rest = saved
+                    series.track.pace = Pace(
+                        bases[k], states, Tally(Sums(*sums), *tally)._replace(checks=tuple(checks)), *rest
+                    )
+
+
+def _options(task: Task) -> dict[str, Any]:
+    """Those that are not at their default, so that a later release may add more."""
+    given = {field.name: getattr(task.options, field.name) for field in fields(task.options)}
+    changed = {
+        field.name: _plain(given[field.name])
+        for field in fields(task.options)
+        if _plain(given[field.name]) != field.default
+    }
+    return changed | {"method": task.name, "history": task.block}
+
+
+def _plain(option: Any) -> Any:
+    """An object of the user's, such as a family, is known only by its kind."""
+    values = np.asarray(option) if not callable(option) else None
+    return (
+        option
+        if option is None
+        else values.tolist()
+        if values is not None and values.dtype != object
+        else type(option).__name__
+    )

@@ -1,0 +1,118 @@
+"""The rows of a table of text that is still being written, each as soon as its line is whole."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from zakai.errors import DataError
+from zakai.io.files import HEADER_WITHIN, SEPARATORS, data_rows, encoding_of, find_header, records
+from zakai.io.numbers import looks_numeric
+from zakai.io.sheet import Wanted, count_matches, locate
+
+LONGEST = 10_000_000
+"""Bytes in a line."""
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)")
+_FIGURE = re.compile(r"[+-]?\.?\d")
+
+
+class Header(NamedTuple):
+    separator: str
+    names: list[str]
+
+
+class Lines:
+    """`read` gives the next bytes, and none at the end. A `header` from before serves a feed that sends none."""
+
+    def __init__(
+        self, read: Callable[[], bytes], wanted: Wanted, source: str, code_page: str | None, header: Header | None
+    ) -> None:
+        self.read, self.wanted, self.source, self.code_page, self.header = read, wanted, source, code_page, header
+        self.ended = True  # the latest line had its line break
+
+    def __iter__(self) -> Iterator[tuple[Header, list[str], int]]:
+        """Each row's header, fields and line."""
+        lines = self._lines()
+        head, header, skip = self._head(lines)
+        if header is None:
+            return
+        self.header, width = header, len(header.names)
+        reading = records(chain(head, lines), header.separator, self.source, skip)
+        # Files that are sent one after another each bring the header, perhaps after a byte-order mark.
+        below = (row for row in reading if row[1][1:width] != header.names[1:] or width == 1)
+        for number, fields in data_rows(below, width, self.source, header.separator):
+            yield header, fields, number
+
+    def _head(self, lines: Iterator[str]) -> tuple[list[str], Header | None, int]:
+        """The lines that had to be read to know the header, the header, and how many of them lie above the rows."""
+        head, known, wanted, names = [], self.header, self.wanted, len(set(self.wanted) - {None})
+        for line in lines:
+            head.append(line)
+            splits = [self._fields(line, separator) for separator in SEPARATORS]
+            if any(count_matches(fields, [*set(wanted)]) for fields in splits):
+                known = None
+            # Words with spaces between them may be a title, and a comment may come before the true header.
+            if line[0] != "#" and any(
+                count_matches(f, [*set(wanted)]) == names <= len(f) - (None in wanted) for f in splits[:-1]
+            ):
+                break
+            if len(head) == HEADER_WITHIN or any(map(_is_data, splits[:-1])) or _is_spaced_data(splits[-1]):
+                break
+        if known:
+            return head, known, 0
+        if not "".join(head).strip():
+            raise DataError(f"{self.source}: there are no rows, and no header.")
+        readings = ((separator, records(head, separator, self.source, strict=False)) for separator in SEPARATORS)
+        separator, skip = find_header(readings, wanted, self.source)
+        header = Header(separator, next(records(head, separator, self.source, skip - 1, strict=False))[1])
+        while not header.names[-1].strip():
+            header.names.pop()
+        locate(header.names, wanted, self.source)
+        return head, header, skip
+
+    def _fields(self, line: str, separator: str) -> list[str]:
+        return next(records([line], separator, self.source, strict=False), (0, []))[1]
+
+    def _lines(self) -> Iterator[str]:
+        rest, broken = "", False
+        for text in self._text():
+            rest += text.removeprefix("\n") if broken else text
+            broken, end = rest.endswith("\r"), max(rest.rfind("\n"), rest.rfind("\r")) + 1
+            yield from _LINE.findall(rest, 0, end)
+            self._limit(rest := rest[end:])
+        if rest:
+            self.ended = False
+            yield rest
+
+    def _text(self) -> Iterator[str]:
+        """The encoding shows in the first whole lines that are not plain ASCII."""
+        raw = b""
+        while block := self.read():
+            raw += block
+            if raw.isascii() and b"\0" not in raw:
+                yield raw.decode()
+                raw = b""
+            elif end := max(raw.rfind(b"\n"), raw.rfind(b"\r")) + 1:
+                break
+            self._limit(raw)
+        if raw:
+            sample = raw[: len(raw) // 4 * 4] if b"\0" in raw else raw[:end] if block else raw
+            blocks = chain([raw], iter(self.read, b"") if block else ())
+            yield from codecs.iterdecode(blocks, encoding_of(sample, self.source, self.code_page), "backslashreplace")
+
+    def _limit(self, unfinished: str | bytes) -> None:
+        if len(unfinished) > LONGEST:
+            raise DataError(f"{self.source}: a line is over the limit of {LONGEST // 10**6} MB. Is this a table?")
+
+
+def _is_data(fields: list[str]) -> bool:
+    """Whether the fields are plainly those of a row, and no title such as `Station, 12`."""
+    cells = [field.strip() for field in fields]
+    figures = [bool(_FIGURE.match(cell)) for cell in cells]
+    return sum(figures) > 1 or len(cells) > 1 and figures[0] and all(map(looks_numeric, cells[1:]))
+
+
+def _is_spaced_data(fields: list[str]) -> bool:
+    return len(fields) > 1 and all(_FIGURE.match(field) or looks_numeric(field) for field in fields)
