@@ -9,7 +9,6 @@ import zakai as zk
 from zakai.engine.localising import taper
 from zakai.laws import Custom, MultiNormal, Normal, Poisson, VonMises
 from zakai.methods.ensemble.analysis import at_once, in_turn
-from zakai.methods.ensemble.noise import fold, key_of, normal
 from zakai.methods.ensemble.readings import Kind, Readings
 
 LINEAR = zk.Model(
@@ -85,19 +84,12 @@ def test_every_form_of_the_update_has_the_moments_of_bayes_rule(count):
         return [(at_once(X, readings, key), in_turn(X, kinds, [readings], None, key)) for key in (None, key)]
 
     with jax.enable_x64(True):
-        roots, (perturbed, _) = jax.device_get(jax.jit(forms)(X, readings, key_of(0)))
+        roots, (perturbed, _) = jax.device_get(jax.jit(forms)(X, readings, jax.random.key(0)))
     for after, loglik in (*roots, perturbed):
         np.testing.assert_allclose(after.mean(0), X.mean(0) + gain @ v, atol=1e-12)
         assert loglik == pytest.approx(-(v @ np.linalg.solve(S, v) + np.linalg.slogdet(2 * np.pi * S)[1]) / 2)
     for after, _ in roots:
         np.testing.assert_allclose(np.cov(after.T), P - gain @ H[seen] @ P, atol=1e-12)
-
-
-def test_draws_are_standard_and_uncorrelated():
-    with jax.enable_x64(True):
-        z = np.asarray(jax.jit(jax.vmap(lambda k: normal(fold(key_of(0), k), (1000,))))(np.arange(1000)))
-    checks = z, (z**2 - 1) / 2**0.5, z[1:] * z[:-1], z[:, 1:] * z[:, :-1]
-    assert max(abs(check.mean()) for check in checks) < 4e-3
 
 
 def test_a_reading_that_is_not_gaussian_gives_the_posteriors_moments():

@@ -16,6 +16,7 @@ from zakai.cli.process import run
 from zakai.laws import MultiNormal, Normal, Poisson
 from zakai.methods.grid.common import Region
 from zakai.methods.schemes import Dynamics
+from zakai.numerics import noise
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 PATHS = 20_000
@@ -64,13 +65,12 @@ def test_weak_order_with_noises_that_do_not_commute(euler, order, monkeypatch):
     nowhere = Region((-np.inf,) * 2, (np.inf,) * 2, (np.inf,) * 2)
     dynamics = Dynamics(lambda x, t: F @ x, lambda x, t: (G @ x).T, nowhere, additive=False)
     nodes, weights = special.roots_hermitenorm(4)
-    draws = np.stack(np.meshgrid(nodes, nodes, [-1.0, 1]), -1).reshape(-1, 3)
-    weights = np.repeat(np.outer(weights, weights).ravel(), 2) / (4 * np.pi)
+    draws = np.stack(np.meshgrid(nodes, nodes, [0.0, 1], [0.0, 1]), -1).reshape(-1, 4)
+    weights = np.repeat(np.outer(weights, weights).ravel(), 4) / (8 * np.pi)
 
     def step(draw, h):
-        monkeypatch.setattr(jax.random, "normal", lambda *_: draw[:2])
-        monkeypatch.setattr(jax.random, "rademacher", lambda *_: jnp.full((2, 2), draw[2]))
-        y = dynamics.step(x, jnp.zeros(2), h, jax.random.key(0), euler)
+        monkeypatch.setattr(noise, "uniform", lambda *_: draw[2:])
+        y = dynamics.step(x, jnp.zeros(2), h, draw[:2], jax.random.key(0), euler)
         return jnp.kron(y, y)
 
     with jax.enable_x64(True):

@@ -56,7 +56,7 @@ def test_noise_between_walls_has_the_variance_of_its_eigenfunctions(boundary, fi
 
 
 def test_white_noise_gives_holder_exponents_of_a_half_and_a_quarter():
-    field = heat(256, np.append(0, 5 + 1e-3 * np.arange(100)))
+    field = heat(256, np.append(0, 5 + 1e-3 * np.arange(160)))
     agrees(spde.holder_exponent(field, "space", after=5), 0.5, 0.02)
     agrees(spde.holder_exponent(field, "time", after=5), 0.25, 0.03)
     smoother = heat(256, 2.0 * np.arange(50), noise="k^-0.5")

@@ -170,7 +170,7 @@ class Ladder:
         return Attempt(plan, outer.across([solved.estimate for solved in done]), done[0].trouble)
 
     def solve(self, pieces: int, tol: float) -> Solved:
-        problem, (rows, owner) = self.problem, self._rows(pieces)
+        problem, (rows, owner, noise) = self.problem, self.finer(pieces)
         source, options = problem.table, problem.options
         table = replace(source, rows=rows, times=rows.t, numbers=source.numbers[owner], lines=None, series=None)
         options = replace(options, substeps=options.substeps and 1)
@@ -181,7 +181,7 @@ class Ladder:
             plan, found, trouble = best_of(inner, self.planner)
         except Undefined as error:
             raise Undefined(int(owner[error.row]), error.x) from None
-        level = Level(pieces, plan, last, np.bincount(owner, self._noise(rows), len(source)))
+        level = Level(pieces, plan, last, noise)
         return Solved(level, table, level.gathered(found), trouble, found.sd if self.rough else None)
 
     def _wobble(self, solved: Solved) -> float:
@@ -192,13 +192,14 @@ class Ladder:
         moves = np.nan_to_num(abs(sd[opens - 1] / sd[opens] - 1), posinf=0).max(1)
         return float(np.quantile(moves, 0.9)) if opens.size else 0.3 / solved.level.pieces
 
-    def _rows(self, pieces: int) -> tuple[Rows, np.ndarray]:
-        """The finer table's rows, and the row that each leads to."""
+    def finer(self, pieces: int) -> tuple[Rows, np.ndarray, np.ndarray]:
+        """The finer table's rows, the row that each leads to, and `Level.noise`."""
         starts = range(0, len(self.y), CHUNKS[-1])
         finer, owner = join([self._cut(pieces, slice(start, start + CHUNKS[-1])) for start in starts])
         finer = finer._replace(held=np.broadcast_to(1.0, finer.held.shape)) if finer.held.shape[1] == 1 else finer
-        merges = self.problem.repeated and self.symmetric and self._steady()
-        return self._merged(finer, owner) if merges else (finer, owner)
+        if self.problem.repeated and self.symmetric and self._steady():
+            finer, owner = self._merged(finer, owner)
+        return finer, owner, np.bincount(owner, self._noise(finer), len(self.y))
 
     def _cut(self, pieces: int, part: slice) -> tuple[Rows, np.ndarray]:
         """Readings at the ends of the pieces, then the row itself if it does more."""

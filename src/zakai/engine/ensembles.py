@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zakai.engine.localising import coupling, localise
-from zakai.engine.paths import controlled_steps
+from zakai.engine.paths import controlled_steps, sampler_for
 from zakai.engine.plan import Attempt, Plan, Problem, Undefined
 from zakai.engine.sweep import CHUNKS, Run, take
 from zakai.engine.traits import require_drawable
@@ -22,7 +22,6 @@ from zakai.laws.named import holds
 from zakai.methods.ensemble.analysis import Reach
 from zakai.methods.ensemble.filter import Ensemble
 from zakai.methods.ensemble.motion import MOST_STEPS
-from zakai.methods.ensemble.noise import key_of
 from zakai.methods.ensemble.readings import Kind, kinds_of
 from zakai.methods.method import Report
 from zakai.model.equations import compact
@@ -91,17 +90,15 @@ def _method(problem: Problem) -> Ensemble:
         exact &= not structure.timed and options.scheme != "euler"
     return Ensemble(
         system=system,
-        structure=structure,
-        region=region,
+        sampler=sampler_for(problem),
         kinds=form.kinds,
         size=size,
         stochastic=update == "stochastic",
         together=reach is None and len(system.columns) > 4 and all(kind.gaussian for kind in form.kinds),
         exact=exact,
-        euler=options.scheme == "euler",
         substeps=options.substeps,
         rough=form.rough,
-        key=key_of(options.seed),
+        seed=np.int64(options.seed),
         aim=np.float64(0.1 / size**0.5 if options.tol is None else options.tol / SLACK),
         reach=reach,
         inflation=None if options.inflation is None else np.float64(options.inflation),

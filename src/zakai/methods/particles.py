@@ -28,6 +28,7 @@ from zakai.methods.method import Method, Report, static
 from zakai.methods.sampler import Sampler
 from zakai.methods.swarm import Swarm
 from zakai.model.table import Rows
+from zakai.numerics import noise
 from zakai.numerics.resampling import between, normalise, systematic
 
 TRIBES = 32
@@ -121,6 +122,7 @@ class Particles(Method):
     substeps: Any = 1
     resample: Any = 0.5  # when the effective number falls below this share
     enough: Any = np.inf  # lineages, for the smoother
+    clock: Any = 0  # steps taken before the first
 
     @property
     def tribes(self) -> int:
@@ -133,21 +135,29 @@ class Particles(Method):
         zeros, zero = jnp.zeros(self.count), jnp.zeros(())
         x, tilted = jnp.zeros((self.system.dim, self.count)), zeros if self.guided else None
         cloud = Cloud(x, zeros, tilted, zero, self._even(), jnp.zeros(3), zero)
-        return State(cloud, cloud if self.guided else None, zero, jnp.zeros((), int))
+        return State(cloud, cloud if self.guided else None, zero, jnp.asarray(self.clock, int))
 
     def restart(self, state: State, row: Rows) -> State:
         return state
+
+    def starts(self, rows: Rows) -> np.ndarray:
+        return rows.first & ~rows.pivot.restore if self.guided else rows.first
+
+    def after(self, before: Rows) -> "Particles":
+        return replace(self, clock=self.clock + int(_live(before).sum()))
+
+    def continued(self, report: Report, last: Report) -> Report:
+        return report._replace(extra=report.extra._replace(variance=report.extra.variance + last.extra.variance))
 
     def predict(self, state: State, terms: Rows) -> State:
         return state
 
     def update(self, state: State, row: Rows) -> tuple[State, Note]:
-        cloud, saved, cue = state.cloud, state.saved, row.pivot
-        live = row.real | row.first | (row.gap > 0) | observed(row)
+        cloud, saved, cue, live = state.cloud, state.saved, row.pivot, _live(row)
         if self.guided:
             saved = lax.cond(cue.save & live, lambda: cloud, lambda: saved)
             cloud = lax.cond(cue.restore & live, lambda: saved, lambda: cloud)
-        key = jax.random.fold_in(jax.random.key(self.seed), state.clock)
+        key = noise.fold(jax.random.key(self.seed), state.clock)
         step = jax.jit(self._step)  # so that it is traced once for its shapes and its values
         idle = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), step.eval_shape(cloud, row, key)[1])
         idle = idle._replace(parents=self._all())
@@ -193,7 +203,7 @@ class Particles(Method):
         return np.array([law.quantile(levels).reshape(len(levels), -1).T for law in laws])
 
     def _step(self, cloud: Cloud, row: Rows, key: Array) -> tuple[Cloud, Note]:
-        keys, swarm = jax.random.split(key, 4), Swarm(self.sampler, self.params, row)
+        keys, swarm = noise.split(key, 4), Swarm(self.sampler, self.params, row)
         case = jnp.where(row.first, 2, cloud.effective < self.resample * self.count)
         cloud, parents = lax.switch(case, [lambda c, _: (c, self._all()), self._resampled, self._fresh], cloud, keys[0])
         trial = blind = self._try(swarm, cloud, keys[1])
@@ -233,7 +243,7 @@ class Particles(Method):
         return cloud, Note(Report(loglik, mean, sd, escaped + undefined, signs), x, weights, parents, ~tilted)
 
     def _try(self, swarm: Swarm, cloud: Cloud, key: Array) -> Trial:
-        row, (first, second) = swarm.row, jax.random.split(key)
+        row, (first, second) = swarm.row, noise.split(key, 2)
         steered = jnp.zeros(() if swarm.log_g is None else self.count)
         x, steered = lax.cond(row.first, lambda: swarm.prior(self.count, first)[:2], lambda: (cloud.x, steered))
         x, onward, steps = swarm.move(x, second, self.substeps)
@@ -253,7 +263,7 @@ class Particles(Method):
         return (row.pivot.tilt * self.sampler.region.wrap(x - row.pivot.centre)).sum()
 
     def _resampled(self, cloud: Cloud, key: Array) -> tuple[Cloud, Array]:
-        parents, starts = systematic(jnp.exp(cloud.log_weights), jax.random.uniform(key))
+        parents, starts = systematic(jnp.exp(cloud.log_weights), noise.uniform(key))
         fresh, _ = self._fresh(cloud, key)
         (before, old, young), edges = cloud.variance, starts[cloud.edges]
         children = fresh._replace(
@@ -268,9 +278,8 @@ class Particles(Method):
         """Equal weights and new tribes."""
         weights, tilted = jnp.full(self.count, -np.log(self.count)), jnp.zeros(self.count) if self.guided else None
         variance = jnp.stack([_total(cloud.variance), 0, 0])
-        return Cloud(
-            cloud.x, weights, tilted, jnp.float64(self.count), self._even(), variance, cloud.loglik
-        ), self._all()
+        cloud = Cloud(cloud.x, weights, tilted, jnp.float64(self.count), self._even(), variance, cloud.loglik)
+        return cloud, self._all()
 
     def _losses(self, cloud: Cloud, trial: Trial) -> tuple[Array, Array, Array]:
         """The mass that exploded, the mass that is undefined, and a state at or before which that happened."""
@@ -297,6 +306,11 @@ class Particles(Method):
 
     def _all(self) -> Array:
         return jnp.arange(self.count, dtype=jnp.int32)
+
+
+def _live(rows: Rows) -> Any:
+    """Whether a step does anything, and so uses a key."""
+    return rows.real | rows.first | (rows.gap > 0) | (rows.y == rows.y).any(-1)
 
 
 def _total(variance: Array) -> Array:

@@ -21,6 +21,7 @@ from zakai.methods import affine
 from zakai.methods.grid.chart import prior_chart
 from zakai.methods.grid.common import Region
 from zakai.methods.schemes import Dynamics
+from zakai.model.equations import compact
 from zakai.model.structure import Structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -55,8 +56,12 @@ class Sampler:
         return self.structure.affine_transition and not self.region.bounded.any()
 
     @property
+    def euler(self) -> bool:
+        return self.scheme == "euler"
+
+    @property
     def exact(self) -> bool:
-        return self.system.next is not None or (self.gaussian and self.scheme != "euler")
+        return self.system.next is not None or (self.gaussian and not self.euler)
 
     @property
     def settles(self) -> bool:
@@ -120,7 +125,9 @@ class Sampler:
         def field(f: Callable[..., Array]) -> Callable[[Array, Array], Array]:
             return lambda x, t: f(x, t, values)
 
-        return Dynamics(field(system.drift), field(system.diffusion), self.region, self.structure.constant_noise)
+        return Dynamics(
+            field(system.drift), field(compact(system.diffusion)), self.region, self.structure.constant_noise
+        )
 
     def _settled(self, params: Values, row: Rows, z: Array) -> Array:
         if self.gaussian:
@@ -144,6 +151,7 @@ class Sampler:
 
     def _diffuse(self, params: Values, row: Rows, x: Array, key: Array) -> tuple[Array, Array]:
         dynamics = self.dynamics(params, row)
+        noises = jax.eval_shape(dynamics.loading, x, row.t).shape[-1]
         longest = row.gap / (self.substeps or (FEWEST_TIMED if self.structure.timed else FEWEST))
 
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -155,7 +163,8 @@ class Sampler:
             pieces = jnp.maximum(jnp.ceil(left / h - 1e-6), 1)
             step = left / pieces
             times = row.inside(jnp.stack([left, left - step]))
-            y = dynamics.step(x, times, step, jax.random.fold_in(key, count), self.scheme == "euler")
+            first, second = jax.random.split(jax.random.fold_in(key, count))
+            y = dynamics.step(x, times, step, jax.random.normal(first, (noises,)), second, self.euler)
             stalled = count >= max(MOST, self.substeps or 0)
             return count + 1, jnp.where(pieces == 1, 0, left - step), h, jnp.where(stalled, jnp.nan, y), x
 

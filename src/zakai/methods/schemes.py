@@ -7,20 +7,26 @@ commute. Walls are dealt with after it:
   it (Lépingle, 1995). That is exact for constant coefficients, and of order one otherwise.
 - Where the noise dies at the wall, a state close to it moves as the square-root process that matches it there, by
   Andersen's (2008) two-moment draw. It cannot cross, and it stays if the drift vanishes too.
+
+A step is written for one state and runs under `vmap`, where a sum along a short axis costs more than all the rest.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.scipy.special import ndtr
+from jax import Array, lax
+from jax.scipy.special import erfc
 
 from zakai.methods import affine
 from zakai.methods.grid.common import Region
-from zakai.numerics.matrices import product
+from zakai.numerics import noise
+from zakai.numerics.loops import batch_max
+from zakai.numerics.precision import namespace
 
 STRIDE = 0.05
 """Rate × step. The weak error is of the order of its square."""
@@ -28,10 +34,13 @@ STRIDE = 0.05
 LAYER = 4.0
 """Within so many sds of a step, a wall is close."""
 
+FEW = 8
+"""Sums of up to so many terms are written out."""
+
 
 @dataclass(frozen=True)
 class Dynamics:
-    """The coefficients b(x, t) and C(x, t), which are only ever read within the region."""
+    """The coefficients b(x, t) and C(x, t), only ever read within the region. C may be given as a diagonal."""
 
     drift: Callable[[Array, Array], Array]
     diffusion: Callable[[Array, Array], Array]
@@ -41,17 +50,24 @@ class Dynamics:
     def b(self, x: Array, t: Array) -> Array:
         return self.drift(self.region.clamp(x), t)
 
-    def C(self, x: Array, t: Array) -> Array:
+    def loading(self, x: Array, t: Array) -> Array:
+        """C or its diagonal."""
         return self.diffusion(self.region.clamp(x), t)
 
-    def step(self, x: Array, times: Array, h: Array, key: Array, euler: bool, z: Array | None = None) -> Array:
-        """The state a time h later. `times` are the step's ends, taken from inside it. `z` is dW / √h, if given."""
-        keys, b, C = jax.random.split(key, 3), self.b(x, times[0]), self.C(x, times[0])
-        dW = jnp.sqrt(h) * (jax.random.normal(keys[0], C.shape[1:]) if z is None else z)
-        y = x + b * h + product(C, dW)
+    def C(self, x: Array, t: Array) -> Array:
+        return _columns(self.loading(x, t)).T
+
+    def step(self, x: Array, times: Array, h: Array, z: Array, key: Array, euler: bool) -> Array:
+        """The state a time h later, where z is dW / √h. `times` are the step's ends, taken from inside it."""
+        b, C, dW = self.b(x, times[0]), self.loading(x, times[0]), jnp.sqrt(h) * z
+        y = x + b * h + kick(C, dW)
         if not euler:
-            y = x + (b + self.b(y, times[1])) * h / 2 + self._noise(x, times, h, b, C, dW, keys[1])
-        return self._confine(x, y, times.mean(), h, C, dW, keys[2]) if self.region.bounded.any() else y
+            y = x + (b + self.b(y, times[1])) * h / 2 + self._noise(x + b * h, times[1], h, C, dW, noise.fold(key, 0))
+        if not self.region.bounded.any():
+            return y
+        before, after = map(self._clearance, (x, y))
+        near = (before <= abs(b) * h) | (jnp.minimum(before, after) <= 2 * LAYER * jnp.sqrt(_variances(C) * h))
+        return _rarely(near, lambda: self._confine(x, y, times.mean(), h, C, dW, noise.fold(key, 1)), y)
 
     def longest_step(self, x: Array, t: Array, h: Array, at_wall: Array) -> Array:
         """The step that suits how fast the coefficients change, and about `at_wall` close to a wall.
@@ -67,78 +83,117 @@ class Dynamics:
             return affine.rate(jnp.where(changes < jnp.inf, changes, 0).max(0).T / jnp.where(reach > 0, reach, 1))
 
         drift = rate(lambda y: abs(self.b(y, t) - b))
-        noise = jnp.zeros(()) if self.additive else rate(lambda y: jnp.linalg.norm(self.C(y, t) - C, axis=1)) ** 2
+        spread = jnp.zeros(()) if self.additive else rate(lambda y: jnp.linalg.norm(self.C(y, t) - C, axis=1)) ** 2
         if not self.region.bounded.any():
-            return STRIDE / (drift + noise)
-        distance, var = jnp.minimum(x - np.array(self.region.low), np.array(self.region.high) - x), (C**2).sum(1)
+            return STRIDE / (drift + spread)
+        distance, var = self._clearance(x), (C**2).sum(1)
         clear = jnp.where(var > 0, (distance / LAYER) ** 2 / var, jnp.inf).min()
         narrow = (np.subtract(self.region.high, self.region.low) / (2 * LAYER)) ** 2 / var
         # Noise such as sqrt(x) changes infinitely fast at its wall, where `_confine` takes over.
-        walled = jnp.maximum(jnp.minimum(clear, STRIDE / noise), jnp.minimum(at_wall, self._proportional(x, t, var)))
+        walled = jnp.maximum(jnp.minimum(clear, STRIDE / spread), jnp.minimum(at_wall, self._proportional(x, t, var)))
         return jnp.minimum(jnp.minimum(STRIDE / drift, walled), narrow.min())
+
+    def _clearance(self, x: Array) -> Array:
+        """Each state's distance from its nearer wall, negative beyond it."""
+        low, high = np.array(self.region.low), np.array(self.region.high)
+        return jnp.where(self.region.bounded, jnp.minimum(x - low, high - x), jnp.inf)
 
     def _proportional(self, x: Array, t: Array, var: Array) -> Array:
         """The step for noise in proportion to the distance from the wall, which never lets the state get close."""
         low, high = np.array(self.region.low), np.array(self.region.high)
         away = jnp.where(self.region.bounded, jnp.where(x - low <= high - x, x - low, x - high), 0)
-        # An eighth further out, such a variance grows by 27%, and that of sqrt(x) by 12%.
-        steep = (self.C(x + away / 8, t) ** 2).sum(1) > 1.2 * var
+        # With one state alone an eighth further out, such a variance grows by 27%, and that of sqrt(x) by 12%.
+        further = jax.vmap(lambda x: _variances(self.loading(x, t)))(x + jnp.diag(away) / 8)
+        steep = jnp.diag(further) > 1.2 * var
         return jnp.where(steep & (abs(away) > 1e-80), STRIDE * away**2 / var, jnp.inf).min()
 
-    def _noise(self, x: Array, times: Array, h: Array, b: Array, C: Array, dW: Array, key: Array) -> Array:
+    def _noise(self, ahead: Array, t: Array, h: Array, C: Array, dW: Array, key: Array) -> Array:
+        """The noise's part of a step, from C at its start and around where the drift alone ends it."""
+        middle, count, root = self.loading(ahead, t), len(dW), jnp.sqrt(h)
+        level = (C + middle) / 2
         if self.additive:
-            return product(C + self.C(x, times[1]), dW) / 2
-        count, root = len(dW), jnp.sqrt(h)
-        own = np.eye(count, dtype=bool)[:, None]
+            return kick(level, dW)
+        # Products of random signs stand for Lévy's areas, whose first two moments they have.
+        signs, order = jnp.sign(noise.uniform(key, (count,)) - 0.5), np.arange(count)
 
-        def displaced(sign: int) -> Array:
-            """[r, :, j] is noise j's column at the support that noise r displaces."""
-            around = jax.vmap(self.C, (0, None))
-            ahead = around(x + b * h + sign * root * C.T, times[1])
-            return ahead if count == 1 else jnp.where(own, ahead, around(x + sign * root * C.T, times[0]))
+        def bend(r: Any, push: Array) -> Array:
+            plus, minus = (self.loading(ahead + side * root * push, t) for side in (1, -1))
+            pairs = dW[r] * dW + h * (namespace(r).sign(order - r) * signs[r] * signs - (order == r))
+            return kick(plus + minus - 2 * middle, dW) + kick(plus - minus, pairs / root)
 
-        plus, minus = displaced(1), displaced(-1)
-        areas = jnp.triu(jax.random.rademacher(key, (count, count), float), 1) if count > 1 else np.zeros((1, 1))
-        pairs = jnp.outer(dW, dW) + h * (areas - areas.T - np.eye(count))
-        linear = product(C + (plus + minus - 2 * C).sum(0) / 4, dW)
-        return linear + ((plus - minus) * pairs[:, None]).sum((0, 2)) / (4 * root)
+        return kick(level, dW) + _summed(bend, order, _columns(C)) / 4
 
     def _confine(self, x: Array, y: Array, t: Array, h: Array, C: Array, dW: Array, key: Array) -> Array:
         """Correct a free step from x to y, state by state, for the nearer wall."""
         low, high, bounded = np.array(self.region.low), np.array(self.region.high), self.region.bounded
         lower = x - low <= high - x
         inward, wall = jnp.where(lower, 1, -1), jnp.where(bounded, jnp.where(lower, low, high), x)
-        before, after, var = inward * (x - wall), inward * (y - wall), (C**2).sum(1)
+        before, after, var = inward * (x - wall), inward * (y - wall), _variances(C)
 
-        def at(distance: Array) -> tuple[Array, Array]:
+        def at(distance: Array) -> list[Array]:
             """Each state's inward drift and variance, if it alone were so far from its wall."""
-            points = jnp.where(np.eye(len(x), dtype=bool), wall + inward * distance, x)
-            b, C = jax.vmap(lambda x: (self.b(x, t), self.C(x, t)))(points)
-            return inward * jnp.diag(b), jnp.diag((C**2).sum(2))
+            own = np.eye(len(x), dtype=bool)[bounded]
+            points = jnp.where(own, wall + inward * distance, x)
+            found = jax.vmap(lambda x: (inward * self.b(x, t), _variances(self.loading(x, t))))(points)
+            return [_total(jnp.where(own, part, 0)) for part in found]
 
-        dip = jnp.sqrt((after - before) ** 2 + 2 * var * h * jax.random.exponential(key, x.shape))
+        dip = jnp.sqrt((after - before) ** 2 + 2 * var * h * noise.exponential(key, x.shape))
         distance = after + jnp.maximum((dip - before - after) / 2, 0)
         if not self.additive:
             push, var_wall = at(0 * x)
             push = jnp.where(push * h > 1e-15 * abs(wall) + 1e-90, push, 0)  # `clamp` reads it a hair inside
             typical = before + push * h / 2
             (drift, var_typical), span = at(typical), jnp.where(typical > 0, typical, 1)
-            z = inward * (product(C, dW)) / jnp.sqrt(jnp.where(var > 0, var, 1) * h)
-            root = _square_root(before, push, (drift - push) / span, var_typical / span, h, z)
+            z = inward * kick(C, dW) / jnp.sqrt(jnp.where(var > 0, var, 1) * h)
+            root = partial(_square_root, before, push, (drift - push) / span, var_typical / span, h, z)
             close = (typical == 0) & (var_wall * h < (1e-7 * abs(wall) + 1e-40) ** 2)
             close |= (var_wall < 1e-6 * var_typical) & (before**2 < LAYER**2 * var_typical * h)
-            distance = jnp.where(close, root, distance)
+            distance = _rarely(close, root, distance)
         y = jnp.where(bounded, wall + inward * distance, y)
         return jnp.clip(jnp.where(y > high, 2 * high - y, jnp.where(y < low, 2 * low - y, y)), low, high)
 
 
+def kick(C: Array, dW: Array) -> Array:
+    """C dW, for a matrix or a diagonal."""
+    return C * dW if C.ndim == 1 else _total(C.T * dW[:, None]) if len(dW) <= FEW else C @ dW
+
+
+def _columns(C: Array) -> Array:
+    """Each noise's push, (noises, states)."""
+    return C.T if C.ndim == 2 else jnp.where(np.eye(len(C), dtype=bool), C, 0)
+
+
+def _variances(C: Array) -> Array:
+    return C**2 if C.ndim == 1 else _total(C.T**2)
+
+
+def _total(terms: Array) -> Array:
+    return reduce(jnp.add, terms) if len(terms) <= FEW else terms.sum(0)
+
+
+def _summed(f: Callable[..., Array], *args: Any) -> Array:
+    """The sum of f along the first axis of its arguments."""
+    return reduce(jnp.add, map(f, *args)) if len(args[0]) <= FEW else jax.vmap(f)(*args).sum(0)
+
+
+def _rarely(mask: Array, special: Callable[[], Array], usual: Array) -> Array:
+    """`jnp.where`, but the special values are computed only if some state of some path needs them."""
+    needed = batch_max(_total(mask.astype(jnp.int32))) > 0
+    return lax.cond(needed, lambda: jnp.where(mask, special(), usual), lambda: usual)
+
+
 def _square_root(x: Array, push: Array, slope: Array, spread: Array, h: Array, z: Array) -> Array:
-    """A draw with the mean and variance of dx = (push + slope x) dt + sqrt(spread x) dW after h, from a normal z."""
-    grown = x * jnp.exp(slope * h)
-    span = jnp.where(slope == 0, h, jnp.expm1(slope * h) / slope)
+    """A draw with the mean and variance of dx = (push + slope x) dt + sqrt(spread x) dW after h, from a normal z.
+
+    Factors that have no units are found in float32, whose special functions are several times faster.
+    """
+    growth = (slope * h).astype(jnp.float32)
+    span = h * jnp.where(abs(growth) < 1e-7, 1, jnp.expm1(growth) / growth)
+    grown = x * jnp.maximum(1 + slope * span, 0)
     mean = grown + push * span
-    psi = spread * span * (grown + push * span / 2) / mean**2
-    shift = 2 / psi - 1 + jnp.sqrt(2 / psi * (2 / psi - 1))
-    quadratic = (jnp.sqrt(shift) + z) ** 2 / (1 + shift)
-    exponential = (psi + 1) / 2 * jnp.maximum(jnp.log(2 / (psi + 1) / ndtr(-z)), 0)
+    psi = (spread * span * (grown + push * span / 2) / mean**2).astype(jnp.float32)
+    z = jnp.minimum(z, 12).astype(jnp.float32)
+    rest = jnp.sqrt(jnp.maximum(1 - psi / 2, 0))
+    quadratic = (jnp.sqrt(rest) + z * jnp.sqrt(psi / 2 / (1 + rest))) ** 2
+    exponential = (psi + 1) / 2 * jnp.maximum(-jnp.log((psi + 1) / 4 * erfc(z / 2**0.5)), 0)
     return jnp.where(psi < jnp.inf, mean * jnp.where(psi > 1.5, exponential, jnp.where(psi > 0, quadratic, 1)), 0)

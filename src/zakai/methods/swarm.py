@@ -17,9 +17,10 @@ from jax import Array, lax
 from zakai.methods import affine, guides
 from zakai.methods.grid.common import Region
 from zakai.methods.sampler import Sampler
-from zakai.methods.schemes import STRIDE
+from zakai.methods.schemes import STRIDE, kick
 from zakai.model.system import Values
 from zakai.model.table import Rows
+from zakai.numerics import noise
 from zakai.numerics.matrices import colouring, product
 
 TYPICAL, FURTHEST = 0.4, 1.5
@@ -49,7 +50,7 @@ class Swarm:
     obeys: Any = True  # (n,) which particles follow the guide
 
     def guided(self, log_g: Callable[[Array], Array], key: Array, count: int) -> "Swarm":
-        return replace(self, log_g=log_g, obeys=jax.random.uniform(key, (count,)) >= DEFENSIVE)
+        return replace(self, log_g=log_g, obeys=noise.uniform(key, (count,)) >= DEFENSIVE)
 
     def correction(self, steered: Any) -> Any:
         """What to add to the log weights."""
@@ -84,7 +85,7 @@ class Swarm:
             def step(x: Array, key: Array, z: Array) -> Array:
                 if sampler.system.next is not None:
                     return sampler.chain(self.params, row, x, key, z)
-                return product(A, x) + shift + product(spread, z)
+                return kick(A, x) + shift + kick(spread, z)
 
             if sampler.system.next is None:
                 A, shift, Q = affine.transition(sampler.system, sampler.structure, self.params, row)
@@ -123,16 +124,16 @@ class Swarm:
         """From a state and standard normal noise to the state at the end of the gap, roughly."""
         if self.sampler.system.next is not None:
             spread = colouring(self.mean_and_cov(centre)[1])
-            return lambda y, noise: jnp.where(left > 0, self.mean_and_cov(y)[0] + product(spread, noise), y)
+            return lambda y, z: jnp.where(left > 0, self.mean_and_cov(y)[0] + product(spread, z), y)
         (span, t, Q), dynamics = self.linearised(centre, left), self.sampler.dynamics(self.params, self.row)
         spread = colouring(Q)
-        return lambda y, noise: y + product(span, dynamics.b(y, t)) + product(spread, noise)
+        return lambda y, z: y + product(span, dynamics.b(y, t)) + product(spread, z)
 
     def _step(self, step: Any, smooth: Any, x: Array, key: Array, size: int, rest: Any, alike: bool) -> tuple[Any, Any]:
         """`step(x, key, z)` for each particle. A guide sees it as `smooth`, followed by `rest` unless that is None."""
         count, log_g, dim = x.shape[1], self.log_g, 0 if rest is None else len(x)
-        first, second = jax.random.split(key)
-        keys, z, steered = jax.random.split(_fast(first), count), normals(second, (size, count)), jnp.zeros(())
+        first, second = noise.split(key, 2)
+        keys, z, steered = noise.each(first, count), noise.normal(second, (size, count)), jnp.zeros(())
         if log_g is not None:
 
             def end(x: Array, key: Array) -> guides.End:
@@ -149,19 +150,19 @@ class Swarm:
         return jax.vmap(step, (1, 0, 1), 1)(x, keys, z), steered
 
     def _diffuse(self, start: Moved, key: Array, substeps: Any) -> Moved:
-        sampler, row, euler = self.sampler, self.row, self.sampler.scheme == "euler"
+        sampler, row = self.sampler, self.row
         dynamics, dim = sampler.dynamics(self.params, row), len(start.x)
         unwalled = Region((-np.inf,) * dim, (np.inf,) * dim, sampler.region.period)
-        free = replace(dynamics, drift=dynamics.b, diffusion=dynamics.C, region=unwalled)
-        noises = jax.eval_shape(dynamics.C, start.x[:, 0], row.t).shape[1]
+        free = replace(dynamics, drift=dynamics.b, diffusion=dynamics.loading, region=unwalled)
+        noises = jax.eval_shape(dynamics.loading, start.x[:, 0], row.t).shape[-1]
 
         def advance(moved: Moved, left: Array, h: Array) -> Moved:
             times, after = row.inside(jnp.stack([left, left - h])), jnp.maximum(left - h, 0)
             x, steered = self._step(
-                lambda x, key, z: dynamics.step(x, times, h, key, euler, z),
-                lambda x, key, z: free.step(x, times, h, key, euler, z),
+                lambda x, key, z: dynamics.step(x, times, h, z, key, sampler.euler),
+                lambda x, key, z: free.step(x, times, h, z, key, sampler.euler),
                 moved.x,
-                jax.random.fold_in(key, moved.steps),
+                noise.fold(key, moved.steps),
                 noises,
                 self.log_g and self._rest(_centre(moved.x), after),
                 self.alike,
@@ -198,21 +199,6 @@ class Swarm:
         typical = jnp.fmin(TYPICAL * jnp.nanmedian(scales[1:]), h)
         # One that explodes must not hold up the others.
         return jnp.fmin(typical, jnp.maximum(FURTHEST * scales[0], typical / 256))
-
-
-def normals(key: Array, shape: tuple[int, ...]) -> Array:
-    """Standard normal draws from the fastest generator. Having only 24 bits does them no harm."""
-    key = _fast(key)
-
-    def draw(key: Array) -> Array:
-        return jax.random.normal(key, shape, jnp.float32)
-
-    # The branch keeps the compiler from making them again, and more slowly, in each loop that uses them.
-    return lax.cond(jax.random.key_data(key)[0] > 0, draw, lambda key: -draw(key), key).astype(float)
-
-
-def _fast(key: Array) -> Array:
-    return jax.random.wrap_key_data(jax.random.bits(key, (1,), jnp.uint32), impl="philox2x32")
 
 
 def _probes(x: Array) -> Array:

@@ -34,7 +34,7 @@ def repeat(step: Callable[[Array, Any], Any], count: Array, state: Any) -> Any:
 
     Under `vmap` it costs what the batch's largest count costs.
     """
-    most = _batch_max(count)
+    most = batch_max(count)
 
     def advance(counted: tuple[Array, Any]) -> tuple[Array, Any]:
         k, state = counted
@@ -45,11 +45,11 @@ def repeat(step: Callable[[Array, Any], Any], count: Array, state: Any) -> Any:
 
 
 @custom_vmap
-def _batch_max(count: Array) -> Array:
+def batch_max(count: Array) -> Array:
     """The largest count in every enclosing `vmap`. A cond on a batched value would run both of its branches."""
     return count
 
 
-@_batch_max.def_vmap
-def _(size: int, batched: Any, count: Array) -> tuple[Array, bool]:
-    return _batch_max(count.max()), False
+@batch_max.def_vmap
+def _(_size: int, _batched: Any, count: Array) -> tuple[Array, bool]:
+    return batch_max(count.max()), False

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.methods.method import static
-from zakai.methods.swarm import normals
+from zakai.numerics import noise
 from zakai.numerics.resampling import normalise
 from zakai.selection.moran import overwrite
 
@@ -65,16 +65,15 @@ class Blending:
         return Gaussian(key, jnp.asarray(self.mean), jnp.asarray(self.root), one, *rest)
 
     def ask(self, state: Gaussian) -> tuple[Gaussian, Array]:
-        key, fresh = jax.random.split(state.key)
-        z = normals(fresh, state.z.shape)
+        key, fresh = noise.split(state.key, 2)
+        z = noise.normal(fresh, state.z.shape)
         return state._replace(key=key, z=z), fold(state.mean[:, None] + (state.step * state.root) @ z)
 
     def tell(self, state: Gaussian, points: Array, values: Array) -> Gaussian:
         (below, scale), d, z, root = _shortfalls(values), len(state.mean), state.z, state.root
         # Reflection alone would blur a peak near a wall with its image, so draws from beyond the wall count for less.
-        beyond = ((state.mean[:, None] + state.step * root @ z - points) ** 2).sum(0) / (
-            state.step**2 * (root**2).mean() * d
-        )
+        reflected = state.mean[:, None] + state.step * root @ z - points
+        beyond = (reflected**2).sum(0) / (state.step**2 * (root**2).mean() * d)
         weights = _boltzmann(below / jnp.where(scale > 0, scale, 1) + beyond / 8, KEPT * self.size)
         mu = 1 / (weights @ weights)
         fast, slow = (mu + 2) / (d + mu + 5), (4 + mu / d) / (d + 4 + 2 * mu / d)
@@ -83,9 +82,8 @@ class Blending:
         shift = z @ weights
         white = (1 - fast) * state.paths[0] + jnp.sqrt(fast * (2 - fast) * mu) * shift
         length = jnp.linalg.norm(white) / np.sqrt(d - 0.5)
-        plain = (1 - slow) * state.paths[1] + (length < 1.4 + 2 / (d + 1)) * jnp.sqrt(
-            slow * (2 - slow) * mu
-        ) * root @ shift
+        steady = length < 1.4 + 2 / (d + 1)
+        plain = (1 - slow) * state.paths[1] + steady * jnp.sqrt(slow * (2 - slow) * mu) * root @ shift
         cov = root @ ((1 - single - many) * np.eye(d) + many * (z * weights) @ z.T) @ root.T
         cov += single * jnp.outer(plain, plain) + 1e-14 * jnp.diag(jnp.diag(cov))
         damping = 1 + fast + 2 * jnp.maximum(jnp.sqrt(abs(mu - 1) / (d + 1)) - 1, 0)
@@ -136,20 +134,20 @@ class Tempering:
 
     def ask(self, state: Members) -> tuple[Members, Array]:
         """Symmetric moves, along all axes or one: by the difference of two members, or by a step of any length."""
-        key, first, second = jax.random.split(state.key, 3)
-        x, u = state.x, jax.random.uniform(first, (7, self.size), jnp.float32).astype(float)
+        key, first, second = noise.split(state.key, 3)
+        x, u = state.x, noise.uniform(first, (7, self.size)).astype(float)
         a, b = (u[:2] * self.size).astype(int)
         axis, single = jnp.arange(self.dim)[:, None] == (u[2] * self.dim).astype(int), u[3] < 0.5
-        noise = normals(second, x.shape)
+        z = noise.normal(second, x.shape)
         apart = (x[:, a] - x[:, b]) * jnp.where(u[5] < 0.5, 1, 1.5 * u[6] / np.sqrt(self.dim))
-        blind = noise * jnp.where(u[5] < 0.4 * single, 0.5, jnp.exp(-1 - 7 * u[6]))
+        blind = z * jnp.where(u[5] < 0.4 * single, 0.5, jnp.exp(-1 - 7 * u[6]))
         step = jnp.where(u[4] < jnp.where(single, 0.3, 0.7), apart, blind) * (axis | ~single)
         # With no living member yet, a long step folds to anywhere alike.
-        return state._replace(key=key), fold(x + jnp.where(state.values.max() > -jnp.inf, step, 2 * noise))
+        return state._replace(key=key), fold(x + jnp.where(state.values.max() > -jnp.inf, step, 2 * z))
 
     def tell(self, state: Members, points: Array, values: Array) -> Members:
-        key, first, second = jax.random.split(state.key, 3)
-        luck = jax.random.exponential(first, values.shape, jnp.float32)
+        key, first, second = noise.split(state.key, 3)
+        luck = noise.exponential(first, values.shape)
         taken = (values >= state.values) | (state.beta * (state.values - values) < luck)
         x, values = jnp.where(taken, points, state.x), jnp.where(taken, values, state.values)
         below, scale = _shortfalls(values)

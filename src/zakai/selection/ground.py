@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zakai.display.presented import Summarised
 from zakai.engine.options import Options, one_of, whole
 from zakai.errors import AccuracyError, InputError, ModelError
 from zakai.laws import Law, Normal
@@ -26,7 +27,7 @@ AIMS = 1e-9, 1e-6, 1e-5
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class GroundState:
+class GroundState(Summarised):
     """Particles give no gap and no minimiser, and their `energy_error` is one standard error."""
 
     method: str

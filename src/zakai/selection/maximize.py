@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.display.presented import Summarised
 from zakai.engine.options import whole
 from zakai.engine.sweep import progress
 from zakai.errors import AccuracyError, InputError, ModelError
@@ -25,7 +26,7 @@ RUNS, AGREED = 13, 3
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Maximum:
+class Maximum(Summarised):
     """As in SciPy, `result["x"]` is `result.x`."""
 
     x: np.ndarray
@@ -256,7 +257,7 @@ def _told(stage: Any, state: Any, best: Best, points: Array, values: Array) -> t
     return stage.tell(state, points, values), best
 
 
-_start = jax.jit(lambda stage, seed: stage.start(jax.random.key(seed, impl="philox2x32")))
+_start = jax.jit(lambda stage, seed: stage.start(jax.random.key(seed)))
 _ask = jax.jit(lambda stage, state: stage.ask(state))
 _tell = jax.jit(_told)
 

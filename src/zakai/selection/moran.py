@@ -17,9 +17,10 @@ from zakai.laws import Law
 from zakai.methods.grid.law import Atoms
 from zakai.methods.method import Method, Report, static
 from zakai.methods.sampler import Sampler
-from zakai.methods.swarm import Swarm, normals
+from zakai.methods.swarm import Swarm
 from zakai.model.structure import structure
 from zakai.model.table import Rows
+from zakai.numerics import noise
 from zakai.numerics.resampling import normalise, systematic
 from zakai.selection.fitness import BATCH, Fitness, Population
 from zakai.selection.mutation import Mutation, region
@@ -52,7 +53,7 @@ def overwrite(weights: Array, key: Array) -> Array:
     On average i then has n wᵢ copies, however unequal the weights. For w ∝ exp(hσ) with a small h this is Moran's rule.
     """
     count = len(weights)
-    u = jax.random.uniform(key, (count + 2,), jnp.float32)
+    u = noise.uniform(key, (count + 2,))
     rivals = systematic(weights, u[0])[0][(jnp.arange(count) + (u[1] * count).astype(int)) % count]
     return jnp.where(u[2:] * weights[rivals] >= weights, rivals, jnp.arange(count))
 
@@ -107,7 +108,7 @@ class Moran(Method):
         """Each particle's fitness. Among many, those that act on it in pairs are a stratified sample."""
         fitness, x = self.fitness, cloud.x.T
         if len(x) > 2 * BATCH and (fitness.interaction or fitness.pairwise):
-            order, u = jnp.argsort(x[:, 0]), jax.random.uniform(jax.random.fold_in(cloud.key, 7))
+            order, u = jnp.argsort(x[:, 0]), noise.uniform(noise.fold(cloud.key, 7))
             picks = jnp.searchsorted(jnp.cumsum(weights[order]), (jnp.arange(BATCH) + u) / BATCH)
             values = fitness.off(x, t, Population(x[order[picks]], jnp.full(BATCH, 1 / BATCH)))
         else:
@@ -131,29 +132,29 @@ class Moran(Method):
         if mutation.diffuses:
             sampler = Sampler(system, structure(system, {}), region(mutation))
             return Swarm(sampler, {}, row._replace(t=row.t - left + h, gap=h)).move(x, key, 4).x
-        return x if mutation.noise is None else x + (mutation.noise * jnp.sqrt(h))[:, None] * normals(key, x.shape)
+        return x if mutation.noise is None else x + (mutation.noise * jnp.sqrt(h))[:, None] * noise.normal(key, x.shape)
 
     def _jumped(self, x: Array, key: Array) -> Array:
-        return jax.vmap(self.mutation.kernel.draw, (1, 0), 1)(x, jax.random.split(key, x.shape[1]))
+        return jax.vmap(self.mutation.kernel.draw, (1, 0), 1)(x, noise.each(key, x.shape[1]))
 
     def _mutated(self, x: Array, row: Rows, left: Array, h: Array, key: Array) -> Array:
         if self.mutation.kernel is None:
             return self._diffused(x, row, left, h, key)
 
         def wait(key: Array) -> Array:
-            return jax.random.exponential(key, x.shape[1:]) / self.mutation.rate
+            return noise.exponential(key, x.shape[1:]) / self.mutation.rate
 
         def jump(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            x, clock, (key, first, second) = *state[:2], jax.random.split(state[2], 3)
+            x, clock, (key, first, second) = *state[:2], noise.split(state[2], 3)
             return jnp.where(clock < h, self._jumped(x, first), x), clock + wait(second), key
 
-        keys = jax.random.split(key, 4)
+        keys = noise.split(key, 4)
         start: tuple[Array, ...] = self._diffused(x, row, left, h / 2, keys[0]), wait(keys[1]), keys[2]
         x = lax.while_loop(lambda state: (state[1] < h).any(), jump, start)[0]
         return self._diffused(x, row, left - h / 2, h / 2, keys[3])
 
     def _generation(self, cloud: Cloud, row: Rows) -> Cloud:
-        key, first, second = jax.random.split(cloud.key, 3)
+        key, first, second = noise.split(cloud.key, 3)
         cloud, _ = self._selected(*self._rates(cloud, row.t - 1, jnp.exp(cloud.log_weights)), first)
         return cloud._replace(x=self._jumped(cloud.x, second), key=key)
 
@@ -163,7 +164,7 @@ class Moran(Method):
         def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
             cloud, before, left, count = state
             pieces = jnp.maximum(jnp.ceil(left / cloud.step - 1e-9), 1)
-            h, (key, first, second) = left / pieces, jax.random.split(cloud.key, 3)
+            h, (key, first, second) = left / pieces, noise.split(cloud.key, 3)
             cloud = cloud._replace(x=self._mutated(cloud.x, row, left, h, first), key=key)
             cloud, after = self._rates(cloud, row.inside(left - h), normalise(cloud.log_weights + h * before)[0])
             rate = (before + after) / 2
@@ -199,8 +200,8 @@ class Moran(Method):
 
         def tick(state: tuple[Any, ...]) -> tuple[Any, ...]:
             cloud, before, left, ticks = state
-            key, *keys = jax.random.split(cloud.key, 4)
-            u, spread = jax.random.uniform(keys[0], (4,)), jnp.ptp(before)
+            key, *keys = noise.split(cloud.key, 4)
+            u, spread = noise.uniform(keys[0], (4,)).astype(float), jnp.ptp(before)
             bound = spread if still and not self.fitness.timed else 2 * spread + 1 / cloud.step
             total = count * (bound + mutation.rate)
             wait = -jnp.log1p(-u[0]) / total

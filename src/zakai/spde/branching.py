@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from zakai.display.presented import Summarised
 from zakai.engine.options import whole
 from zakai.engine.sweep import progress
 from zakai.errors import AccuracyError, InputError
@@ -67,7 +68,7 @@ def densities(problem: Problem, equation: SuperBrownian, step: float | None, see
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Population:
+class Population(Summarised):
     """Particles of equal `mass`. At `times[i]` they are at `positions[i]`, and belong to the paths `owners[i]`."""
 
     times: np.ndarray

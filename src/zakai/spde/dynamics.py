@@ -1,6 +1,6 @@
 """An equation on a grid: dc = (−λ c + N(c, t)) dt + noise, for coefficients c of shape (paths, species, *modes)."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.methods.swarm import normals
+from zakai.methods.method import static
+from zakai.numerics.noise import normal
 from zakai.spde.space import Grid, Space
 from zakai.spde.terms import Term
-
-_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -21,11 +20,11 @@ _STATIC = {"static": True}
 class Dynamics:
     """Numbers are arrays, so that another viscosity or noise compiles nothing."""
 
-    space: Space = field(metadata=_STATIC)
-    drift: Term | None = field(metadata=_STATIC)
-    fluxes: tuple[Term, ...] = field(metadata=_STATIC)
-    multiplier: Term | None = field(metadata=_STATIC)
-    conservative: bool = field(metadata=_STATIC)
+    space: Space = static()
+    drift: Term | None = static()
+    fluxes: tuple[Term, ...] = static()
+    multiplier: Term | None = static()
+    conservative: bool = static()
     decay: Any  # λ, (species, *modes)
     noise: Any  # q, likewise; None without noise
     stream: Any  # from a vorticity's coefficients to those of ψ; None unless the field is one
@@ -83,7 +82,7 @@ class Dynamics:
     def draw(self, key: Array, paths: int) -> Array:
         """The coefficients of W(1)."""
         space = self.space
-        white = normals(key, (paths, len(self.noise), *space.points)) * space.cells() ** -0.5
+        white = normal(key, (paths, len(self.noise), *space.points)) * space.cells() ** -0.5
         return scaled(self.noise, space.transform(white))
 
     def _apply(self, term: Term, u: Array, t: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.numerics.matrices import EPS
+from zakai.numerics.noise import fold
 from zakai.spde import steps
 from zakai.spde.dynamics import Dynamics
 
@@ -112,7 +113,7 @@ def noisy(dynamics: Dynamics, state: Any, clock: Array, course: Array, copies: i
 
     def step(state: Any, now: Clock, t: Array, h: Array) -> tuple[Any, Any, Array, Array, Any]:
         c, before = state
-        key = jax.random.wrap_key_data(jnp.stack([plan.aim, now.steps]).astype(jnp.uint32), impl="threefry2x32")
+        key = fold(jax.random.key(plan.aim.astype(int)), now.steps)
         W = jnp.concatenate([dynamics.draw(key, len(c) // copies)] * copies)
         new, correction, C = steps.noisy_step(dynamics, c, t, h, W)
         norm, strain, level = steps.size(new), jnp.zeros(()), jnp.ones(())

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from zakai.methods.ensemble.noise import fold, normal
 from zakai.methods.ensemble.readings import Kind, Readings
 from zakai.numerics.matrices import divide, root
+from zakai.numerics.noise import fold, normal
 from zakai.numerics.special import LOG_2PI
 
 _SEARCH, _ZOOM = np.sinh(np.linspace(-9, 9, 97)), np.linspace(0, 1, 48)

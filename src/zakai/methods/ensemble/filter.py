@@ -3,8 +3,7 @@
 The smoother is Rauch, Tung and Striebel's, with each step's members regressed on the next step's (Raanes, 2016).
 """
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,14 +16,14 @@ from zakai.methods import affine
 from zakai.methods.ensemble.analysis import Reach, at_once, average, in_turn
 from zakai.methods.ensemble.law import Members, quantiles
 from zakai.methods.ensemble.motion import Gap
-from zakai.methods.ensemble.noise import fold, normal
 from zakai.methods.ensemble.readings import Kind, read
 from zakai.methods.grid.common import Region, moments, observed
 from zakai.methods.method import Method, Report, static
 from zakai.methods.sampler import Sampler
-from zakai.model.structure import Structure
+from zakai.methods.swarm import Swarm
 from zakai.model.table import Rows
 from zakai.numerics.matrices import colouring
+from zakai.numerics.noise import fold, normal
 
 PRIOR, MOTION, READINGS = range(3)
 
@@ -53,35 +52,42 @@ class Note(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Ensemble(Method):
-    structure: Structure = static()
-    region: Region = static()
+    sampler: Sampler = static()
     kinds: tuple[Kind, ...] = static()
     size: int = static()
     stochastic: bool = static()
     together: bool = static()  # the readings are Gaussian and not localised, and are absorbed at once
     exact: bool = static()  # gaps are crossed by the Gaussian transition
-    euler: bool = static()
     substeps: int | None = static()  # in every gap or, beside `counts`, the most in any
     rough: bool = static()  # some draws jump as the parameters move, so that the likelihood has no derivative
-    key: Any
+    seed: Any
+    drawn: Any = (0, 0, 0)  # keys used before the first step
     aim: Any  # for the error of a gap's steps
     counts: Any = None  # the steps in each gap that is not empty, which make the likelihood smooth if they are given
     reach: Reach | None = None
     inflation: Any = None
     relaxation: Any = None  # without `inflation`, a state's spread grows by this times the part that the row took
 
+    @property
+    def region(self) -> Region:
+        return self.sampler.region
+
     def terms(self, row: Rows) -> tuple[Rows, Any]:
         if not self.exact:
             return row, None
-        A, shift, Q = affine.transition(self.system, self.structure, self.params, row)
+        A, shift, Q = affine.transition(self.system, self.sampler.structure, self.params, row)
         return row, (A, shift, colouring(Q).T)
 
     def init(self, row: Rows) -> State:
         zero = jnp.zeros(())
-        return self._started(State(zero, jnp.zeros(3, int), zero, Steps(zero, zero)), row)
+        return self._started(State(zero, jnp.array(self.drawn, int), zero, Steps(zero, zero)), row)
 
     def restart(self, state: State, row: Rows) -> State:
         return lax.cond(row.first, self._started, lambda state, _: state, state, row)
+
+    def after(self, before: Rows) -> "Ensemble":
+        uses = before.first, self._moves(before), ~np.isnan(before.y).all(1)
+        return replace(self, drawn=tuple(drawn + int(used.sum()) for drawn, used in zip(self.drawn, uses, strict=True)))
 
     def predict(self, state: State, terms: tuple[Rows, Any]) -> State:
         (row, transition), zero = terms, jnp.zeros(())
@@ -93,9 +99,8 @@ class Ensemble(Method):
                 A, shift, loading = transition
                 return moved._replace(X=state.X @ A.T + shift + normal(key, state.X.shape) @ loading)
             if self.system.next is not None:
-                step = jax.vmap(partial(self._sampler.chain, self.params, row))
-                return moved._replace(X=step(state.X, self._split(key), normal(key, state.X.shape)))
-            gap = Gap(self.system, self.structure, self.region, self.euler, self.params, row, key)
+                return moved._replace(X=Swarm(self.sampler, self.params, row).move(state.X.T, key, 1).x.T)
+            gap = Gap(self.sampler, self.params, row, key)
             if self.counts is not None:
                 count = jnp.asarray(self.counts)[state.draws[MOTION]]
                 X, error = gap.checked(state.X, count, self.substeps or 1)
@@ -105,9 +110,8 @@ class Ensemble(Method):
             X, error, count, pace = gap.controlled(state.X, state.pace, self.aim)
             return moved._replace(X=jnp.where(error <= self.aim, X, jnp.nan), pace=pace, steps=Steps(count, error))
 
-        moves = affine.chain_moves(row) if self.system.next else row.gap > 0
         # Once the members are lost, later gaps would only try ever more steps.
-        return lax.cond(moves & ~jnp.isnan(state.X[0, 0]), move, lambda: state)
+        return lax.cond(self._moves(row) & ~jnp.isnan(state.X[0, 0]), move, lambda: state)
 
     def update(self, state: State, terms: tuple[Rows, Any]) -> tuple[State, Note]:
         row, forecast = terms[0], self._gathered(state.X)
@@ -133,7 +137,7 @@ class Ensemble(Method):
         return state, Note(state.X, forecast, factor, Report(loglik, mean, sd, doubt, state.steps))
 
     def after_row(self, state: State, terms: tuple[Rows, Any]) -> State:
-        return state._replace(X=jax.vmap(lambda x: self._sampler.after_row(self.params, terms[0], x))(state.X))
+        return state._replace(X=jax.vmap(lambda x: self.sampler.after_row(self.params, terms[0], x))(state.X))
 
     def report(self, note: Note, terms: tuple[Rows, Any]) -> Report:
         return note.report
@@ -169,22 +173,16 @@ class Ensemble(Method):
     def quantiles(self, notes: Note, levels: np.ndarray) -> np.ndarray:
         return np.moveaxis(quantiles(notes.X, levels, 1), 0, -1)
 
-    @property
-    def _sampler(self) -> Sampler:
-        return Sampler(self.system, self.structure, self.region)
+    def _moves(self, rows: Rows) -> Any:
+        return affine.chain_moves(rows) if self.system.next else rows.gap > 0
 
     def _draw(self, state: State, use: int) -> tuple[Array, State]:
-        key = fold(fold(jnp.asarray(self.key), use), state.draws[use])
+        key = fold(fold(jax.random.key(self.seed), use), state.draws[use])
         return key, state._replace(draws=state.draws + (np.arange(3) == use))
-
-    def _split(self, key: Array) -> Array:
-        """One of JAX's keys for each member."""
-        return jax.random.wrap_key_data(jax.vmap(fold, (None, 0))(key, np.arange(self.size)), impl="threefry2x32")
 
     def _started(self, state: State, row: Rows) -> State:
         key, state = self._draw(state, PRIOR)
-        draw = jax.vmap(partial(self._sampler.prior, self.params, row))
-        return state._replace(X=draw(self._split(key), None, normal(key, (self.size, self.system.dim))))
+        return state._replace(X=Swarm(self.sampler, self.params, row).prior(self.size, key).x.T, pace=jnp.zeros(()))
 
     def _gathered(self, X: Array) -> Array:
         """Angles on the turn that is centred on their mean, where a regression makes sense."""

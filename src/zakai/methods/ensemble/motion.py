@@ -3,10 +3,13 @@
 Each step adds its noise between two halves of the drift's flow (Strang), and the flow is classical Runge–Kutta. So a
 model without noise has order four, and any other has order two in the means and covariances, which are all that the
 update reads. Noise that depends on the state takes Platen's correction along one random direction. Walls reflect.
+
+Particles need the whole law to order two, which `schemes` gives at a cost quadratic in the states and with no
+derivative. An ensemble has thousands of states, chaotic flows that need order four, and a likelihood to differentiate.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,14 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.methods.ensemble.noise import fold, normal
-from zakai.methods.grid.common import Region
-from zakai.model.equations import compact
-from zakai.model.structure import Structure
-from zakai.model.system import System, Values
+from zakai.methods.sampler import Sampler
+from zakai.methods.schemes import kick
+from zakai.model.system import Values
 from zakai.model.table import Rows
 from zakai.numerics.guarded import until
 from zakai.numerics.matrices import EPS
+from zakai.numerics.noise import fold, normal
 
 MOST_STEPS = 2**15
 FEWEST_TIMED = 8
@@ -43,10 +45,7 @@ class Progress(NamedTuple):
 class Gap:
     """The dynamics on the way to one row."""
 
-    system: System
-    structure: Structure
-    region: Region
-    euler: bool
+    sampler: Sampler
     params: Values
     row: Rows
     key: Array
@@ -70,8 +69,8 @@ class Gap:
 
     def controlled(self, X: Array, pace: Array, aim: Array) -> tuple[Array, Array, Array, Array]:
         """`checked`, with as many steps as the aim needs. Also their number, and the next gap's steps per unit time."""
-        order = 1 if self.euler else 4 if self.structure.noiseless else 2
-        fewest = FEWEST_TIMED if self.structure.timed else 1
+        order = 1 if self.sampler.euler else 4 if self.sampler.structure.noiseless else 2
+        fewest = FEWEST_TIMED if self.sampler.structure.timed else 1
 
         def attempt(last: tuple[Array, ...]) -> tuple[Array, ...]:
             count = jnp.clip(jnp.ceil(last[3]), fewest, MOST_STEPS)
@@ -89,14 +88,11 @@ class Gap:
     @property
     def _extra(self) -> int:
         """Half steps of the flow stand at both ends."""
-        return int(not (self.structure.noiseless or self.euler))
-
-    def _at(self, field: Callable[..., Array], elapsed: Any) -> Callable[[Array], Array]:
-        t, values = self.row.inside(self.row.gap - elapsed), self.system.values(self.params, self.row.held)
-        return lambda x: field(self.region.clamp(x), t, values)
+        return int(not (self.sampler.structure.noiseless or self.sampler.euler))
 
     def _drift(self, X: Array, elapsed: Any) -> Array:
-        return jax.vmap(self._at(self.system.drift, elapsed))(X)
+        dynamics = self.sampler.dynamics(self.params, self.row)
+        return jax.vmap(dynamics.b, (0, None))(X, self.row.inside(self.row.gap - elapsed))
 
     def _step(self, now: Progress, count: Any, measure: bool) -> Progress:
         k, h, lag = now.done, self.row.gap / count, self._extra / 2
@@ -105,24 +101,24 @@ class Gap:
         slip, skew = now.slip, now.skew
         if measure:
             velocity = self._drift(X, end)
-            slip += lax.stop_gradient(_rms(velocity * (end - start) - last) / (2 if self.euler else 6))
-        if self.structure.noiseless:
+            slip += lax.stop_gradient(_rms(velocity * (end - start) - last) / (2 if self.sampler.euler else 6))
+        if self.sampler.structure.noiseless:
             return Progress(k + 1, self._reflect(X), slip, skew)
 
         def shake() -> tuple[Array, Array, Array]:
-            kick, bend = self._kick(now.X if self.euler else X, start if self.euler else end, h, fold(self.key, k))
+            push, bend = self._push(*((now.X, start) if self.sampler.euler else (X, end)), h, fold(self.key, k))
             if not measure:
-                return X + kick, slip, skew
-            added, turned = (kick**2).mean(0), ((self._drift(X + kick, end) - velocity) ** 2).mean(0)
+                return X + push, slip, skew
+            added, turned = (push**2).mean(0), ((self._drift(X + push, end) - velocity) ** 2).mean(0)
             kept = 1 - added / (2 * (X.var(0) + added) + 1e-300)  # fresh noise dilutes the earlier errors
-            return X + kick, *lax.stop_gradient((kept * slip, kept**2 * skew + h**2 * turned / 12 + added * bend**2))
+            return X + push, *lax.stop_gradient((kept * slip, kept**2 * skew + h**2 * turned / 12 + added * bend**2))
 
         X, slip, skew = lax.cond(k < count, shake, lambda: (X, slip, skew))
         return Progress(k + 1, self._reflect(X), slip, skew)
 
     def _flow(self, X: Array, start: Array, h: Array) -> tuple[Array, Array]:
         """The members a time h later, and h times the last velocity that was read."""
-        if self.euler:
+        if self.sampler.euler:
             change = h * self._drift(X, start)
             return X + change, change
 
@@ -133,29 +129,26 @@ class Gap:
         a, b, c, d = lax.scan(stage, X, jnp.asarray(_STAGES))[1] - X
         return X + (a + 2 * b + c + d / 2) / 3, d
 
-    def _kick(self, X: Array, elapsed: Array, h: Array, key: Array) -> tuple[Array, Any]:
+    def _push(self, X: Array, elapsed: Array, h: Array, key: Array) -> tuple[Array, Any]:
         """The change under dx = C dW over a time h, and the square of C's relative change on the way."""
-        loading = self._at(compact(self.system.diffusion), elapsed)
-        if self.structure.constant_noise:
-            C = loading(X[0])
-            dW = jnp.sqrt(h) * normal(key, (len(X), C.shape[-1]))
-            return (C * dW if C.ndim == 1 else dW @ C.T), 0.0
-        C = jax.vmap(loading)(X)
+        t = self.row.inside(self.row.gap - elapsed)
+        loading = partial(self.sampler.dynamics(self.params, self.row).loading, t=t)
+        if self.sampler.structure.constant_noise:
+            C = jnp.sqrt(h) * loading(X[0])
+            return jax.vmap(kick, (None, 0))(C, normal(key, (len(X), C.shape[-1]))), 0.0
+        C, kicks = jax.vmap(loading)(X), jax.vmap(kick)
         z, other = normal(key, (2, len(X), C.shape[-1]))
-
-        def apply(C: Array, z: Array) -> Array:
-            return jnp.sqrt(h) * (C * z if C.ndim == 2 else (C * z[:, None]).sum(2))
-
-        if self.euler:
-            return apply(C, z), 0.0
+        if self.sampler.euler:
+            return jnp.sqrt(h) * kicks(C, z), 0.0
         sign = jnp.sign(other)
-        plus, minus = jax.vmap(jax.vmap(loading))(X + np.array([1, -1])[:, None, None] * apply(C, sign))
+        plus, minus = jax.vmap(jax.vmap(loading))(X + np.array([1, -1])[:, None, None] * jnp.sqrt(h) * kicks(C, sign))
         change, size = ((a**2).sum((0, 2) if C.ndim == 3 else 0) for a in (plus - minus, plus + minus))
-        kick = apply(C / 2 + (plus + minus) / 4, z) + apply((plus - minus) / 4, sign * (z**2 - 1))
-        return kick, change / jnp.where(size > 0, size, 1)
+        push = kicks(C / 2 + (plus + minus) / 4, z) + kicks((plus - minus) / 4, sign * (z**2 - 1))
+        return jnp.sqrt(h) * push, change / jnp.where(size > 0, size, 1)
 
     def _reflect(self, X: Array) -> Array:
-        return X if not self.region.bounded.any() else self.region.clamp(2 * self.region.clamp(X) - X)
+        region = self.sampler.region
+        return region.clamp(2 * region.clamp(X) - X) if region.bounded.any() else X
 
 
 def _start(X: Array) -> Progress:

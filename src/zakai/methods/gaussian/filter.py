@@ -89,6 +89,9 @@ class Gaussian(Method):
         structure, sde = self.motion.structure, self.system.next is None
         return sde and structure.affine_transition and not (structure.timed or self.motion.region.bounded.any())
 
+    def lanes(self, cpu: bool) -> int:
+        return 1 if cpu else 4096
+
     def terms(self, row: Rows) -> tuple[Rows, affine.Transition | None]:
         return row, affine.transition(self.system, self.motion.structure, self.params, row) if self.exact else None
 
