@@ -66,7 +66,7 @@ class Axis:
         ends = np.array([math.ceil(low), high]).astype("datetime64[us]")
         for unit, steps in _CALENDAR.items():
             first, last = ends.astype(f"datetime64[{unit}]").astype(int)
-            if step := next((step for step in steps if last - first <= 5 * step), 0):
+            if step := next((step for step in steps if last - first <= 6 * step), 0):
                 break
         ticks = np.arange(first - first % step, last + 1, step).astype(f"datetime64[{unit}]")
         ticks = ticks[ticks >= ends[0]]

@@ -34,8 +34,11 @@ LEVEL = 0.01
 """Of each section's tests, all together."""
 
 
+Status = Literal["result", "good", "caution", "problem", "omitted"]
+
+
 class Finding(NamedTuple):
-    status: Literal["result", "good", "caution", "problem", "omitted"]
+    status: Status
     text: str
 
 
@@ -119,15 +122,18 @@ def _fit(report: "Report") -> Finding:
     assert fit is not None
     doubts = [f"{short(name)} is {found.status}" for name in fit.names if (found := fit.parameters[name]).se is None]
     doubt = f" But {_some(doubts)}: no standard error applies there." * bool(doubts)
-    free, usual = count(len(fit.names), "free parameter"), "caution" if doubts else "good"
+    free = count(len(fit.names), "free parameter")
+    usual: Status = "caution" if doubts else "good"
     if report.fitted:
         text = f"With {free}, the log-likelihood reaches {fit.loglik:.2f}. The other results use these fitted values."
-        return Finding(usual, text + doubt)  # type: ignore[arg-type]
+        return Finding(usual, text + doubt)
     gain = max(fit.loglik - report.filter.loglik, 0)
     p = chdtrc(len(fit.names), 2 * gain)
     text = f"Fitting the {free} raises the log-likelihood by {gain:.2f}"
+    if gain < 0.005:
+        return Finding(usual, f"Fitting the {free} gains nothing: the given values are already the best.{doubt}")
     if p >= LEVEL:
-        return Finding(usual, f"{text}, which chance explains: the given values agree with the data.{doubt}")  # type: ignore[arg-type]
+        return Finding(usual, f"{text}, which chance explains: the given values agree with the data.{doubt}")
     moves = {
         name: abs(found.value - report.given.values[name]) / found.se
         for name, found in fit.parameters.items()
@@ -200,10 +206,10 @@ def _error(report: "Report") -> Finding:
         text = f"These results come from the {name}, an approximation"
         if check is None:
             return Finding("caution", f"{text} whose error was not measured. {reason(report, 'check')}")
-        grades: dict[str, Literal["good", "caution"]] = {"exact": "good", "close": "good", "unresolved": "caution"}
+        grades: dict[str, Status] = {"exact": "good", "close": "good", "unresolved": "caution"}
         biased = check.grade == "close" and check.loglik_error > 1
         return Finding("caution" if biased else grades.get(check.grade, "problem"), f"{text}. It {_graded(check)}")
-    sizes = f"{figure(loglik, 1)} in the log-likelihood and {figure(moments, 1)} sd in any mean or sd"
+    sizes = f"{figure(loglik, 1)} in the log-likelihood and {figure(max(moments, 1e-12), 1)} sd in any mean or sd"
     if result.method == "kalman":
         return Finding(
             "good",
@@ -264,7 +270,8 @@ def _forgetting(report: "Report") -> Finding:
     if rows:
         left = f"From row {rows:,}{series} on, under 1% of a small change at the first row is left."
     else:
-        left = f"Over 1% of a small change at the first row is left at the end{series.replace('each', 'some')}, so check the prior."
+        end = f"the end{series.replace('each', 'some')}"
+        left = f"Over 1% of a small change at the first row is left at {end}, so the choice of prior matters."
     other = f" This is measured on the {FILTERS[str(found.method)]}." * (found.method != report.filter.method)
     early = rows and 2 * rows <= len(report.filter.table) / report.filter.table.rows.first.sum()
     return Finding("good" if early else "caution", f"{speed} {left}{other}")

@@ -98,8 +98,8 @@ def timeline(results: list["Result"], rows: np.ndarray, wanted: list[int]) -> Ti
     notes = [f"The pictures show {', '.join(cuts)}. The numbers and tests use them all."] * bool(cuts)
     if held < drawn:
         notes.append(
-            f"To keep the page small, it holds the densities of {held:,} of these {drawn:,} rows, spread evenly in time. "
-            "A report with --rows FIRST:LAST holds every row of a shorter stretch."
+            f"To keep the page small, it holds the densities of {held:,} of these {drawn:,} rows, spread evenly in "
+            "time. A report with --rows FIRST:LAST holds every row of a shorter stretch."
         )
     return Timeline(panels, records, notes)
 

@@ -60,14 +60,28 @@ def check(
     for name, value, least in (("probes", probes, 0), ("scouts", scouts, 256), ("simulated", simulated, 0)):
         if value is not None:
             whole(name, value, least)
-    name = choose(model, "grid" if reference == "grid" else "auto") if reference in ("auto", "grid") else reference
-    if name == "projection" and (model.system.dim > 2 or (asked.degree or 0) >= 8):
+    if _referee(model, reference) == "projection" and (model.system.dim > 2 or (asked.degree or 0) >= 8):
         raise InputError('The reference "projection" needs one or two states, and a filter of degree below 8.')
     table = read_table(data, model.layout, model.system.columns)
-    subject, errors, notes = _Subject(infer(Result, "filtered", model, table, asked), asked), None, []
+    return check_of(infer(Result, "filtered", model, table, asked), asked, reference, probes, scouts, simulated)
+
+
+@float64
+def check_of(
+    result: Result,
+    options: Options,
+    reference: str = "auto",
+    probes: int | None = None,
+    scouts: int | None = None,
+    simulated: int | None = None,
+    optimal: Result | None = None,
+) -> Check:
+    """`check`, for a filter that has been run with these options. `optimal` is an exact filter's result, if at hand."""
+    name = optimal.method if optimal else _referee(result.model, reference)
+    subject, errors, notes = _Subject(result, options), None, []
     if name not in ("probe", "particle"):
         try:
-            errors = subject.compared(name, probes)
+            errors = subject.compared(name, probes, optimal)
         except AccuracyError as error:
             if reference != "auto":
                 raise
@@ -75,6 +89,10 @@ def check(
     if errors is None:
         name, errors = subject.probed(probes, scouts)
     return Check(subject.result, name, errors, subject.proven(simulated), tuple(notes))
+
+
+def _referee(model: Model, reference: str) -> str:
+    return choose(model, reference) if reference in ("auto", "grid") else reference
 
 
 class _Subject:
@@ -111,7 +129,7 @@ class _Subject:
         own, sd = self.result.mean[rows], self.result.sd[rows]
         return np.asarray(self.problem.region.wrap(mean - own)) / np.where(sd > 0, sd, np.inf)
 
-    def compared(self, name: str, probes: int | None) -> Errors:
+    def compared(self, name: str, probes: int | None, optimal: Result | None) -> Errors:
         """With a better filter."""
         result, dim = self.result, len(self.result.states)
         better = Options(name, GRID_TOL.get(dim) if name == "grid" else None)
@@ -120,7 +138,7 @@ class _Subject:
             own = 2 if self.trace is not None or result.method != name else self.options.degree or 4
             better = Options(name, 0.01 if own > 2 else None, degree=own + 2)
         try:
-            best = infer(Result, "filtered", result.model, result.table, better)
+            best = optimal or infer(Result, "filtered", result.model, result.table, better)
         except AccuracyError as error:
             if error.result is None or not (error.result.moment_error or 0) < 0.1:
                 raise

@@ -12,6 +12,7 @@ import xarray as xr
 
 from zakai.inference.fitted import Estimate, Estimates, held
 from zakai.inference.surface import Surface
+from zakai.io.export import FORMAT_VERSION
 from zakai.io.outputs import replacing
 from zakai.model.model import Model
 from zakai.numerics.ascent import Height
@@ -115,7 +116,8 @@ class Posterior(Estimates):
         return convert(self._tree()) if convert else self._tree()
 
     def _tree(self) -> xr.DataTree:
-        attrs = {"inference_library": "zakai", "inference_library_version": version("zakai")}
+        attrs: dict[str, Any] = {"inference_library": "zakai", "inference_library_version": version("zakai")}
+        attrs |= (stamp := {"format_version": FORMAT_VERSION})
         coords = dict(zip(("chain", "draw"), map(np.arange, self.stats["lp"].shape), strict=True))
 
         def group(arrays: Mapping[str, np.ndarray]) -> xr.Dataset:
@@ -123,7 +125,8 @@ class Posterior(Estimates):
                 {name + "_" * (name in coords): (list(coords), a) for name, a in arrays.items()}, coords, attrs
             )
 
-        return xr.DataTree.from_dict({"posterior": group(self.draws), "sample_stats": group(self.stats)})
+        groups = {"posterior": group(self.draws), "sample_stats": group(self.stats)}
+        return xr.DataTree.from_dict({"/": xr.Dataset(attrs=stamp), **groups})
 
     def _save_table(self, path: Path) -> None:
         if path.suffix.lower() != ".nc":

@@ -13,9 +13,9 @@ import numpy as np
 from zakai.display.findings import Finding, findings, summarise_report
 from zakai.engine.options import APPROXIMATE, Options, one_of, whole
 from zakai.errors import InputError, ZakaiError
-from zakai.inference.check import Check, check
+from zakai.inference.check import Check, check_of
 from zakai.inference.diagnose import Diagnosis, diagnose
-from zakai.inference.filter import filter
+from zakai.inference.filter import filter, infer
 from zakai.inference.fit import fit
 from zakai.inference.fitted import Fit
 from zakai.inference.progress import announce
@@ -133,9 +133,9 @@ def report(
 
     def checked() -> Check:
         if not chosen:
-            return check(model, table, simulated=0, **options)
-        optimal = result if result.method == "grid" else None
-        return check(model, table, method=compare, simulated=0, seed=asked.seed, optimal=optimal)
+            return check_of(result, asked, simulated=0)
+        cheap, optimal = Options(compare, seed=asked.seed), result if result.method == "grid" else None
+        return check_of(infer(Result, "filtered", model, table, cheap), cheap, simulated=0, optimal=optimal)
 
     def forgetting() -> Stability:
         return stability(model, table) if chosen and result.method == "particle" else stability_of(result)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import UTC
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ import numpy as np
 from zakai.display.presented import Presented
 from zakai.display.summary import describe
 from zakai.io.export import Export
+from zakai.io.schedule import written_times
 from zakai.model.model import Model
 from zakai.model.table import Table
 
@@ -44,7 +44,7 @@ class Simulation(Presented):
         """One path after another. Where the model has a series column, each path's series get labels of their own."""
         table, system, count = self.table, self.model.system, len(self.x)
         path = np.repeat(np.arange(1, count + 1), len(table))
-        keys = {table.time_name: np.tile(self._written_times, count)}
+        keys = {table.time_name: np.tile(written_times(table.times, self.model.layout), count)}
         if table.series_name is not None and table.series is not None:
             labels = np.tile(table.series, count)
             keys[table.series_name] = (
@@ -81,12 +81,3 @@ class Simulation(Presented):
     @property
     def _export(self) -> Export:
         return self.export
-
-    @property
-    def _written_times(self) -> np.ndarray:
-        """In the model's own format of dates, if it has one: it would read no other."""
-        form, times = self.model.layout.dates, self.table.times
-        if form is None or times.dtype.kind != "M":
-            return times
-        dates = times.astype("datetime64[us]").tolist()
-        return np.array([date.replace(tzinfo=UTC).strftime(form) for date in dates], object)

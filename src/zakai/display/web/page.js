@@ -114,9 +114,10 @@ function inspect(records) {
   slider.addEventListener("input", () => show(slider.valueAsNumber));
   byId("earlier").addEventListener("click", () => show(slider.valueAsNumber - 1));
   byId("later").addEventListener("click", () => show(slider.valueAsNumber + 1));
-  chooser?.addEventListener("change", () => show(1e9));
+  const middle = () => show(Math.floor(records[current()].rows.length / 2));
+  chooser?.addEventListener("change", middle);
   for (const element of all(".scripted")) element.hidden = false;
-  show(1e9);
+  middle();
 }
 
 const packed = Uint8Array.from(atob(byId("records").textContent), (letter) => letter.charCodeAt(0));
