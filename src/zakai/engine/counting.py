@@ -42,7 +42,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         raise AccuracyError(_TOO_MANY)
 
 
-_TOO_MANY = f"A chain of counts may range over at most {SIZES[-1]} states: model large counts as continuous."
+_TOO_MANY = f"A chain of counts may range over at most {SIZES[-1]} states: try the method particle."
 
 
 def _run(problem: Problem, low: np.ndarray, high: np.ndarray, size: int) -> Run:

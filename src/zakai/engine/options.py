@@ -43,6 +43,11 @@ class Options:
             raise InputError(f"Unknown option {name!r}. {suggest(name, known)}")
         return cls(**keywords)
 
+    @property
+    def exacting(self) -> bool:
+        """Whether `tol` is beyond the usual reach of particles."""
+        return self.tol is not None and self.tol < 0.02
+
     def __post_init__(self) -> None:
         one_of("method", self.method, METHODS)
         one_of("proposal", self.proposal, ("guided", "bootstrap"))

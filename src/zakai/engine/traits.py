@@ -1,6 +1,7 @@
 """Features of a model that decide how a method treats it, and whether it can."""
 
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,49 +12,86 @@ from zakai.engine.plan import Problem
 from zakai.engine.sweep import take
 from zakai.errors import ModelError
 from zakai.laws import Custom, Law, MultiNormal, MultiStudentT, Point, Stationary
-from zakai.methods.grid.common import corners_at
+from zakai.methods.grid.common import Region, corners_at
 from zakai.methods.sampler import Sampler
+from zakai.model.structure import Structure, structure
+from zakai.model.system import System, Values
+from zakai.model.table import Rows
 
 SPIKE = 20
 """A mixture's part that is so many times narrower than another could fall between nodes unseen."""
 
 
-def _shapes(problem: Problem, function: Any) -> list[Law]:
-    """The law or laws that one of the model's functions gives, with shapes in place of their arguments."""
-    system, row = problem.system, take(problem.table.rows, 0)
-    found = function and jax.eval_shape(
-        function, np.zeros(system.dim), row.t, system.values(problem.params, row.inputs)
-    )
-    return [found] if isinstance(found, Law) else list(found or ())
+class Laws(NamedTuple):
+    """A model's laws, with shapes in place of their arguments."""
+
+    priors: list[Law]
+    steps: list[Law]  # of a chain
+    readings: list[Law]
+
+    @classmethod
+    def of(cls, system: System, params: Values) -> "Laws":
+        return _laws.eval_shape(system, params)
+
+    @property
+    def discrete(self) -> set[bool]:
+        return {law.discrete for law in self.priors + self.steps if not isinstance(law, Point | Stationary)}
+
+    @property
+    def settle(self) -> set[bool]:
+        return {isinstance(law, Stationary) for law in self.priors}
+
+    @property
+    def mixed(self) -> bool:
+        """Whether the model has a discrete law, and yet is not a chain of whole numbers."""
+        return True in self.discrete and (len(self.discrete) > 1 or not self.steps or len(self.settle) > 1)
+
+    def coupled(self, found: Structure, region: Region) -> bool:
+        """Whether a chain's step is a joint law that the lattice cannot split along its axes."""
+        joint = any(isinstance(law, MultiNormal | MultiStudentT | Custom) and law.size > 1 for law in self.steps)
+        return joint and bool(not found.gaussian_steps or region.bounded.any())
 
 
-def _laws(problem: Problem) -> tuple[list[Law], list[Law]]:
-    """The priors, and a chain's next laws."""
-    return _shapes(problem, problem.system.prior), _shapes(problem, problem.system.next)
+@partial(jax.jit, static_argnums=0)
+def _laws(system: System, params: Values) -> Laws:
+    place = jnp.zeros(system.dim), jnp.zeros(()), system.values(params, jnp.zeros(len(system.inputs)))
+    steps = system.next(*place) if system.next else ()
+    return Laws(list(system.prior(*place)), list(steps), [law(*place) for _, law in system.observations])
+
+
+def wants_particles(system: System, params: Values, region: Region, exacting: bool) -> bool:
+    """Whether particles serve a model of up to three states better than a grid.
+
+    They take what no grid does. They also win on three states with walls and noise such as sqrt(x), where the lattice
+    compiles slowly and converges as the root of its steps; unless the caller is too `exacting` for them.
+    """
+    found, laws = structure(system, params), Laws.of(system, params)
+    crawls = system.dim == 3 and bool(region.bounded.any()) and not found.affine_noise
+    return laws.mixed or laws.coupled(found, region) or (crawls and not exacting)
 
 
 def counts(problem: Problem) -> bool:
     """Whether the model is a chain of whole numbers. One that is so only in part is refused."""
-    priors, steps = _laws(problem)
-    kinds = {law.discrete for law in priors + steps if not isinstance(law, Point | Stationary)}
-    settles = {isinstance(law, Stationary) for law in priors}
-    if True in kinds and (len(kinds) > 1 or not steps or len(settles) > 1):
+    laws = Laws.of(problem.system, problem.params)
+    if laws.mixed:
         raise ModelError(
-            "If a state has a discrete law, the model must be a Markov chain whose priors and next laws are all "
-            "discrete or known values, with every prior stationary or none."
+            "If a state has a discrete law, the grid needs a Markov chain whose priors and next laws are all "
+            "discrete or known values, with every prior stationary or none. Use the method particle."
         )
-    return True in kinds
+    return True in laws.discrete
 
 
 def obstacle(problem: Problem) -> str | None:
     """Why the lattice cannot take this model, if it cannot."""
-    system, region, (priors, steps) = problem.system, problem.region, _laws(problem)
-    pointwise = not problem.structure.gaussian_steps or region.bounded.any()
-    if pointwise and any(isinstance(law, MultiNormal | MultiStudentT | Custom) and law.size > 1 for law in steps):
-        return "A joint law of the next states must be a MultiNormal with a constant covariance, and no state bounded."
+    system, region, laws = problem.system, problem.region, Laws.of(problem.system, problem.params)
+    if laws.coupled(problem.structure, region):
+        return (
+            "On the grid, a joint law of the next states must be a MultiNormal with a constant covariance, and no "
+            "state bounded. Use the method particle."
+        )
     gaussian = problem.structure.affine_transition and not (region.bounded | region.circles).any()
     on_line = system.dim == 1 and not (system.next or region.circles.any())
-    if any(isinstance(law, Stationary) for law in priors) and not (gaussian or on_line):
+    if True in laws.settle and not (gaussian or on_line):
         return (
             'With several states, prior = "stationary" needs linear dynamics without bounds or periods. Give a law '
             "instead, and set start early enough for the states to settle."
@@ -63,32 +101,38 @@ def obstacle(problem: Problem) -> str | None:
 
 def heavy(problem: Problem) -> bool:
     """Whether the state's laws may have tails too long for a uniform lattice."""
-    return any(law.heavy for laws in _laws(problem) for law in laws)
+    priors, steps, _ = Laws.of(problem.system, problem.params)
+    return any(law.heavy for law in priors + steps)
 
 
 def heavy_observations(problem: Problem) -> bool:
-    return any(law.heavy for _, function in problem.system.observations for law in _shapes(problem, function))
+    return any(law.heavy for law in Laws.of(problem.system, problem.params).readings)
 
 
 def spiky(problem: Problem) -> bool:
     """Whether some observation is a mixture with a very narrow part."""
-    system, row = problem.system, take(problem.table.rows, 0)
+    x = np.clip(np.full(problem.system.dim, 0.7), problem.region.low, problem.region.high)
+    args = problem.system, problem.params, take(problem.table.rows, 0), x
+    return bool(_ratios.eval_shape(*args)) and any(ratio > SPIKE for ratio in jax.device_get(_ratios(*args)))
 
-    def ratios(x: Array) -> list[Array]:
-        laws = [law(x, row.t, system.values(problem.params, row.inputs)) for _, law in system.observations]
-        scales = [jnp.reshape(law.landmarks()[1], (-1, law.size)) for law in laws]
-        return [(scale.max(0) / scale.min(0)).max() for scale in scales if len(scale) > 1]
 
-    x = np.clip(np.full(system.dim, 0.7), problem.region.low, problem.region.high)
-    return bool(jax.eval_shape(ratios, x)) and any(ratio > SPIKE for ratio in jax.jit(ratios)(x))
+@partial(jax.jit, static_argnums=0)
+def _ratios(system: System, params: Values, row: Rows, x: Array) -> list[Array]:
+    laws = [law(x, row.t, system.values(params, row.inputs)) for _, law in system.observations]
+    scales = [jnp.reshape(law.landmarks()[1], (-1, law.size)) for law in laws]
+    return [(scale.max(0) / scale.min(0)).max() for scale in scales if len(scale) > 1]
 
 
 def corner_count(problem: Problem, spikes: bool) -> int:
     """How often to cut each line of nodes. In one state, a corner's formula may change sign twice."""
-    dim = problem.system.dim
-    corners = corners_at(problem.system, problem.params, take(problem.table.rows, 0), spikes)
-    count = jax.eval_shape(corners, np.zeros(dim)).size
+    dim, row = problem.system.dim, take(problem.table.rows, 0)
+    count = _corners.eval_shape(problem.system, spikes, problem.params, row, np.zeros(dim)).size
     return min(2 * count, 8) if dim == 1 else min(count, 2)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _corners(system: System, spikes: bool, params: Values, row: Rows, x: Array) -> Array:
+    return corners_at(system, params, row, spikes)(x)
 
 
 def logarithmic(problem: Problem) -> tuple[bool, ...]:
@@ -99,24 +143,27 @@ def logarithmic(problem: Problem) -> tuple[bool, ...]:
     floor, sample = np.where(np.isfinite(low), low, 0), np.linspace(0, len(rows.t) - 1, 64).astype(int)
 
     # A term must not count as absent because its parameter happens to be zero: the plan will serve other values.
-    params = {name: value or 0.0123 for name, value in problem.params.items()}
-
-    def terms(t: Array, held: Array) -> tuple[Array, Array]:
-        values = system.values(params, held)
-        x = jnp.asarray(floor)
-        return system.diffusion(x, t, values), jax.jacfwd(system.diffusion)(x, t, values)
-
-    constant, slope = jax.device_get(jax.jit(jax.vmap(terms))(rows.t[sample], rows.held[sample]))
+    params = {name: np.float64(value or 0.0123) for name, value in problem.params.items()}
+    constant, slope = jax.device_get(_noise_terms(system, params, floor, rows.t[sample], rows.held[sample]))
     reads = slope.any((0, 2))
     logs = np.diag(reads)
     fits = (reads == np.diag(logs)).all() and not constant[:, logs].any() and np.isfinite(low[logs]).all()
     return tuple((logs & fits & np.isinf(problem.region.high)[logs].all()).tolist())
 
 
+@partial(jax.jit, static_argnums=0)
+def _noise_terms(system: System, params: Values, x: Array, times: Array, held: Array) -> tuple[Array, Array]:
+    def terms(t: Array, held: Array) -> tuple[Array, Array]:
+        values = system.values(params, held)
+        return system.diffusion(x, t, values), jax.jacfwd(system.diffusion)(x, t, values)
+
+    return jax.vmap(terms)(times, held)
+
+
 def require_drawable(problem: Problem) -> None:
     """Refuse a stationary prior that `Sampler` cannot draw from."""
     settles = Sampler(problem.system, problem.structure, problem.region).settles
-    if not settles and any(isinstance(law, Stationary) for law in _shapes(problem, problem.system.prior)):
+    if not settles and True in Laws.of(problem.system, problem.params).settle:
         raise ModelError(
             "This method knows the stationary law only of linear dynamics without bounds, or of an SDE in one state on "
             "a line. Give a prior, and a [data] start early enough for the model to forget it."

@@ -32,6 +32,8 @@ def between(p: Law, q: Law, kind: Any, periods: Any = np.inf) -> Found:
 
 def _between(kind: Kind, p: Law, q: Law, periods: np.ndarray) -> Found:
     circles = bool(np.isfinite(periods).any())
+    if isinstance(p, Point) and isinstance(q, Point) and np.allclose(p.value, q.value, rtol=1e-12, atol=0):
+        return Found(0.0, 0.0)  # two filters may round a known state differently
     if not circles and (standard := closed.standardised(p, q)):
         if standard is True:
             return Found(kind.apart(), 0.0)

@@ -1,0 +1,150 @@
+"""The particle filter's likelihood as a surface that can be climbed.
+
+Resampling makes that likelihood jump, so it has no gradient. The unscented filter's is smooth and of much the same
+shape, and their difference changes slowly. So the search climbs the unscented likelihood, plus a parabola through that
+difference along each axis of the peak. It measures the difference again wherever the peak moves out of reach.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from zakai.engine.options import Options
+from zakai.engine.solve import Shortfall, pose, solve
+from zakai.errors import AccuracyError
+from zakai.inference.progress import announce
+from zakai.inference.surface import Surface
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.numerics.ascent import Height, scales
+from zakai.numerics.summit import Summit
+
+TOL = 0.15
+"""Of each run of the particle filter, if the user set none. It places the peak to a fifteenth of a standard error."""
+
+REACH = 1.5
+"""The difference is measured so many standard errors to either side of the peak."""
+
+TRUST = 3.0
+"""A parabola levels out at so many times that reach."""
+
+ROUNDS = 6
+
+
+class Patch(NamedTuple):
+    """level + Σ (slope s + bend s²), where s is the saturated distance from the centre along each axis."""
+
+    centre: np.ndarray
+    inverse: np.ndarray  # (axes, coordinates) from a change in u to distances, in reaches
+    level: float
+    slope: np.ndarray
+    bend: np.ndarray
+
+    def distances(self, u: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return self.inverse @ np.nan_to_num(u - self.centre, posinf=1e9, neginf=-1e9)
+
+    def at(self, u: np.ndarray) -> tuple[float, np.ndarray]:
+        """The value and its gradient."""
+        s, unit = np.tanh(self.distances(u) / TRUST), np.tanh(1 / TRUST)
+        value = self.level + self.slope @ s / unit + self.bend @ (s / unit) ** 2
+        return value, (self.slope + 2 * self.bend * s / unit) * (1 - s**2) / (unit * TRUST) @ self.inverse
+
+
+class Corrected(Surface):
+    """Its plans are the unscented filter's."""
+
+    def __init__(self, model: Model, table: Table, options: Options, ranges: Mapping[str, tuple[float, float]]) -> None:
+        self._sampling, self._errors = replace(options, method="particle"), list[float]()
+        self._patches: list[Patch] = []
+        super().__init__(model, table, Options("ukf"), ranges)
+
+    @property
+    def name(self) -> str:
+        return "particle"
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"The unscented filter led the search, and {len(self._errors)} runs of the particle filter corrected it. "
+            f"They leave a Monte Carlo error of about {np.median(self._errors) / REACH:.1g} se in each estimate."
+        ]
+
+    def height(self, u: np.ndarray, floor: float = -np.inf) -> Height:
+        correction = sum(patch.at(u)[0] for patch in self._patches)
+        value, error = super().height(u, floor - correction)
+        return Height(value + correction, error)
+
+    def slope(self, u: np.ndarray) -> np.ndarray:
+        return sum((patch.at(u)[1] for patch in self._patches), super().slope(u))
+
+    def stated(self, error: float) -> float:
+        return error
+
+    def answer(self, u: np.ndarray) -> Height:
+        """A run of the particle filter, independent of those before."""
+        model, count = self.at(u), len(self._errors)
+        announce(f"particle filter, run {count + 1}")
+        options = replace(self._sampling, seed=(self._sampling.seed + count) % 2**63)
+        problem, planner = pose(model, self.table, options, repeated=True)
+        try:
+            found = solve(model, problem if problem.insist else replace(problem, tol=TOL), planner).estimate
+        except Shortfall as short:
+            raise AccuracyError(f"At {self._written(u)}: {short}") from None
+        self._errors.append(float(found.loglik_error))
+        return Height(float(found.loglik.sum()), self._errors[-1])
+
+    def revise(self, summit: Summit) -> bool:
+        point = summit.point
+        if self._patches and np.linalg.norm(self._patches[-1].distances(point.u)) <= 1:
+            self._confirm_ends(summit)
+            return False
+        if len(self._patches) == ROUNDS:
+            raise self._misled(point.u, f"the peak had not settled after {ROUNDS} corrections")
+        values, vectors = point.modes()
+        axes = (REACH * vectors * point.widths[:, None] / np.sqrt(np.maximum(values, 1e-12))).T
+        axes /= np.maximum(1, abs(axes / scales(self, point)).max(1, keepdims=True))
+        stencil = [point.u, *(point.u + side * axis for side in (-1, 1) for axis in axes)]
+        differences, errors = np.array([self._difference(u) for u in stencil]).T
+        level, (behind, ahead) = differences[0], differences[1:].reshape(2, -1)
+        noise = (errors[1:].reshape(2, -1) ** 2).sum(0) / 4
+        slope, bend = (
+            _shrunk((ahead - behind) / 2, noise),
+            _shrunk((ahead + behind) / 2 - level, noise + errors[0] ** 2),
+        )
+        inverse = np.linalg.inv(axes[:, point.free].T) @ np.eye(len(point.u))[point.free]
+        self._patches.append(Patch(point.u, inverse, level, slope, bend))
+        return True
+
+    def _difference(self, u: np.ndarray) -> tuple[float, float]:
+        """What the particle filter finds beyond this surface, and its error."""
+        if (own := self.height(u).value) == -np.inf:
+            raise self._misled(u, "it breaks down close to the peak")
+        value, error = self.answer(u)
+        return value - own, error
+
+    def _confirm_ends(self, summit: Summit) -> None:
+        """A parameter that the search left at a limit, or found idle, must be no better elsewhere with particles."""
+        u = summit.point.u
+        for i, side in summit.ends.items():
+            assert summit.inner is not None
+            for value in [summit.inner[i]] if side else u[i] + np.array([-1, 1]) * scales(self, summit.point)[i]:
+                difference, error = self._difference(np.where(np.arange(len(u)) == i, value, u))
+                if abs(difference) > 0.5 + 4 * error:
+                    raise self._misled(u, f"it does not see what the data say of {self.names[i]}")
+
+    def _misled(self, u: np.ndarray, cause: str) -> AccuracyError:
+        other = "the grid" if self.model.system.dim <= 3 else "enkf or projection, and run check"
+        return AccuracyError(
+            f"The unscented filter cannot lead the particle filter's fit near {self._written(u)}: {cause}. Try {other}."
+        )
+
+    def _written(self, u: np.ndarray) -> str:
+        return ", ".join(f"{name} = {x:.4g}" for name, x in zip(self.names, self.coordinates.numbers(u), strict=True))
+
+
+def _shrunk(estimates: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """To zero if within two standard errors of it, so that noise alone gives a ridge no peak."""
+    return estimates * (1 - 4 * variances / np.maximum(estimates**2, 4 * variances + 1e-300))
