@@ -1,7 +1,7 @@
 """The command `stream`."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,11 +27,15 @@ def stream(
 
     --tol bounds the error of the log-likelihood of any 1000 rows, and of each row's means and sds.
     """
+    import jax
+
     from zakai.engine.sweep import progress
     from zakai.inference.streaming import Stream
     from zakai.inference.streaming.relay import Relay
     from zakai.io.states import claimed
 
+    with suppress(AttributeError):
+        jax.config.update("jax_cpu_enable_async_dispatch", False)  # every step is waited for at once
     progress.set(None)  # a bar would stay among the lines for good
     if state:
         check_output(state, (), [Path(model.source)])

@@ -48,7 +48,7 @@ class Feed:
 
     def __init__(self, layout: Layout, columns: Sequence[str], source: str) -> None:
         self.layout, self.columns, self.source = layout, columns, source
-        self.spelling, self.separator = Spelling(mark=getattr(layout, "decimal", None)), ","
+        self.spelling, self.separator = Spelling(mark=layout.decimal), ","
         self.wanted = [layout.time, *filter(None, [layout.series]), *columns, *layout.inputs]
         self._header: Sequence[Any] = ()
 

@@ -4,6 +4,7 @@ A Gaussian has `mean`, `axes` and `variances`, with covariance axesᵀ diag(vari
 of shape (..., states), in the order of a lattice if they form one, with masses `factors` · exp(`logs`) of either sign.
 """
 
+from functools import cache
 from typing import Any
 
 import jax
@@ -105,9 +106,15 @@ def _off_mesh(method: FixedGrid, state: Any) -> tuple[np.ndarray, np.ndarray]:
     if state.atom is not None and np.isfinite(state.atom):
         return np.full((2, 1), state.atom), np.full(2, 0.5)
     mesh = method.mesh.unpadded(bool(method.region.circles[0]))
-    u, rule = legendre.leggauss(4 * mesh.degree)
-    terms = (mesh.densities(state.masses) * mesh.geometry[1]) @ lobatto(mesh.degree)[3].T
-    return mesh.place(u)[0].reshape(-1, 1), (legendre.legval(u, terms.T) * rule).ravel()
+    u, shares = _finer(mesh.degree)
+    return mesh.place(u)[0].reshape(-1, 1), ((mesh.densities(state.masses) * mesh.geometry[1]) @ shares).ravel()
+
+
+@cache
+def _finer(degree: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss points, and the matrix from a density at an element's nodes to its masses there."""
+    u, rule = legendre.leggauss(4 * degree)
+    return u, (legendre.legvander(u, degree) @ lobatto(degree)[3]).T * rule
 
 
 @jax.jit

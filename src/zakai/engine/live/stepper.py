@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from zakai.engine.continuous import Ladder, Split
-from zakai.engine.live.programs import VARIANCE, Packing, Shapes, advance, bare, pack, pack_steps, program
+from zakai.engine.live.programs import LOGLIK, MOMENTS, Found, Program, advance, bare, pack_steps
 from zakai.engine.live.recipes import Recipe, Unfit
 from zakai.engine.live.tally import Mix
 from zakai.engine.paths import resolved
 from zakai.engine.plan import Plan, Problem
 from zakai.engine.rivals import rival
-from zakai.engine.sampling import Sampled
 from zakai.engine.sweep import Run, origin, take
+from zakai.engine.trials import Sampled
 from zakai.laws import Law
 from zakai.methods.anchors import Anchor, enter, leave, weighted
 from zakai.methods.grid.common import Region
@@ -29,8 +29,8 @@ from zakai.methods.projection.filter import Projection
 from zakai.methods.sampler import Sampler
 from zakai.model.table import Rows, Table
 
-States = Sequence[np.ndarray]
-"""Each run's, packed."""
+States = Sequence[bytes]
+"""Each program's, packed."""
 
 
 class Origin(NamedTuple):
@@ -65,7 +65,7 @@ class Origin(NamedTuple):
 class Steps(NamedTuple):
     """The way to one row."""
 
-    lines: Sequence[Any]  # for each run, a line for each step
+    lines: Sequence[Any]  # for each program, a line for each step
     offsets: Any = None  # to take from each run's log-likelihood
     doubt: float = 0.0
 
@@ -81,34 +81,23 @@ class Stepper:
         starts = [anchors[-(0 < k == len(plan.runs) - 1)] if anchors else None for k in range(len(plan.runs))]
         begun = (Origin(a, problem.region)(run.begin, problem.params) for a, run in zip(starts, plan.runs, strict=True))
         self.runs, self.methods, states = zip(*(_lasting(*found) for found in begun), strict=True)
-        self.first = [pack(state) for state in states]
-        self.shapes = [
-            Shapes(
-                jax.tree.structure(method),
-                Packing.of(state),
-                Packing.of(take(run.rows._replace(inserted=run.rows.real), 0)),
-            )
-            for run, method, state in zip(self.runs, self.methods, states, strict=True)
-        ]
         self.levels = [level.plan for level in plan.levels] if isinstance(plan, Split) else [plan]
         self.recipes = [Recipe.each(level.runs, problem.tol) for level in self.levels]
-
+        count, tail = len(plan.runs), self.recipes[0][0].tail
+        whole = not isinstance(plan, Split) and all(recipe.tail for recipe in self.recipes[0])
+        self.tail = tail if whole and not problem.structure.timed else None
         # A mesh's runs are so quick that a call for each would double their cost.
-        count, tails = len(plan.runs), {recipe.tail for recipe in self.recipes[0]}
-        whole = not isinstance(plan, Split) and None not in tails
-        self.tail = tails.pop() if whole and not problem.structure.timed else None
-        self.together = whole and (count == 1 or isinstance(self.methods[0], FixedGrid))
+        size = count if whole and isinstance(self.methods[0], FixedGrid) else 1
+        self.leads = range(0, count, size)
         self.programs = [
-            (program(tuple(self.shapes[group]), restarts), jax.tree.leaves(self.methods[group]))
-            for group in ([slice(None)] if self.together else [slice(k, k + 1) for k in range(count)])
+            Program(self.methods[k : k + size], states[k : k + size], self.runs[k].rows, restarts) for k in self.leads
         ]
-        ends = np.cumsum([0, *(shapes.state.size for shapes in self.shapes)]).tolist()
-        self.places, self.size = [slice(*pair) for pair in zip(ends, ends[1:], strict=False)], ends[-1]
+        self.first = [program.first for program in self.programs]
 
     @cached_property
     def signature(self) -> str:
         """Equal for two steppers only if the states of one can serve the other."""
-        found = hashlib.sha256(repr([(shapes.state, shapes.row) for shapes in self.shapes]).encode())
+        found = hashlib.sha256(repr([(each.shapes.states, each.shapes.row) for each in self.programs]).encode())
         for leaf in jax.tree.leaves([self.mix.weights, *(run.method for run in self.plan.runs)]):
             found.update(np.asarray(leaf).tobytes())
         return found.hexdigest()
@@ -128,10 +117,10 @@ class Stepper:
             for level, last in zip(self.levels, lasts, strict=True)
             for steps in (level.steps if isinstance(level, Sampled) else [run.real for run in level.runs])
         ]
-        lines = [pack_steps(run.rows) for run in self.runs]
+        lines = [(pack_steps(self.runs[k].rows), ends[k]) for k in self.leads]
         for row in range(len(self.problem.table)):
             noise = [level.noise[row] for level in self.plan.levels] if isinstance(self.plan, Split) else None
-            own = [steps[end[row] : end[row + 1]] for steps, end in zip(lines, ends, strict=True)]
+            own = [steps[end[row] : end[row + 1]] for steps, end in lines]
             yield Steps(own, noise and self._each_run(noise))
 
     def steps(self, line: tuple[float, ...], table: Callable[[], Table]) -> Steps:
@@ -139,7 +128,7 @@ class Stepper:
         if self.tail is not None:
             parts, slip = self.recipes[0][0].parts(line[1])
             if parts == 1:
-                return Steps([[line + self.tail]] * len(self.runs), None, slip)
+                return Steps([[line + self.tail]] * len(self.leads), None, slip)
         finer, noise = [take(table().rows, slice(-1, None))], None
         if isinstance(self.plan, Split):
             finer, noise = zip(*self._readings(table()), strict=True)  # type: ignore[assignment]
@@ -148,49 +137,50 @@ class Stepper:
             fixed = None if self.name in ("kalman", "grid") else problem.options.substeps
             sampler = Sampler(level.runs[0].method.system, problem.structure, problem.region, substeps=fixed)
             rows = resolved(sampler, problem.params, rows, min(1e-7, 1e-3 * problem.tol))
-            for recipe in recipes[:1] * len(recipes) if self.together else recipes:
+            for recipe in recipes[:: self.leads.step]:
                 steps, slip = recipe.steps(rows)
                 lines.append(steps)
                 slips.append(slip)
         return Steps(lines, noise and self._each_run(noise), max(slips))
 
-    def advance(self, states: States, steps: Steps) -> tuple[States, np.ndarray]:
-        """The states after a row, and what each run found: runs × the fields of `programs`."""
-        if self.together:
-            vector, found = _through(*self.programs[0], states, zip(*steps.lines, strict=True), self.size)
-            return [vector[place] for place in self.places], found
-        each = [
-            _through(*compiled, [state], zip(lines), len(state))
-            for compiled, state, lines in zip(self.programs, states, steps.lines, strict=True)
-        ]
-        found = np.concatenate([part for _, part in each])
-        if steps.offsets:
-            found[:, 0] -= steps.offsets
-        return [state for state, _ in each], found
+    def advance(self, states: States, steps: Steps) -> tuple[States, Found]:
+        """The states after a row, and what each run found."""
+        after, found = [], []
+        for program, state, lines in zip(self.programs, states, steps.lines, strict=True):
+            state, own = program.through(state, lines)
+            after.append(state)
+            found += own
+        for run, offset in enumerate(steps.offsets or ()):
+            found[run][LOGLIK] -= offset
+        return after, found
 
-    def anchors(self, states: States, found: np.ndarray) -> list[Anchor]:
+    def anchors(self, states: States, found: Found) -> list[Anchor]:
         """The first run's law and, if there are others, that of the one which differs from it most."""
-        picked = dict.fromkeys([0, self.mix.furthest(found)])
-        return [leave(self.methods[k], self.shapes[k].state.unpack(states[k])) for k in picked]
+        each = self._unpacked(states)
+        return [leave(self.methods[k], each[k]) for k in dict.fromkeys([0, self.mix.furthest(found)])]
 
     def law(self, states: States, t: float) -> Law:
         """The first run's, read off a step that does nothing."""
-        method, (_, state, shape) = self.methods[0], self.shapes[0]
+        method, shape = self.methods[0], self.programs[0].shapes.row
         idle = shape.unpack(np.zeros(shape.size))
         idle = idle._replace(t=np.float64(t), y=idle.y + np.nan, pivot=self.recipes[0][0].pivot)
         idle = idle._replace(real=np.True_, opening=np.True_, inserted=np.True_)
-        return method.law(jax.device_get(_note(method, state.unpack(states[0]), idle)))
+        return method.law(jax.device_get(_note(method, self._unpacked(states)[0], idle)))
 
-    def rivalled(self, steps: Steps, found: np.ndarray, alarm: float) -> bool:
+    def rivalled(self, steps: Steps, found: Found, alarm: float) -> bool:
         """Whether the row leaves a place for a far mode, which rows that fit as badly as `alarm` may have favoured."""
-        rows = [self.shapes[0].row.unpack(np.array(line)) for line in steps.lines[0]]
+        rows = [self.programs[0].shapes.row.unpack(np.array(line)) for line in steps.lines[0]]
         row = next((row for row in reversed(rows) if not np.isnan(row.y).all()), None)
         if row is None:
             return False
         table = replace(self.problem.table, rows=take(row._replace(pivot=None, inserted=None), None))
         problem = replace(self.problem, system=self.methods[0].system, table=table)
-        mean, sd = self.mix.moments(found[:1])
-        return bool(rival(problem, mean, sd, alarm - found[:1, 0]).max() > 0)
+        mean, sd = np.reshape(found[0][MOMENTS:], (2, 1, -1))
+        return bool(rival(problem, mean, sd, np.array([alarm - found[0][LOGLIK]])).max() > 0)
+
+    def _unpacked(self, states: States) -> list[Any]:
+        pairs = zip(self.programs, states, strict=True)
+        return [state for program, packed in pairs for state in program.shapes.states.unpack(np.frombuffer(packed))]
 
     def _readings(self, table: Table) -> Iterator[tuple[Rows, float]]:
         """For each level of a continuous record, the rows that lead to the table's last, and their pure noise."""
@@ -210,20 +200,7 @@ def _lasting(run: Run, method: Method, state: Any) -> tuple[Run, Method, Any]:
     """Without the short cuts that hold only for the rows that were planned for."""
     if isinstance(method, Kalman):
         return run, replace(method, gaps=None, moves=None, settles=False), state._replace(memory=None)
-    return run, replace(method, watchful=True) if isinstance(method, FixedGrid) else method, bare(state)
-
-
-def _through(
-    step: Callable[..., Any], arrays: list[Any], states: States, steps: Any, size: int
-) -> tuple[np.ndarray, np.ndarray]:
-    total, count = None, len(states)
-    for lines in steps:
-        vector = np.asarray(step(np.concatenate((*states, *lines)), *arrays))
-        states, found = [vector[:size]], vector[size:].reshape(count, -1)
-        if total is not None:
-            found = np.concatenate([found[:, :VARIANCE] + total[:, :VARIANCE], found[:, VARIANCE:]], 1)
-        total = found
-    return states[0], found
+    return run, method, bare(state)
 
 
 @jax.jit

@@ -1,12 +1,13 @@
 """`Plan.combine`, one row at a time. It is plain Python, since NumPy is slower on so few numbers."""
 
 import math
+from operator import add, sub
 from typing import NamedTuple
 
 import numpy as np
 
 from zakai.engine.continuous import Split
-from zakai.engine.live.programs import ALARM, DOUBT, MOMENTS, NOISE, VARIANCE
+from zakai.engine.live.programs import ALARM, DOUBT, MOMENTS, NOISE, VARIANCE, Found
 from zakai.engine.plan import ROUNDING, Plan
 from zakai.methods.grid.common import Region
 
@@ -57,10 +58,10 @@ class Answer(NamedTuple):
 class Mix(NamedTuple):
     """How the runs of a plan give its answer and its checks."""
 
-    weights: np.ndarray  # (1 + checks, runs): the answer's, then each check's
+    weights: list[list[tuple[int, float]]]  # the answer's, then each check's: of later runs' differences from the first
     doubts: list[tuple[int, float]]  # the runs whose doubt counts, and how much
     sampled: bool
-    region: Region | None  # if it has circles
+    circles: list[tuple[int, float]]  # the fields that are means of angles, and their periods
 
     @classmethod
     def of(cls, plan: Plan, region: Region) -> "Mix":
@@ -76,32 +77,31 @@ class Mix(NamedTuple):
                 if weight:
                     weights += [weight * np.pad(check, (start, ends[-1] - end)) for check in level.checks]
                     doubts.append((start, abs(float(weight))))
-        return cls(np.array(weights, float), doubts, plan.name == "particle", region if region.circles.any() else None)
+        sparse = [[(k, float(weight)) for k, weight in enumerate(line) if k and weight] for line in weights]
+        circles = [(MOMENTS + i, period) for i, period in enumerate(region.period) if period < math.inf]
+        return cls(sparse, doubts, plan.name == "particle", circles)
 
-    def moments(self, found: np.ndarray) -> list[np.ndarray]:
-        return np.split(found[:, MOMENTS:], 2, 1)
-
-    def furthest(self, found: np.ndarray) -> int:
+    def furthest(self, found: Found) -> int:
         """The run whose moments differ most from the first's, or else the last."""
-        sd = np.tile(self.moments(found)[1][0], 2)
-        distance = np.nan_to_num(abs(self._changes(found)[:, MOMENTS:]) / np.where(sd > 0, sd, np.inf)).max(1)
-        return len(found) - 1 - int(distance[::-1].argmax())
+        sd = np.tile(np.reshape(found[0][MOMENTS:], (2, -1))[1], 2)
+        changes = np.array([self._mixed([(k, 1.0)], found)[MOMENTS:] for k in range(len(found))])
+        return len(found) - 1 - int(np.nan_to_num(abs(changes) / np.where(sd > 0, sd, np.inf)).max(1)[::-1].argmax())
 
-    def count(self, tally: Tally, found: np.ndarray, doubt: float) -> tuple[Tally, Answer]:
-        """Add a row, from what each run found. If one broke down, an error is NaN or infinite."""
-        runs = found.tolist()
-        lead = value = runs[0]
-        checks, dim = [], (len(lead) - MOMENTS) // 2
-        if len(runs) > 1:
-            change, *checks = (self.weights @ self._changes(found)).tolist()
-            value = [a + b if a == a else a for a, b in zip(lead, change, strict=True)]
-        doubt += tally.doubt + sum([weight * runs[k][DOUBT] for k, weight in self.doubts])
+    def count(self, tally: Tally, found: Found, doubt: float) -> tuple[Tally, Answer]:
+        """Add a row. If a run broke down, an error is NaN or infinite."""
+        lead = value = found[0]
+        checks, dim = [self._mixed(weights, found) for weights in self.weights[1:]], (len(lead) - MOMENTS) // 2
+        if self.weights[0]:
+            value = list(map(add, lead, self._mixed(self.weights[0], found)))
+        for k, weight in self.doubts:
+            doubt += weight * found[k][DOUBT]
+        doubt += tally.doubt
 
         kept, spread, bias = list(tally.checks or [0.0] * 3 * len(checks)), 0.0, 0.0
         for k, check in enumerate(checks):
             total = kept[3 * k] + check[0]
             kept[3 * k : 3 * k + 3] = total, max(abs(total), kept[3 * k + 1]), kept[3 * k + 2] + check[0] * check[0]
-            spread, bias = spread + max(kept[3 * k + 1], math.sqrt(kept[3 * k + 2])), bias + abs(total)
+            spread, bias = spread + max(math.sqrt(kept[3 * k + 2]), kept[3 * k + 1]), bias + abs(total)
         worst = 0.0
         for i in range(MOMENTS, MOMENTS + dim) if checks else ():
             if lead[i + dim] == lead[i + dim]:
@@ -119,10 +119,12 @@ class Mix(NamedTuple):
         tally = Tally(sums, doubt, max(0.0, tally.alarm + lead[ALARM]), variance, tally.earlier, tuple(kept))
         return tally, Answer(value[0], value[MOMENTS : MOMENTS + dim], value[MOMENTS + dim :], worst)
 
-    def _changes(self, found: np.ndarray) -> np.ndarray:
-        """Differences from the first run, so that a large common part adds no rounding."""
-        changes = found - found[0]
-        if self.region:
-            means = self.moments(changes)[0]
-            means[:] = self.region.wrap(means)  # type: ignore[arg-type]
-        return changes
+    def _mixed(self, weights: list[tuple[int, float]], found: Found) -> list[float]:
+        """Of differences from the first run, so that a large common part adds no rounding."""
+        total = [0.0] * len(found[0])
+        for k, weight in weights:
+            change = list(map(sub, found[k], found[0]))
+            for i, period in self.circles:
+                change[i] = math.remainder(change[i], period)
+            total = [part + weight * more for part, more in zip(total, change, strict=True)]
+        return total

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zakai.engine.live.programs import ODD
+from zakai.engine.live.programs import ODD, Found
 from zakai.engine.live.recipes import Unfit
 from zakai.engine.live.stepper import Origin, States, Stepper, Steps
 from zakai.engine.live.tally import Answer, Sums, Tally
@@ -56,7 +56,7 @@ class Task:
 
     @cached_property
     def name(self) -> str:
-        return choose(self.model, self.options.method)
+        return choose(self.model, self.options.method, self.options.exacting)
 
     @cached_property
     def tol(self) -> float:
@@ -101,7 +101,7 @@ class Task:
     def plan(self, entries: np.ndarray, anchored: bool, anchor: Anchor | None, aim: float, roomy: bool) -> "Planned":
         seed, number = self.options.seed, int(entries[0, 0]) + anchored
         seed = seed if number == 1 else int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
-        table, options = self.table(entries, anchored), replace(self.options, seed=seed)
+        table, options = self.table(entries, anchored), replace(self.options, method=self.name, seed=seed)
         problem, planner = pose(self.model, table, options, repeated=roomy, roomy=roomy)
         problem = replace(problem, tol=aim)
         try:
@@ -225,7 +225,7 @@ class Track:
 
         steps = stepper.steps(self.line(before, entry), table)
         states, found = stepper.advance(pace.states, steps)
-        if found[0, ODD] or not before:
+        if found[0][ODD] or not before:
             check(task.model, table())
         tally, answer = stepper.mix.count(pace.tally, found, steps.doubt)
         if not self._miss(tally, answer, count, share, pace.slack) <= 1:
@@ -257,7 +257,7 @@ class Track:
 
         # With one state, accuracy is so cheap that a plan should last. Otherwise the stream may end before it pays.
         cheap = task.model.system.dim == 1 and task.name != "particle"
-        aim = max(task.allowance(count, min(share, 1 / 16) if cheap else share / 2), SMALLEST_TOL)
+        aim = max(task.allowance(count, share / (8 if cheap else 2)), SMALLEST_TOL)
         for tried in ([(aim, True)] if roomy else []) + [(aim, False), (max(aim / 4, SMALLEST_TOL), False)]:
             basis = Basis(task, entries, self.anchors, *tried)
             pace, answer, found, marks, steps = self._replay(basis)
@@ -273,7 +273,7 @@ class Track:
             self._require_forgotten(basis, pace, answer)
         return pace, answer, found, marks
 
-    def _replay(self, basis: Basis) -> tuple[Pace, Answer, np.ndarray, list[Anchor], Steps]:
+    def _replay(self, basis: Basis) -> tuple[Pace, Answer, Found, list[Anchor], Steps]:
         """Take the history by a new plan's own steps."""
         stepper, tally, vetted, marks = basis.stepper, Tally(), 0.0, []
         states = stepper.first
@@ -320,7 +320,7 @@ def _plain_mesh(pace: Pace) -> bool:
     return isinstance(pace.basis.stepper.methods[0], FixedGrid) and not pace.basis.roomy
 
 
-def _suspect(stepper: Stepper, steps: Steps, found: np.ndarray, tally: Tally) -> bool:
+def _suspect(stepper: Stepper, steps: Steps, found: Found, tally: Tally) -> bool:
     return (
         tally.alarm > SUSPECT and stepper.name in ("grid", "particle") and stepper.rivalled(steps, found, tally.alarm)
     )

@@ -35,7 +35,7 @@ class Relay:
         stream, notes = self.stream, self.stream.notes
         self._resend()
         known = Header(*notes["header"]) if "header" in notes else None
-        lines = Lines(self._waited, stream.feed.wanted, stream.feed.source, getattr(stream.model.layout, "encoding", None), known)
+        lines = Lines(self._waited, stream.feed.wanted, stream.feed.source, stream.model.layout.encoding, known)
         try:
             for header, fields, line in lines:
                 notes["header"], stream.feed.separator = header, header.separator

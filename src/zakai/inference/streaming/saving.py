@@ -15,6 +15,7 @@ import numpy as np
 
 from zakai.engine.live.tally import Sums, Tally
 from zakai.engine.live.track import Basis, Pace, Task, Track
+from zakai.engine.options import METHODS, one_of
 from zakai.errors import InputError
 from zakai.inference.streaming.series import Series
 from zakai.io.feed import Spelling
@@ -37,6 +38,7 @@ def contents(stream: "Stream") -> dict[str, Any]:
     return {
         "model": stream.task.identity,
         "options": _options(stream.task),
+        "auto": stream.task.options.method == "auto",
         "rows": stream.rows,
         "sums": stream.sums,
         "moment_error": stream.worst,
@@ -59,15 +61,19 @@ def contents(stream: "Stream") -> dict[str, Any]:
         "shortcut": {
             "layout": LAYOUT,
             "bases": [(basis.entries, basis.anchors, basis.aim, basis.roomy, basis.signature) for basis in bases],
-            "paces": [track.pace and (track.marks, bases[track.pace.basis], *track.pace[1:]) for track in tracks],
+            "paces": [track.pace and (track.marks, bases[track.pace.basis], *_pace(track.pace)) for track in tracks],
         },
     }
 
 
 def restore(stream: "Stream", path: Path) -> None:
     state, task = read_state(path), stream.task
-    own, asked = task.identity, _options(task)
+    own = task.identity
     with unless_damaged(path):
+        if state["auto"] and task.options.method == "auto" and not difference(state["model"], own):
+            # The release that began the stream made the choice.
+            vars(task)["name"] = stream.method = one_of("method", state["options"]["method"], METHODS)
+        asked = _options(task)
         cause = difference(state["model"], own)
         for name in sorted(state["options"].keys() | asked.keys(), key=lambda name: (name != "method", name)):
             if not cause and state["options"].get(name) != asked.get(name):
@@ -89,9 +95,12 @@ def restore(stream: "Stream", path: Path) -> None:
             for series, saved in zip(stream.each.values(), shortcut["paces"], strict=True):
                 if saved:
                     series.track.marks, k, states, (sums, *tally, checks), *rest = saved
-                    series.track.pace = Pace(
-                        bases[k], states, Tally(Sums(*sums), *tally)._replace(checks=tuple(checks)), *rest
-                    )
+                    account = Tally._make([Sums(*sums), *tally, tuple(checks)])
+                    series.track.pace = Pace(bases[k], [state.tobytes() for state in states], account, *rest)
+
+
+def _pace(pace: Pace) -> tuple[Any, ...]:
+    return [np.frombuffer(state) for state in pace.states], *pace[2:]
 
 
 def _options(task: Task) -> dict[str, Any]:

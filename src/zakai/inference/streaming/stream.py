@@ -37,13 +37,21 @@ class Update(NamedTuple):
     loglik: float
     loglik_error: float | None
     moment_error: float | None  # of the worst mean or sd so far, in its row's sd
-    mean: np.ndarray  # (states,)
-    sd: np.ndarray
+    moments: tuple[list[float], list[float]]
+
+    @property
+    def mean(self) -> np.ndarray:
+        """Of each state."""
+        return np.array(self.moments[0])
+
+    @property
+    def sd(self) -> np.ndarray:
+        return np.array(self.moments[1])
 
     def to_dict(self) -> dict[str, Any]:
         """The line that the command prints: the keys of `filter --json`, and those that name the row."""
         dated = isinstance(self.time, np.datetime64)
-        moments = zip(self.model.system.states, self.mean.tolist(), self.sd.tolist(), strict=True)
+        moments = zip(self.model.system.states, *self.moments, strict=True)
         return {
             "kind": "filtered",
             "method": self.method,
@@ -154,7 +162,7 @@ class Stream:
         self.sums = self.sums.plus(track.sums.minus(before)) if layout.series else track.sums
         errors = (None, None) if self.method in APPROXIMATE else (self.sums.error, self.worst)
         facts = self.model, self.method, number, len(each), label, time, answer.loglik, self.sums.loglik
-        return Update(*facts, *errors, np.array(answer.mean), np.array(answer.sd))
+        return Update(*facts, *errors, (answer.mean, answer.sd))
 
     @float64
     def law(self, label: Any = None) -> Law:
