@@ -53,6 +53,12 @@ def small(state='prior = "Normal(0, 1)"', law="Normal(x, 1)", head=""):
     return f'{head}\n[states.x]\n{state}\n[observations]\ny = "{law}"'
 
 
+def chain(first, step, count):
+    """Definitions d0, d1, ..., each of which is `step` with the one before in place of D."""
+    lines = (f'd{i + 1} = "{step}"'.replace("D", f"d{i}") for i in range(count))
+    return "\n".join(["[definitions]", f'd0 = "{first}"', *lines])
+
+
 def table(y, u=None):
     """Rows at t = 0, 1, ..., with the input u."""
     i, y = np.arange(len(y)), np.reshape(y, (len(y), -1)).astype(float)
@@ -84,6 +90,16 @@ def test_every_key(load, content):
         (b"\xff\xfe\x00", "UTF-8"),
         pytest.param("#" * 1_000_001, "at most", id="large"),
         pytest.param("a = " + "[" * 10_000, "nested", id="nested"),
+        pytest.param("a" + ".a" * 400_000 + " = 1", "nested", id="dotted"),
+        pytest.param("[states]\n" + "".join(f"x{i}.prior = 0\n" for i in range(1001)), "at most 1,000", id="states"),
+        pytest.param(small(head=chain("Normal(x, 1)", "Mixture(1, D, 1, D)", 40)), "more than 500 laws", id="doubling"),
+        pytest.param(
+            small(head=chain("x", "D" + "+x" * 999, 60), state='prior = 0\ndrift = "d60"\ndiffusion = "d60"'),
+            "more than 200,000 terms",
+            id="shared",
+        ),
+        ("[data]\ntime\u00a0= 't'", r"line 2.*time\\xa0="),
+        (small(head="[data]\ndecimal = ';'"), "decimal must be"),
         ("t,y\n0,1", "not valid TOML.*line 1"),
         ("[state.x]", "Did you mean 'states'"),
         ("[parameters]\na = 1", "at least one state"),
@@ -117,6 +133,21 @@ def test_every_key(load, content):
 def test_bad_files(load, content, message):
     with pytest.raises(zk.ModelError, match=f"m.toml.*{message}"):
         load(content)
+
+
+@pytest.mark.parametrize("step", ["sin(D) + cos(D)", "0.7 * D * D"])
+def test_a_proof_gives_up_on_definitions_that_double(load, step):
+    model = load(small('prior = 0\ndiffusion = 1\ndrift = "d60"', head=chain("x", step, 60)))
+    assert zk.stability(model, every=1).guaranteed_rate is None
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_diffusion_of_many_states(load, shared):
+    loads = [f'{{ w{i % 2} = "{i} * s" }}' if shared else f'"{i} * s"' for i in range(40)]
+    states = "".join(f"[states.x{i}]\nprior = 0\ndiffusion = {text}\n" for i, text in enumerate(loads))
+    model = load(f"[parameters]\ns = '1/2'\n{states}")
+    matrix = np.eye(2)[np.arange(40) % 2] if shared else np.eye(40)
+    assert_allclose(model.system.diffusion(np.zeros(40), 0.0, model.values), matrix * np.arange(40)[:, None] / 2)
 
 
 def test_a_missing_file(tmp_path):

@@ -2,18 +2,23 @@
 
 import datetime as dt
 import re
+import zipfile
 from fractions import Fraction
 
 import numpy as np
 import openpyxl
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
 from zakai import DataError, Layout
 from zakai.io import files
-from zakai.io.tables import read_table
+from zakai.io.export import Export
+from zakai.io.schedule import schedule, written_times
+from zakai.io.tables import read_series, read_table
 
 NAN = np.nan
 
@@ -52,6 +57,7 @@ SAVED = {
     "header style": ' T , "DÉBIT"\n0, 1.5\n0.25, \n2, -1200.25',
     "trailing separators": "t,débit,\n0,1.5,\n0.25,,\n2,-1200.25,\n",
     "margin": ",t,débit\n,0,1.5\n,0.25,\n,2,-1200.25\n",
+    "fenced": f"```csv\n{PLAIN}```\n",
     "newest first": "t,débit\n2,-1200.25\n0.25,\n0,1.5\n",
 }
 
@@ -108,6 +114,52 @@ def test_workbook_with_a_cover_sheet_a_title_and_date_cells(tmp_path):
     assert table.where(2).endswith("row 3 (line 6)")
 
 
+def workbook(tmp_path, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name == "hidden" else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    return tmp_path / "a.xlsx"
+
+
+def test_a_workbooks_error_cell_is_what_it_would_be_in_csv(tmp_path):
+    path = workbook(tmp_path, one=[["t", "y", "z"], [0, "#N/A", 1], [1, 2, "#DIV/0!"]])
+    assert_array_equal(read_table(path, Layout(), ["y"]).rows.y[:, 0], [NAN, 2])
+    with pytest.raises(DataError, match=r"row 2 \(line 3\), column 'z': '#DIV/0!' is a spreadsheet's error"):
+        read_table(path, Layout(), ["z"])
+
+
+def test_the_first_visible_sheet_is_read_unless_another_is_named(tmp_path):
+    path = workbook(tmp_path, **{name: [["t", "y"], [0, i]] for i, name in enumerate(["hidden", "raw", "clean"])})
+    assert [read_table(path, Layout(sheet=name), ["y"]).rows.y.item() for name in (None, "Clean")] == [1, 2]
+    with pytest.raises(DataError, match="Did you mean 'clean'"):
+        read_table(path, Layout(sheet="clan"), ["y"])
+
+
+def test_typed_cells_are_never_read_again_as_text(tmp_path):
+    rows = [["t", "y", "z", "w"], [dt.datetime(2024, 2, 1), 1.125, "1.500", "0,5"]]
+    layout = Layout(unit="day", dates="%m/%d/%Y", decimal=",")
+    for data in (
+        workbook(tmp_path, one=rows),
+        {name: np.array([cell], object) for name, cell in zip(*rows, strict=True)},
+    ):
+        table = read_table(data, layout, ["y", "z", "w"])
+        assert table.rows.y.tolist() == [[1.125, 1500, 0.5]] and table.times[0] == np.datetime64("2024-02-01")
+
+
+@pytest.mark.parametrize("encoding, label", [("cp1251", "Пётр"), ("cp932", "東京"), ("cp1250", "Łódź")])
+def test_a_named_code_page_leaves_unicode_readable(read, encoding, label):
+    for saved in (encoding, "utf-8", "utf-16"):
+        assert read(f"t,y,id\n0,1,{label}\n".encode(saved), series="id", encoding=encoding).series[0] == label
+
+
+def test_times_alone_are_found_among_decimal_commas(read):
+    assert_array_equal(read("t;y;z\n0,5;1,5;2,5\n1,5;1,5;2,5\n", columns=()).rows.t, [0.5, 1.5])
+
+
 def test_floats_are_correctly_rounded(read):
     values = np.random.default_rng(0).normal(size=1000) * 10.0 ** np.arange(-250, 250, 0.5)
     cells = [*map(repr, values.tolist()), "9007199254740993.0000001", "2.2250738585072011e-308"]
@@ -126,6 +178,8 @@ def test_missing_values(read):
         ("t;y\n0;1,120\n1;2,345", [1.12, 2.345]),
         ('t,y\n0,"1,120"\n1,963', [1120, 963]),
         ("t;y\n0;1.120\n1;963", [1120, 963]),
+        ("t\ty\n0,5\t1.500\n1\t0", [1500, 0]),
+        ("t;y\n0.5;1.500\n1;0", [1.5, 0]),
         ("t;y\n0;1.120\n1;0.963", [1.12, 0.963]),
         ("t;y\n0;1.120\n1;1.000.000", [1120, 1e6]),
     ],
@@ -177,6 +231,8 @@ def test_gaps_of_numbers_in_memory(times, start, gaps):
         ["Thursday, February 1st, 2024", "Tue 13 Feb 2024"],
         ["2/1/2024 12:00 AM", "2/13/2024 12:00:00 am"],
         ["2024-02-01T00:00:00Z", "2024-02-13T05:30:00+05:30"],
+        ["2024-02-01 01:00:00 CET", "2024-02-12 7:00 PM EST"],
+        ["2024-02-01T01:00+01:00[Europe/Paris]", "Tue Feb 13 2024 01:00:00 GMT+0100 (Central European Time)"],
         ["2024-01-31 19:00 -0500", "2024-02-12 24:00 UTC"],
     ],
 )
@@ -197,6 +253,46 @@ def test_the_format_that_a_refusal_offers_settles_the_dates(read):
         read(text, unit="day")
     forms = re.findall('"(%[^"]+)"', str(refusal.value))
     assert [read(text, unit="day", dates=form).rows.gap[1] for form in forms] == [0.75, 30.75]
+
+
+@pytest.mark.parametrize("form", [None, "%d-%b-%y"])
+def test_years_of_two_digits_run_through_1969(read, form):
+    table = read(column(["1-Jan-59", "31-Dec-68", "1-Jan-69", "1-Jul-09"]), unit="year", dates=form)
+    assert_array_equal(table.times, np.array(["1959-01-01", "1968-12-31", "1969-01-01", "2009-07-01"], "datetime64[D]"))
+
+
+@pytest.mark.parametrize(
+    "times", [["45323", "45323.3541666667"], ["1706745600", "1706776200"], ["1706745600000", "1706776200000"]]
+)
+def test_dates_written_as_numbers_ask_for_their_key(read, times):
+    with pytest.raises(DataError) as refusal:
+        read(column(times), unit="hour")
+    table = read(column(times), unit="hour", dates=re.search('dates to "(.*?)"', str(refusal.value))[1])
+    assert_array_equal(table.times, np.array(["2024-02-01", "2024-02-01T08:30"], "datetime64[m]"))
+
+
+def test_durations_as_text(read):
+    assert_array_equal(read(column(["0:30:00", "1 day, 2:00:00", "27:00:00"]), unit="hour").rows.t, [0.5, 26, 27])
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".nc"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"dates": "%d/%m/%Y"},
+        {"dates": "%d/%m/%Y", "start": "01/02/2024"},
+        {"dates": "%d/%m/%Y %H:%M", "start": "01/02/2024 00:00"},
+        {"dates": "spreadsheet"},
+        {"dates": "unix", "start": 1706745600},
+        {"start": "2024-02-01T00:00+01:00"},
+    ],
+)
+def test_simulated_times_read_back(tmp_path, keys, suffix):
+    layout = Layout(unit="day", **keys)
+    times = written_times(schedule(layout, 1, 0.5, "t").times, layout)
+    Export({"t": times}, {"y": np.ones(3)}, {}).save(path := tmp_path / f"a{suffix}")
+    assert_array_equal(read_table(path, layout, ["y"]).rows.gap, [0, 0.5, 0.5])
 
 
 SPRING = pd.DatetimeIndex(["2024-03-31 01:00", "2024-03-31 04:00"], tz="Europe/Berlin")
@@ -262,6 +358,19 @@ def test_labels_that_differ_only_as_text_stay_apart(read):
     assert read("t,id,y\n0,1,0\n0,01,0\n0,NA,0", series="id").series.tolist() == ["1", "01", "NA"]
 
 
+def test_labels_that_look_the_same_are_one_series(read):
+    assert read("t,id,y\n0,Zoë B,0\n1,Zoe\u0308\u00a0B,0", series="id").rows.gap.tolist() == [0, 1]
+
+
+def test_a_bad_series_loses_no_other(tmp_path):
+    rows = ["0,a,1", "0,b,x", "1,c,1", "2,c,1", "0,c,1", ",d,1", "1,a,2", "2,a,3", "0,e,inf", "0,f,y"]
+    (path := tmp_path / "a.csv").write_text("\n".join(["t,id,y", *rows]))
+    table, faults = read_series(path, Layout(series="id"), ["y"])
+    assert table.numbers.tolist() == [1, 7, 8] and table.rows.y[:, 0].tolist() == [1, 2, 3]
+    places = {label: int(re.search(r"row (\d+)", text)[1]) for label, text in faults.items()}
+    assert places == {"b": 2, "c": 5, "d": 6, "e": 9, "f": 10}
+
+
 DAY = {"unit": "day"}
 REFUSALS = [
     ("", {}, "the file is empty"),
@@ -279,7 +388,15 @@ REFUSALS = [
     ("t,y\n0,inf\n", {}, "'inf' is not a finite"),
     ("t,y\n0,1e999\n", {}, "'1e999' is not a finite"),
     ("t;y\n0;1,5\n1;2.5\n", {}, "row 2.*'2.5' does not use this column's decimal mark"),
-    ('t,y\n0,"1,234"\n', {}, "decimals or thousands"),
+    ('t,y\n0,"1,234"\n', {}, r"decimals or thousands. Set \[data\] decimal"),
+    ("t\ty\n0\t1.120\n1\t963\n", {}, "decimals or thousands"),
+    ("t\ty\tu\n0.5\t1.500\t0,5\n", {"inputs": ("u",)}, "decimals or thousands"),
+    ("t,y\n0,1\n", {"encoding": "ansi-9"}, r"\[data\] encoding is 'ansi-9'"),
+    ("t,y\n0,1\n", {"name": "data.nc"}, "not netCDF"),
+    ("0,1\n1,2\n", {"columns": ()}, "no header"),
+    ("Unnamed: 0,time,y\n0,5,1\n", {}, "also a column 'time'"),
+    ("t,y\nh,mg\n0,1\n", {}, "row 1.*row of units"),
+    ("t,y\n0,1\nTotal,1\n", {}, "row 2.*row of totals"),
     ("t,y,u\n0,1,1\n1,1,\n", {"inputs": ("u",)}, "row 2.*column 'u': an input cannot be missing"),
     ("t,y,id\n0,1,a\n1,1,\n", {"series": "id"}, "row 2.*column 'id': the series is missing"),
     ("t,yy,z\n0,1,2\n", {}, "no column 'y'. The columns are 't', 'yy', 'z'. Did you mean 'yy'"),
@@ -335,3 +452,17 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
         file.truncate(files.MAX_BYTES + 1)
     with pytest.raises(DataError, match="limit of 500 MB"):
         read_table(tmp_path / "huge.csv", Layout(), ["y"])
+
+
+def test_a_small_file_that_unpacks_past_the_limit_is_refused(tmp_path):
+    path = workbook(tmp_path, one=[["t", "y"]])
+    with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as book, book.open("more.xml", "w") as part:
+        for _ in range(51):
+            part.write(bytes(10**7))
+    labels = pa.DictionaryArray.from_arrays(np.zeros(10**4, np.int32), ["x" * 10**5])
+    pq.write_table(pa.table({"t": np.zeros(10**4), "y": labels}), tmp_path / "text.parquet", store_schema=False)
+    pq.write_table(pa.table({"t": pa.nulls(4 * 10**7), "y": pa.nulls(4 * 10**7)}), tmp_path / "long.parquet")
+    for name in ("a.xlsx", "text.parquet", "long.parquet"):
+        assert (tmp_path / name).stat().st_size < 3 * 10**6
+        with pytest.raises(DataError, match="unpacks to .* over the limit of 500 MB"):
+            read_table(tmp_path / name, Layout(), ["y"])

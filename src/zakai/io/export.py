@@ -49,11 +49,7 @@ class Export:
 
         keys = {self._free(name): column for name, column in self.keys.items()}
         dim = next(iter(keys)) if len(keys) == 1 else "row_" if "row" in keys else "row"
-        attrs = {
-            name: json.dumps(fact) if isinstance(fact, dict) else fact
-            for name, fact in self.facts.items()
-            if fact is not None
-        }
+        attrs = {name: _attribute(fact) for name, fact in self.facts.items() if fact is not None}
         return xr.Dataset(
             {name: (dim, column) for name, column in self.values.items()},
             {name: (dim, column) for name, column in keys.items()},
@@ -93,6 +89,13 @@ def dates_as_text(dates: np.ndarray) -> np.ndarray:
     return np.where(known, np.datetime_as_string(dates, unit), "").astype(np.dtypes.StringDType())
 
 
+def _attribute(fact: Any) -> Any:
+    """netCDF has no booleans, no tables and no integers past 64 bits."""
+    if isinstance(fact, bool):
+        return int(fact)
+    return json.dumps(fact) if isinstance(fact, dict) or isinstance(fact, int) and abs(fact) >= 2**63 else fact
+
+
 def _cells(column: np.ndarray) -> list[Any]:
     if column.dtype.kind in "OU":
         return list(map(cache(_inert), map(str, column.tolist())))
@@ -105,6 +108,7 @@ def _cells(column: np.ndarray) -> list[Any]:
 
 def _inert(name: str) -> str:
     """Keep a spreadsheet from running a name as a formula, also one that splits fields at semicolons or tabs."""
-    return (
-        name if re.fullmatch(r"[+-][\d.]+", name) else re.sub(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@＝＋－＠])", r"\1'", name)
-    )
+    if re.fullmatch(r"[+-][\d.]+", name):
+        return name
+    name = re.sub(r"\r\n?", "\n", name)  # the csv module may not quote a lone carriage return
+    return re.sub(r'(^|[;\t\n])(?=[ "]*[=+\-@＝＋－＠])', r"\1'", name)

@@ -34,9 +34,9 @@ def looks_numeric(cell: str) -> bool:
 
 
 def shown_mark(columns: Iterable[np.ndarray]) -> str | None:
-    """The decimal mark, if the columns' first rows show one and no other."""
-    marks = {_settled_mark(cells[:1000]) for cells in columns if cells.dtype == TEXT} - {None}
-    return marks.pop() if len(marks) == 1 else None
+    """The decimal mark that the columns' first rows show, or both."""
+    marks = {_settled_mark(cells[:1000]) for cells in columns if cells.dtype == TEXT}
+    return "".join(mark for mark in ".," if mark in marks) or None
 
 
 def _read_text(cells: np.ndarray, notation: Notation) -> tuple[np.ndarray, np.ndarray]:
@@ -102,10 +102,12 @@ def _decimal_mark(cells: np.ndarray, notation: Notation) -> str:
     """The column's own mark; or else the table's; or else the one that is usual with its separator."""
     separator, known = notation
     commas = (np.strings.find(cells, ",") >= 0).any()
-    if not commas and (known == "." or known is None and separator == ","):
+    if not commas and (known == "." or known != "," and separator == ","):
         return "."
-    if settled := _settled_mark(cells[:1000]) or _settled_mark(cells[1000:]) or known:
+    if settled := _settled_mark(cells[:1000]) or _settled_mark(cells[1000:]):
         return settled
+    if known in (".", ","):
+        return known
     mark, other = ",." if commas else ".,"
     marked = _marked(cells)
     if not marked.size or not looks_numeric(cells[marked[0]]):
@@ -114,7 +116,7 @@ def _decimal_mark(cells: np.ndarray, notation: Notation) -> str:
     whole = cells[np.strings.isdigit(cells)]
     grouped = (np.strings.str_len(whole) == 3).any() and np.strings.endswith(cells[marked], "0").any()
     usual = "," if separator == ";" else "."
-    if (mark == usual) != grouped:
+    if (mark == usual) != grouped and not known:
         return usual
     raise BadCell(
         marked[0],

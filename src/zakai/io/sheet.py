@@ -39,7 +39,7 @@ class Notation(NamedTuple):
     """What a table tells of numbers such as 1.234 and 1,234, whose mark could be that of decimals or of thousands."""
 
     separator: str | None = ","  # between fields; None in a workbook
-    decimal: str | None = None  # if it is known
+    decimal: str | None = None  # if it is known; ".," if the table has both
 
 
 @dataclass(frozen=True)
