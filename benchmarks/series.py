@@ -11,6 +11,7 @@ import contextlib
 import io
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -87,11 +88,13 @@ def main():
     parser.add_argument("--series", type=int, default=10_000)
     parser.add_argument("--wall", action="store_true")
     parser.add_argument("--only-many", action="store_true", help="leave out the one long series")
+    parser.add_argument("--threads", type=int, help="share out filter, smooth and fit among so many")
     asked, load = parser.parse_args(), zk.load_model
     clock = time.perf_counter if asked.wall else time.process_time
     print(f"{'case':18}{'call':12}{'series':>9}{'rows':>11}{'first, s':>10}{'µs a row':>10}{'in one':>10}{'ratio':>7}")
     for name in asked.cases:
         states, regular, share, options = CASES[name]
+        options = options | ({"executor": ThreadPoolExecutor(asked.threads)} if asked.threads else {})
         both = tables(count := round(share * asked.series), regular)[: 2 - asked.only_many]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "model.toml").write_text(HEAD + states + SENSOR)

@@ -41,6 +41,10 @@ def _root(
     """
 
 
+def show(result: Any, as_json: Any) -> None:
+    print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result, flush=True)
+
+
 def command(summary: str, shared: Sequence[str], formats: Sequence[str] = TABLE_SUFFIXES) -> Callable[[Any], Any]:
     """Make a command of a function that returns a result, and give it the named `SHARED` options.
 
@@ -68,7 +72,7 @@ def command(summary: str, shared: Sequence[str], formats: Sequence[str] = TABLE_
                 if plot:
                     result.plot(plot)
             if result is not None:
-                print(json.dumps(result.to_dict(), allow_nan=False) if as_json or given.get("as_json") else result)
+                show(result, as_json or given.get("as_json"))
 
         added = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=SHARED[name])

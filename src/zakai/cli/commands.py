@@ -1,21 +1,32 @@
 """The commands. Each calls the function of the same name."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 import zakai
-from zakai.cli.app import command
-from zakai.cli.options import FILTERING, RESULT, DataPath, Json, ModelPath, OptionalData, Out, Plot, count
+from zakai.cli.app import command, show
+from zakai.cli.options import FILTERING, RESULT, DataPath, Json, ModelPath, OptionalData, Out, Plot, Scheduler, count
 from zakai.io.outputs import FIT_SUFFIXES
 
 
 @command("The law of the state given the rows so far.", FILTERING)
-def filter(model: ModelPath, data: DataPath, **options: Any) -> Any:
+def filter(
+    model: ModelPath,
+    data: DataPath,
+    scheduler: Scheduler = None,
+    out: Out = None,
+    plot: Plot = None,
+    as_json: Json = False,
+    **options: Any,
+) -> Any:
     """The law of the state given the rows so far, and the log-likelihood."""
-    return zakai.filter(model, data, **options)
+    infer = partial(zakai.filter, model, data, **options)
+    return _delivered(infer, scheduler, partial(_write, out=out, plot=plot), as_json)
 
 
 @command("The law of the state given all rows.", FILTERING)
@@ -25,16 +36,23 @@ def smooth(
     at: Annotated[list[str] | None, Option("--at", metavar="T", help="Add a time between rows. Repeatable.")] = None,
     every: Annotated[float | None, Option("--every", metavar="DT", help="Add times at this step.")] = None,
     paths: Annotated[int | None, count("--paths", "Have --out and --plot hold so many sampled paths instead.")] = None,
+    scheduler: Scheduler = None,
     out: Out = None,
     plot: Plot = None,
+    as_json: Json = False,
     **options: Any,
 ) -> Any:
     """The law of the state given all rows, at the rows and between them, or whole paths drawn from it."""
     if paths is not None and not (out or plot):
         raise zakai.InputError("--paths needs --out or --plot, to say where the paths go.")
-    result = zakai.smooth(model, data, at=at, every=every, **options)
-    _write(result if paths is None else result.paths(paths, seed=options.get("seed", 0)), out, plot)
-    return result
+
+    def write(result: Any) -> None:
+        if paths is None:
+            _write(result, out, plot)
+        elif not result.failed:  # a table of paths would not show that some series are missing
+            _write(result.paths(paths, seed=options.get("seed", 0)), out, plot)
+
+    return _delivered(partial(zakai.smooth, model, data, at=at, every=every, **options), scheduler, write, as_json)
 
 
 @command("Predict the state and the observations.", FILTERING)
@@ -69,6 +87,7 @@ def fit(
     draws: Annotated[int, count("--draws", "With --bayes: draws kept in each chain.")] = 500,
     warmup: Annotated[int, count("--warmup", "With --bayes: draws that tune each chain.")] = 200,
     chains: Annotated[int, count("--chains", "With --bayes: independent chains.")] = 4,
+    scheduler: Scheduler = None,
     out: Annotated[
         Path | None,
         Option("--out", metavar="FILE", help="Write the fitted model (.toml) or a table (.csv, .parquet, .nc)."),
@@ -80,13 +99,16 @@ def fit(
 
     --set gives a starting value, and --tol bounds the log-likelihood's error at every accepted point.
     """
+    from zakai.engine.shards import connected
+
     effort: dict[str, Any] = dict(
         starts=starts, profile=profile, bayes=bayes, draws=draws, warmup=warmup, chains=chains
     )
-    result = zakai.fit(model, data, level=level, **effort, **options)
-    if plot is not None:
-        options.pop("tol", None)
-        zakai.filter(result.model, data, **options).plot(plot)
+    with connected(scheduler) as client:
+        result = zakai.fit(model, data, level=level, executor=client, **effort, **options)
+        if plot is not None:
+            options.pop("tol", None)
+            zakai.filter(result.model, data, executor=client, **options).plot(plot)
     _write(result, out, None)
     return result
 
@@ -110,6 +132,25 @@ def simulate(
     result = zakai.simulate(model, data, until=until, every=every, paths=paths, **options)
     _write(result, out, plot)
     return result if out or plot or as_json else result.export.print_csv(sys.stdout)
+
+
+def _delivered(infer: Callable[..., Any], scheduler: str | None, write: Callable[[Any], None], as_json: bool) -> Any:
+    """Find a result and write it, with any cluster's help. If some series fail, the others' is written and shown."""
+    from zakai.engine.shards import connected, sharing
+
+    with connected(scheduler) as client:
+        try:
+            result, failure = infer(executor=client), None
+        except zakai.ZakaiError as error:
+            if not (error.series and error.result):
+                raise
+            result, failure = error.result, error
+        with sharing(client, len(result.table)):
+            write(result)
+    if failure:
+        show(result, as_json)
+        raise failure
+    return result
 
 
 def _write(result: Any, out: Path | None, plot: Path | None) -> None:

@@ -29,6 +29,9 @@ DataPath = Annotated[Path, Argument(metavar="DATA", help=_TABLE, readable=False)
 OptionalData = Annotated[Path | None, Argument(metavar="[DATA]", help=_TABLE, readable=False)]
 Out = Annotated[Path | None, Option("--out", metavar="FILE", help="Write every row's result: .csv, .parquet or .nc.")]
 Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Draw the result: .png, .svg, .pdf or .jpg.")]
+Scheduler = Annotated[
+    str | None, Option("--scheduler", metavar="ADDRESS", help="Share out the series among a Dask cluster's workers.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the summary.")]
 
 SHARED = {

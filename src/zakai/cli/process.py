@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from zakai.errors import AccuracyError, InputError
+from zakai.errors import AccuracyError, ExecutorError, InputError
 
 
 def main() -> NoReturn:
@@ -32,7 +32,7 @@ def run(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status. Any failure is one message on standard error."""
     try:
         return _dispatch(arguments)
-    except InputError as error:
+    except (InputError, ExecutorError) as error:
         return _fail(2, str(error))
     except AccuracyError as error:
         return _fail(3, str(error))

@@ -20,7 +20,8 @@ MOST_STATES = 12
 
 def summarise(result: "Result") -> str:
     """What was run, the log-likelihood with its error, and the state at the last row."""
-    return printable([*_heading(result, {}), *_last(result)])
+    failed = {"failed": f"{len(result.failed):,} more series, so there is no total"} if result.failed else {}
+    return printable([*_heading(result, failed), *_last(result)])
 
 
 def summarise_forecast(forecast: "Forecast") -> str:

@@ -16,7 +16,8 @@ from jax import Array
 from zakai.engine import counting, glance, lattices
 from zakai.engine.lean import economise
 from zakai.engine.meshing import Round, refine
-from zakai.engine.plan import Attempt, Problem
+from zakai.engine.pilot import telling
+from zakai.engine.plan import Attempt, Problem, Undefined
 from zakai.engine.signs import needed_depth, rises_again
 from zakai.engine.sweep import take
 from zakai.engine.traits import counts
@@ -62,14 +63,19 @@ def _rounds(problem: Problem, smooth: bool) -> Iterator[tuple[float, Attempt | N
         yield from refine(problem, rows, start, hard=smooth)
 
     if len(rows.t) > LONG and not problem.structure.varies:
-        pilot = replace(problem, tol=problem.tol * (PILOT / len(rows.t)) ** 0.75)
-        for found in meshes(pilot, take(rows, slice(PILOT))):
-            start = None if found.survey.mesh.stretch else found.survey.mesh
-            if found.attempt and pilot.miss(found.attempt.estimate) <= 1:
-                if not _blind(problem, found):
-                    yield 0, economise(problem, found, rows, 0.5 * PILOT / len(rows.t))
-                break
-            yield found.coming, None
+        order = telling(rows, PILOT)
+        sample = replace(problem, table=replace(problem.table, rows=take(rows, order)))
+        pilot = replace(sample, tol=problem.tol * (PILOT / len(rows.t)) ** 0.75)
+        try:
+            for found in meshes(pilot, take(sample.table.rows, slice(PILOT))):
+                start = None if found.survey.mesh.stretch else found.survey.mesh
+                if found.attempt and pilot.miss(found.attempt.estimate) <= 1:
+                    if not _blind(problem, found):
+                        yield 0, economise(sample, found, rows, 0.5 * PILOT / len(rows.t))
+                    break
+                yield found.coming, None
+        except Undefined as error:
+            raise Undefined(int(np.arange(len(rows.t))[order][error.row]), error.x) from None
     for found in meshes(problem, rows, start):
         if (attempt := found.attempt) and _blind(problem, found):
             yield np.inf, Attempt(attempt.plan, attempt.estimate._replace(loglik_error=np.inf), _BLIND)

@@ -1,6 +1,7 @@
 """The whole law at each row, recomputed on demand: keeping them all would take memory in proportion to the rows."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,9 +66,15 @@ class RunLaws:
 
     @float64
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
+        if shards := self.run.shared(partial(_quantiles, levels=levels), self.params):
+            return np.concatenate([found for _, found in shards])[self._rows]
         found = np.empty((len(self.steps), self.run.method.system.dim, len(levels)))
         for chunk in self.run.chunks(self.params, notes=True):
             rows = slice(*np.searchsorted(self.steps, (chunk.steps.start, chunk.steps.stop)))
             if rows.stop > rows.start:
                 found[rows] = chunk.method.quantiles(take(chunk.notes, self.steps[rows] - chunk.steps.start), levels)
         return found
+
+
+def _quantiles(run: Run, params: Values, levels: np.ndarray) -> np.ndarray:
+    return RunLaws(run, params).quantiles(levels)

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from zakai.engine.plan import Plan
-from zakai.engine.sweep import Run, join, take, through
+from zakai.engine.programs import through
+from zakai.engine.sweep import Run, join, take
 from zakai.methods.method import Method, Report
 from zakai.model.system import Values
 from zakai.model.table import Rows

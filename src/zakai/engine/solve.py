@@ -7,7 +7,8 @@ from importlib import import_module
 import numpy as np
 
 from zakai.engine.options import APPROXIMATE, Options
-from zakai.engine.plan import Attempt, Planner, Problem, Undefined, best_of
+from zakai.engine.plan import Attempt, Estimate, Planner, Problem, Undefined, best_of
+from zakai.engine.traits import wants_particles
 from zakai.errors import ModelError
 from zakai.methods.grid.common import Region
 from zakai.model import signals
@@ -31,15 +32,15 @@ DEFAULT_TOL = {1: 1e-6, 2: 1e-3, 3: 0.05}
 
 
 class Shortfall(Exception):
-    """The planners ran out. `best` is their best attempt, if any gave numbers."""
+    """The planners ran out. `best` is their nearest `attempt`, if that gave numbers."""
 
-    def __init__(self, message: str, best: Attempt | None) -> None:
+    def __init__(self, message: str, attempt: Attempt) -> None:
         super().__init__(message)
-        self.best = best
+        self.attempt, self.best = attempt, attempt if np.isfinite(attempt.estimate.loglik).all() else None
 
 
-def choose(model: Model, method: str) -> str:
-    """The method to run, or the reason why the one asked for cannot."""
+def choose(model: Model, method: str, exacting: bool = False) -> str:
+    """The method to run, or the reason why the one asked for cannot. An `exacting` caller would rather have a grid."""
     if method in (*APPROXIMATE, "particle"):
         return method
     system, region = _as_readings(model).system, Region.of(model.system, model.values)
@@ -53,18 +54,19 @@ def choose(model: Model, method: str) -> str:
     }
     fault = next((words for words, holds in faults.items() if holds), None)
     if method == "kalman" and fault:
-        raise ModelError(f"{model.source}: the Kalman filter is not exact for this model, as {fault}. Use the grid.")
+        raise ModelError(f"{model.source}: the Kalman filter is not exact for this model, as {fault}. Use auto.")
     if method != "grid" and not fault:
         return "kalman"
     if method == "grid" and system.dim > 3:
         other = "particle" if fault else "kalman"
         raise ModelError(f"{model.source}: the grid takes 1 to 3 states and the model has {system.dim}; use {other}.")
-    return "grid" if system.dim <= 3 else "particle"
+    sampled = method == "auto" and (system.dim > 3 or wants_particles(system, model.values, region, exacting))
+    return "particle" if sampled else "grid"
 
 
 def pose(model: Model, table: Table, options: Options, **asks: bool) -> tuple[Problem, Planner]:
     """Check the input, and state it as a problem for a planner. `asks` are further fields of `Problem`."""
-    name, tol = choose(model, options.method), options.tol
+    name, tol = choose(model, options.method, options.exacting or asks.get("repeated", False)), options.tol
     check(model, table)
     aim = DEFAULT_TOL[{"kalman": 1, "particle": 3}.get(name, min(model.system.dim, 3))] if tol is None else float(tol)
     problem = Problem(model.system, model.values, table, aim, options, insist=tol is not None, **asks)
@@ -89,16 +91,23 @@ def solve(model: Model, problem: Problem, planner: Planner) -> Attempt:
     except Undefined as found:
         at = ", ".join(f"{name} = {x:.6g}" for name, x in zip(model.system.states, found.x, strict=True))
         cause = _cause(model, problem.table, found.row, found.x)
-        raise ModelError(cause or f"{problem.table.where(found.row)}: the model is undefined at {at}.") from None
-    if problem.miss(best.estimate) <= 1:
+        cause = cause or f"{problem.table.where(found.row)}: the model is undefined at {at}."
+        raise ModelError(cause, rows={found.row: cause}) from None
+    if accepts(problem, best.estimate):
         return best
     # A coefficient may be undefined whatever the state, as the Kalman filter's are if at all.
-    broken, anywhere = np.isnan(best.estimate.loglik), np.nan_to_num(best.estimate.mean[0])
-    if broken.any() and (cause := _cause(model, problem.table, int(broken.argmax()), anywhere)):
-        raise ModelError(cause)
-    if not problem.insist and problem.miss(best.estimate) * problem.tol <= 1:
-        return best
-    raise _shortfall(problem, best)
+    (broken,), anywhere = np.nonzero(np.isnan(best.estimate.loglik)), np.nan_to_num(best.estimate.mean[0])
+    if broken.size and (cause := _cause(model, problem.table, int(broken[0]), anywhere)):
+        others = broken[np.unique(np.cumsum(problem.table.rows.first)[broken], return_index=True)[1][1:]].tolist()
+        rows = {row: f"{problem.table.where(row)}: the filter broke down here." for row in others}
+        raise ModelError(cause, rows={int(broken[0]): cause} | rows)
+    raise shortfall(problem, best)
+
+
+def accepts(problem: Problem, estimate: Estimate) -> bool:
+    """Whether it meets the tolerance or, if the user set none, can be trusted."""
+    miss = problem.miss(estimate)
+    return miss <= 1 or not problem.insist and miss * problem.tol <= 1
 
 
 def _cause(model: Model, table: Table, row: int, x: np.ndarray) -> str | None:
@@ -109,15 +118,20 @@ def _cause(model: Model, table: Table, row: int, x: np.ndarray) -> str | None:
     return explain(plain, table, row, x) or explain(plain, table, min(row + 1, len(table) - 1), x)
 
 
-def _shortfall(problem: Problem, best: Attempt) -> Shortfall:
-    estimate, where = best.estimate, problem.table.where
+def shortfall(problem: Problem, best: Attempt, rows: slice = slice(0, None)) -> Shortfall:
+    """Say why the attempt fails, or why it does on the `rows` of one series."""
+    estimate = Estimate(*(field[rows] if np.ndim(field) else field for field in best.estimate))
+
+    def where(row: int) -> str:
+        return problem.table.where(rows.start + row)
+
     if not np.isfinite(estimate.loglik).all():
         row = int(np.argmin(np.isfinite(estimate.loglik)))
         if estimate.loglik[row] == -np.inf:
             cause = "this row is impossible: no state that the earlier rows allow can give it. Check it and the model."
         else:
             cause = f"the filter broke down here. {best.trouble}"
-        return Shortfall(f"{where(row)}: {cause}".strip(), None)
+        return Shortfall(f"{where(row)}: {cause}".strip(), best)
     moments = np.nan_to_num(estimate.moment_error, nan=np.inf, posinf=np.inf) * (not problem.repeated)
     blame = moments if moments.max() > estimate.loglik_error else np.nan_to_num(estimate.blame, nan=np.inf)
     reached = max(estimate.loglik_error, moments.max())

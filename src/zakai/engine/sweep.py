@@ -1,4 +1,4 @@
-"""The one loop over rows that every method shares."""
+"""A run of a method over the data, driven from the host a chunk at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from zakai.engine import lanes
+from zakai.engine import lanes, programs
+from zakai.engine.programs import scan as scan
+from zakai.engine.programs import take as take
 from zakai.engine.reversal import MEMORY, backwards, size_of
 from zakai.methods.method import Method, Report
 from zakai.model.system import Values
 from zakai.model.table import Rows
-from zakai.numerics.guarded import KEEP_CHOICES
 
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 """Called with (steps done, steps in all) during each pass over the data."""
@@ -35,28 +35,6 @@ CHUNKS = (8, 64, 512, 4096, 32768)
 """Steps are padded to one of a few lengths, so that one more row compiles nothing new."""
 
 
-def scan(
-    method: Method, state: Any, rows: Rows, restarts: bool, tilt: Any = None, tilts: Any = None
-) -> tuple[Any, Report, Any]:
-    """Carry `state` through `rows`; returns it with each step's report and note.
-
-    With `restarts`, every `first` step begins from the prior. Without, `state` already is the prior. If given,
-    `tilt(state, tilts[k])` changes each predicted law.
-    """
-
-    def step(state: Any, inputs: tuple[Rows, Any, Any]) -> tuple[Any, Any]:
-        row, terms, factors = inputs
-        if restarts:
-            state = method.restart(state, row)
-        state = method.predict(state, terms)
-        state, note = method.update(tilt(state, factors) if tilt else state, terms)
-        return (state if method.system.after_row is None else method.after_row(state, terms)), note
-
-    terms = jax.vmap(method.terms)(rows)
-    state, notes = lax.scan(step, state, (rows, terms, tilts))
-    return state, jax.vmap(method.report)(notes, terms), notes
-
-
 class Chunk(NamedTuple):
     """What some consecutive steps found, as NumPy arrays."""
 
@@ -67,7 +45,7 @@ class Chunk(NamedTuple):
     filtered: Any  # beside a smoother's notes, the filter's
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     """A method at one resolution, with the steps that it takes through the data."""
 
@@ -96,7 +74,9 @@ class Run:
 
     def begin(self, params: Values, count: int = 1) -> tuple["Run", Method, Any]:
         """The run as it is swept, its prepared method and its first state, in so many lanes."""
-        found = self, *_begin(self.method, params, take(self.rows, 0), count)
+        if self.rows.inserted is None:  # so that a forecast runs the filter's programs
+            self = replace(self, rows=self.rows._replace(inserted=np.zeros(len(self.rows.t), bool)))
+        found = self, *programs.begin(self.method, params, take(self.rows, 0), count)
         return held.resume(*found) if (held := origin.get()) else found
 
     def chunks(self, params: Values, notes: bool = False) -> Iterator[Chunk]:
@@ -157,7 +137,7 @@ class Run:
         rows, places = self.stacked
         # A custom derivative cannot close over NumPy's arrays.
         method, rows = jax.tree.map(jnp.asarray, (self.method, rows))
-        return take(through(method, params, rows, self.restarts), places)
+        return take(programs.through(method, params, rows, self.restarts), places)
 
     @cached_property
     def stacked(self) -> tuple[Rows, Any]:
@@ -221,20 +201,22 @@ class Run:
                 yield slice(block.start + start, block.start + start + len(own)), take(found, own)
 
     def _forwards(self, method: Method, state: Any, notes: bool) -> Iterator[tuple[slice, Any]]:
+        # Needless notes are never fetched, and on a short table cost less than a second program for the laws.
+        cheap = self.rows.t.size <= 4096 and self._size * size_of(state) < 2**24
         for start in range(0, len(self.rows.t), self._size):
             steps, rows = self._piece(start, self._size)
-            state, *found = _advance(method, state, rows, self.restarts, notes)
-            yield steps, (*found, None)
+            state, report, kept = programs.advance(method, state, rows, self.restarts, notes or cheap)
+            yield steps, (report, kept if notes else None, None)
 
     def _backwards(self, method: Method, state: Any, notes: bool) -> Iterator[tuple[slice, Any]]:
         for size in (self._size, *(size for size in CHUNKS[::-1] if size < self._size)):
-            bulk = size_of(_remember.eval_shape(method, state, self._piece(0, size)[1], self.restarts)[1])
+            bulk = size_of(programs.remember.eval_shape(method, state, self._piece(0, size)[1], self.restarts)[1])
             if bulk <= MEMORY:
                 break
 
         def advance(state: Any, start: int) -> tuple[Any, Any]:
             steps, rows = self._piece(start, size)
-            state, memory = _remember(method, state, rows, self.restarts)
+            state, memory = programs.remember(method, state, rows, self.restarts)
             return state, (steps, rows, memory)
 
         later = (method.silence if self.rows.t.ndim == 1 else jax.vmap(method.silence))(state)
@@ -242,67 +224,8 @@ class Run:
             report, smoothed, _ = memory
             # No law is given a row that is impossible or undefined. The filter's laws stand, to show the planner why.
             if np.isfinite(report.loglik).all():
-                later, report, smoothed = _recall(method, later, rows, *memory)
+                later, report, smoothed = programs.recall(method, later, rows, *memory)
             yield steps, (report, smoothed, memory[1]) if notes else (report, None, None)
-
-
-def through(method: Method, params: Values, rows: Rows, restarts: bool) -> Report:
-    """Every report from `Run.stacked` rows, traced. Its gradient recomputes each chunk rather than store them all."""
-    head = take(rows, (0, 0))
-    count = head.t.size
-    row = head if count == 1 else take(head._replace(first=None), 0)._replace(first=head.first)
-    method, state = _started(method, params, row, count)
-
-    def advance(state: Any, rows: Rows) -> tuple[Any, Report]:
-        return _scan(method, state, rows, restarts)[:2]
-
-    if len(rows.t) == 1:
-        return jax.tree.map(lambda a: lax.collapse(a, 0, rows.t.ndim - 1), advance(state, take(rows, 0))[1])
-    _, reports = lax.scan(jax.checkpoint(advance, policy=KEEP_CHOICES), state, rows)
-    return jax.tree.map(lambda a: lax.collapse(a, 0, rows.t.ndim), reports)
-
-
-def _started(method: Method, params: Values, row: Rows, count: int = 1) -> tuple[Method, Any]:
-    method = method.prepare(params)
-    state = method.init(row)
-    return method, state if count == 1 else jax.vmap(lambda: method.in_lane(state), axis_size=count)()
-
-
-_begin = jax.jit(_started, static_argnames="count")
-
-
-def _scan(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[Any, Report, Any]:
-    return lanes.across(lambda rows, state: scan(method, state, rows, restarts), rows, (0,), (0, 1, 1))(rows, state)
-
-
-@partial(jax.jit, static_argnames=("restarts", "notes"))
-def _advance(method: Method, state: Any, rows: Rows, restarts: bool, notes: bool) -> tuple[Any, Report, Any]:
-    state, reports, kept = _scan(method, state, rows, restarts)
-    return state, reports, kept if notes else None
-
-
-@partial(jax.jit, static_argnames="restarts")
-def _remember(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[Any, list[Any]]:
-    def remember(own: Rows, state: Any) -> tuple[Any, list[Any]]:
-        state, *found, memo = method.remember(lambda at, *tilts: scan(method, at, own, restarts, *tilts), state, own)
-        return state, [*found, memo if rows.t.ndim == 1 else lanes.apart(memo)]
-
-    return lanes.across(remember, rows, (0,), (0, [1, 1, (0, None)]))(rows, state)
-
-
-@jax.jit
-def _recall(method: Method, later: Any, rows: Rows, report: Report, notes: Any, memo: Any) -> tuple[Any, Report, Any]:
-    def recall(own: Rows, later: Any, report: Report, notes: Any, memo: Any) -> tuple[Any, Report, Any]:
-        earlier, smoothed = method.recall(later, notes, memo if rows.t.ndim == 1 else lanes.together(*memo), own)
-        found = jax.vmap(lambda note, row: method.report(note, method.terms(row)))(smoothed, own)
-        return earlier, method.revised(report, found), smoothed
-
-    return lanes.across(recall, rows, (0, 1, 1, (0, None)), (0, 1, 1))(rows, later, report, notes, memo)
-
-
-def take(tree: Any, index: Any) -> Any:
-    """Index every array of a tree along its first axis."""
-    return jax.tree.map(lambda a: a[index], tree)
 
 
 def join(trees: list[Any]) -> Any:

@@ -6,10 +6,13 @@ from numbers import Real
 from typing import Any
 
 from zakai.engine.options import Options, whole
+from zakai.engine.shards import sharing
 from zakai.engine.solve import choose
 from zakai.errors import InputError, ModelError
+from zakai.inference.corrected import Corrected
 from zakai.inference.maximum import Starts, maximum
-from zakai.io.tables import read_table
+from zakai.inference.series import Faults
+from zakai.inference.surface import Surface
 from zakai.model.model import Model
 from zakai.model.signals import noise_parameters, quadratic_variation
 from zakai.model.table import Table
@@ -31,13 +34,15 @@ def fit(
     draws: int = 500,
     warmup: int = 200,
     chains: int = 4,
+    executor: Any = None,
     **options: Any,
 ) -> Any:
     """Maximise the likelihood of `data`, starting from the model's values, and return a `Fit`.
 
     `tol` bounds the log-likelihood's error at every point that the search accepts. `starts` is the number of starts,
     the later ones random, or a list of dicts to try after the model's values. `profile` adds profile-likelihood
-    intervals at `level`. An `AccuracyError` says so if there is no maximum.
+    intervals at `level`. An `AccuracyError` says so if there is no maximum. An `executor` shares out the series among
+    its workers.
 
     With `bayes`, sample the posterior by NUTS instead, `draws` in each of `chains`, and return a `Posterior`.
     """
@@ -46,14 +51,21 @@ def fit(
     if not (isinstance(starts, Sequence) and all(isinstance(start, Mapping) for start in starts)):
         starts = whole("starts", starts)
     asked = Options.of(method=method, tol=tol, seed=seed, **options)
-    table = read_table(data, model.layout, model.system.columns)
+    table = (faults := Faults()).read(model, data)
+    faults.pose(model, table, asked, repeated=True)
+    faults.require_none()
     _require_known_noise(model, table)
-    if choose(model, method) == "particle":
-        from zakai.methods.particles import NO_DERIVATIVE
-
-        raise InputError(NO_DERIVATIVE)
+    sampled = choose(model, method, bayes or asked.exacting) == "particle"
     if not bayes:
-        return maximum(model, table, asked, starts, level if profile else None)
+        with sharing(executor, len(table)):
+            return maximum(Corrected if sampled else Surface, model, table, asked, starts, level if profile else None)
+    if executor is not None:
+        raise InputError("A Bayesian fit is one compiled program on one machine: give it no executor or scheduler.")
+    if sampled:
+        raise InputError(
+            "A Bayesian fit needs gradients, which a particle filter lacks. Name the method ukf or projection, and "
+            "see with check how far off it is."
+        )
     if profile or starts != 1:
         raise InputError("profile and starts belong to maximum likelihood: leave them out of a Bayesian fit.")
     if not (find_spec("numpyro") and find_spec("arviz")):

@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from zakai.engine.options import Options
 from zakai.engine.plan import ROUNDING, Plan
-from zakai.engine.solve import Shortfall, pose, solve
+from zakai.engine.solve import Shortfall
 from zakai.errors import AccuracyError, InputError
-from zakai.io.tables import read_table
+from zakai.inference.series import Faults, solve_all
 from zakai.model.model import Model
 from zakai.model.signals import noise_parameters
 from zakai.model.structure import thresholds
@@ -42,9 +42,9 @@ class Likelihood:
     _plain: Callable[[Any], Array]
 
     def __init__(self, model: Model, data: Any, options: Options) -> None:
-        self.model, self.table = model, read_table(data, model.layout, model.system.columns)
+        self.model, self.table = model, (faults := Faults()).read(model, data)
         self._asked, self._values = options, model.values
-        self._plan(model)
+        self._plan(model, faults)
 
     def __call__(self, parameters: Mapping[str, Any] | None = None) -> Any:
         parameters = dict(parameters or {})
@@ -56,7 +56,7 @@ class Likelihood:
         with jax.enable_x64(True):
             value, self.error = np.asarray(self._plain(np.array(list(values.values())))).tolist()
         # A value out of bounds gives NaN too, and is refused here.
-        return self._plan(self.model.with_parameters(**parameters)) if math.isnan(value) else value
+        return self._plan(self.model.with_parameters(**parameters), Faults()) if math.isnan(value) else value
 
     def _traced(self, parameters: Values) -> Array:
         if jax.dtypes.canonicalize_dtype(float) != np.float64:
@@ -68,10 +68,11 @@ class Likelihood:
         return self._compiled(jnp.array([parameters.get(name, v) for name, v in self.model.values.items()], float))[0]
 
     @float64
-    def _plan(self, model: Model) -> float:
-        problem, planner = pose(model, self.table, self._asked, repeated=True)
+    def _plan(self, model: Model, faults: Faults) -> float:
+        problem, planner = faults.pose(model, self.table, self._asked, repeated=True)
+        faults.require_none()
         try:
-            plan, estimate, _ = solve(model, problem, planner)
+            plan, estimate, _ = solve_all(model, problem, planner)
         except Shortfall as short:
             raise AccuracyError(str(short)) from None
         self.plan, self.error = plan, float(estimate.loglik_error)

@@ -22,11 +22,13 @@ DISTINCT = 0.01
 """Maxima whose log-likelihoods differ by less count as one."""
 
 
-def maximum(model: Model, table: Table, options: Options, starts: Starts, level: float | None) -> Fit:
+def maximum(
+    kind: type[Surface], model: Model, table: Table, options: Options, starts: Starts, level: float | None
+) -> Fit:
     """With profile intervals at `level`, if there is one."""
     others = [] if isinstance(starts, int) else [model.with_parameters(**start).values for start in starts]
     ranges = {name: (model.parameters[name].min, model.parameters[name].max) for name in fitted_names(model)}
-    surface = Surface(model, table, options, ranges)
+    surface = kind(model, table, options, ranges)
     first = climb(surface, surface.start, "log-likelihood")
     if isinstance(starts, int):
         rng = np.random.default_rng(options.seed)
@@ -44,6 +46,9 @@ def maximum(model: Model, table: Table, options: Options, starts: Starts, level:
     notes, intervals = _disagreement(heights), None
     while True:
         best = require_summit(surface, best, "likelihood")
+        if surface.revise(best):
+            best = climb(surface, best.point.u, "log-likelihood")
+            continue
         try:
             intervals = None if level is None else _intervals(surface, best, level)
             return _fit(surface, best, intervals, level, heights, notes)
@@ -151,14 +156,14 @@ def _fit(
     return Fit(
         model=model,
         table=surface.table,
-        method=surface.plan.name,
+        method=surface.name,
         loglik=loglik,
         loglik_error=surface.stated(error),
         parameters={name: estimates[name] for name in model.parameters},
         names=tuple(surface.names),
         covariance=covariance,
         level=level,
-        notes=(*remarks, *notes),
+        notes=(*remarks, *notes, *surface.notes),
         starts=tuple(heights),
     )
 

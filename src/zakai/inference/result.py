@@ -3,8 +3,8 @@
 import math
 import operator
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -21,7 +21,6 @@ from zakai.model.model import Model
 from zakai.model.table import Table
 
 if TYPE_CHECKING:
-    import xarray as xr
     from matplotlib.figure import Figure
 
 LEVELS = {"q05": 0.05, "q50": 0.5, "q95": 0.95}
@@ -58,6 +57,7 @@ class Result(Presented):
     mean: np.ndarray  # (rows, states)
     sd: np.ndarray  # (rows, states)
     laws: Laws
+    failed: Mapping[Any, str] = field(default_factory=dict)  # series that are left out, and why; then there is no total
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -107,11 +107,7 @@ class Result(Presented):
                 state: {"mean": defined(mean), "sd": defined(sd)}
                 for state, mean, sd in zip(self.states, self.mean[-1], self.sd[-1], strict=True)
             },
-        }
-
-    def to_xarray(self) -> "xr.Dataset":
-        """The columns of `to_frame`, with the time and the series as coordinates."""
-        return self._export.dataset().copy(deep=True)
+        } | ({"failed": {str(label): cause for label, cause in self.failed.items()}} if self.failed else {})
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, rows: slice = slice(None)) -> "Figure":
         """Draw each state's density over time with its bands and the data, and save the figure if given a path.
@@ -138,16 +134,29 @@ class Result(Presented):
     def _inputs(self) -> list[Path]:
         return [Path(self.table.source)]
 
+    @property
+    def _columns(self) -> dict[str, np.ndarray]:
+        values = statistics(self.states, self.mean, self.sd, self.quantiles(list(LEVELS.values())))
+        return values | {"loglik": self.row_loglik} | self.diagnostics
+
     @cached_property
     def _export(self) -> Export:
-        table, quantiles = self.table, self.quantiles(list(LEVELS.values()))
-        values = statistics(self.states, self.mean, self.sd, quantiles)
-        facts = self.to_dict() | {
-            "model": self.model.source,
-            "data": table.source,
-            "zakai_version": version("zakai"),
-        }
-        return Export(labels(table), values | {"loglik": self.row_loglik} | self.diagnostics, facts)
+        sources = {"model": self.model.source, "data": self.table.source, "zakai_version": version("zakai")}
+        export = Export(labels(self.table), self._columns, self.to_dict() | sources)
+        return _with_failures(export, self.failed) if self.failed else export
+
+
+def _with_failures(export: Export, failed: Mapping[Any, str]) -> Export:
+    """Add a row for each series that failed, with nothing in it but its label and the cause."""
+
+    def extended(column: np.ndarray) -> np.ndarray:
+        blank = {"M": np.datetime64("NaT", "D"), "O": np.array("", object)}.get(column.dtype.kind, np.nan)
+        return np.append(column, np.repeat(blank, len(failed)))
+
+    (time, times), (series, names) = export.keys.items()
+    keys = {time: extended(times), series: np.append(names, np.array(list(failed), names.dtype))}
+    causes = np.array([""] * len(times) + list(failed.values()), object)
+    return Export(keys, {name: extended(own) for name, own in export.values.items()} | {"error": causes}, export.facts)
 
 
 def labels(table: Table) -> dict[str, np.ndarray]:

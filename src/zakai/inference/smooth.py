@@ -1,7 +1,6 @@
 """The law of the state given all rows."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,12 @@ import numpy as np
 from zakai.engine.laws import RunLaws
 from zakai.engine.options import Options, whole
 from zakai.errors import AccuracyError, InputError
-from zakai.inference.filter import infer
+from zakai.inference.filter import infer_each
+from zakai.inference.parts import PartedLaws
 from zakai.inference.result import Result
+from zakai.inference.series import Faults
 from zakai.inference.simulation import Simulation
-from zakai.io.export import Export
-from zakai.io.inserting import Calendar, insert, series_spans, split
-from zakai.io.tables import read_table
+from zakai.io.inserting import Calendar, insert, pick, series_spans, split
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
@@ -29,7 +28,7 @@ PATHS = {"kalman": "exact", "grid": "resampled", "particle": "lineages"}
 class Smoothed(Result):
     """The law given all rows, at each of them and at any times put among them."""
 
-    laws: RunLaws
+    laws: RunLaws | PartedLaws
 
     @property
     def inserted(self) -> np.ndarray:
@@ -54,6 +53,11 @@ class Smoothed(Result):
     def _bridges(self, count: int, seed: int, budgets: tuple[int, ...]) -> np.ndarray:
         from zakai.engine.bridges import draw_bridges
 
+        if isinstance(self.laws, PartedLaws):
+            pairs = zip(self.laws.shares, self.laws.laws, strict=True)
+            parts = [replace(self, table=pick(self.table, rows), laws=laws) for rows, laws in pairs]
+            seeds = np.random.SeedSequence(seed).generate_state(len(parts)).tolist()
+            return self.laws.merged([part._bridges(count, seeds[k], budgets) for k, part in enumerate(parts)], 1)
         table, rows = self.laws.finer or (self.table, np.arange(len(self.table)))
         laws = RunLaws(self.laws.run, self.laws.params)
         x, broken = draw_bridges(laws, table, count, seed, budgets[0])
@@ -67,14 +71,13 @@ class Smoothed(Result):
         # A move that is rare in one step is made of several that are not.
         table, rows = split(self.table, np.where(broken, PIECES, 1))
         options = Options(self.method, 1e-3 if len(self.states) == 1 else None)
-        finer = infer(Smoothed, "smoothed", self.model, table, options)
+        finer = infer_each(Smoothed, "smoothed", self.model, table, options, Faults(), None)
         return finer._bridges(count, seed, budgets[1:])[:, rows]
 
-    @cached_property
-    def _export(self) -> Export:
-        export = super()._export
+    @property
+    def _columns(self) -> dict[str, np.ndarray]:
         marks = {} if self.table.rows.inserted is None else {"inserted": self.inserted.astype(int)}
-        return replace(export, values=export.values | marks | {"kind": np.full(len(self.table), self.kind, object)})
+        return super()._columns | marks | {"kind": np.full(len(self.table), self.kind, object)}
 
 
 @float64
@@ -86,16 +89,18 @@ def smooth(
     tol: float | None = None,
     at: Any = None,
     every: Any = None,
+    executor: Any = None,
     **options: Any,
 ) -> Smoothed:
     """Smooth `data`, by a method chosen as in `filter`. `tol` now bounds the error of the smoothed moments.
 
     The result has further rows at the times `at`, and at steps of `every` from each series' first row to its last.
     """
-    table = read_table(data, model.layout, model.system.columns)
+    table = (faults := Faults()).read(model, data)
     if at is not None or every is not None:
         table = _with_times(model, table, [] if at is None else list(np.ravel(at)), every)
-    return infer(Smoothed, "smoothed", model, table, Options.of(method=method, tol=tol, **options))
+    asked = Options.of(method=method, tol=tol, **options)
+    return infer_each(Smoothed, "smoothed", model, table, asked, faults, executor)
 
 
 def _with_times(model: Model, table: Table, at: list[Any], every: Any) -> Table:

@@ -13,8 +13,9 @@ import numpy as np
 from zakai.engine.options import APPROXIMATE, SMALLEST_TOL, Options
 from zakai.engine.plan import ROUNDING, Estimate, Plan
 from zakai.engine.score import score
-from zakai.engine.solve import Shortfall, pose, solve
+from zakai.engine.solve import Shortfall, pose
 from zakai.errors import AccuracyError, InputError, ModelError
+from zakai.inference.series import solve_all
 from zakai.methods.grid.moving import MovingGrid
 from zakai.model.checks import check
 from zakai.model.model import Model
@@ -22,6 +23,7 @@ from zakai.model.structure import thresholds
 from zakai.model.table import Table
 from zakai.numerics.ascent import Height
 from zakai.numerics.coordinates import Coordinates
+from zakai.numerics.summit import Summit
 
 SEARCH_TOL = {1: 1e-3, 2: 1e-2, 3: 0.15}
 """What a search holds if the user set no tol, for each number of states on a grid. The answer aims at the default."""
@@ -63,7 +65,7 @@ class Surface:
         self.start = self.coordinates.start(np.array([model.values[name] for name in self.names]))
         self.obstacle, self.unreached, self.failures = "", False, 0
         self._asked = options
-        self.replan(self.start)
+        self.replan(self.start, np.inf)
         if self.plan.name == "grid" and (steps := set(self.names) & set(thresholds(model.system, model.values))):
             raise ModelError(
                 f"{model.source}: {min(steps)} sets where the dynamics jump, and the grid has no derivative in it. "
@@ -73,7 +75,19 @@ class Surface:
     @property
     def rough(self) -> bool:
         """The lattice places its nodes anew at every point."""
-        return isinstance(self.plan.runs[0].method, MovingGrid)
+        return any(isinstance(run.method, MovingGrid) for run in self.plan.runs)
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    @property
+    def notes(self) -> list[str]:
+        return []
+
+    def revise(self, summit: Summit) -> bool:
+        """Whether the surface has changed in the light of a maximum, which must then be sought again."""
+        return False
 
     def at(self, u: np.ndarray) -> Model:
         return self.model.with_parameters(**dict(zip(self.names, self.coordinates.numbers(u), strict=True)))
@@ -112,7 +126,8 @@ class Surface:
     def holds(height: Height, tol: float) -> bool:
         return bool(np.isfinite(height.value) and height.error <= tol + ROUNDING * abs(height.value))
 
-    def replan(self, u: np.ndarray) -> Height:
+    def replan(self, u: np.ndarray, named: float = 1) -> Height:
+        """If that fails, so many of the series at fault are `named`."""
         model = self.at(u)
         problem, planner = pose(model, self.table, self._asked, repeated=True)
         dim = min(model.system.dim, 3)
@@ -120,9 +135,9 @@ class Surface:
         roomy = replace(problem, tol=max(tol / ROOM[dim], SMALLEST_TOL), insist=False, roomy=True)
         self.failures += 1
         try:
-            attempt = solve(model, roomy, planner)
+            attempt = solve_all(model, roomy, planner, named)
             if problem.insist and problem.miss(attempt.estimate) > 1:
-                attempt = solve(model, problem, planner)
+                attempt = solve_all(model, problem, planner, named)
         except Shortfall as short:
             raise AccuracyError(str(short)) from None
         self.failures -= 1
@@ -143,7 +158,7 @@ class Surface:
         if self.holds(found := self.height(u), problem.tol):
             return found
         try:
-            attempt = solve(model, replace(problem, roomy=True), planner)
+            attempt = solve_all(model, replace(problem, roomy=True), planner)
         except Shortfall as short:
             raise AccuracyError(str(short)) from None
         return _height(attempt.estimate)

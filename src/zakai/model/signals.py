@@ -115,11 +115,7 @@ def slopes(system: System, params: Values, table: Table) -> np.ndarray:
             change = np.where(np.diff(series[ends], prepend=0) > 0, np.nan, np.diff(change, prepend=0))
         if issubclass(kinds(system, params)[j], Signal):
             if (sudden := ends[(span == 0) & (abs(change) > 0)]).size:
-                first = rows.opening[sudden[0]] and issubclass(kinds(system, params)[j], Increments)
-                advice = "Leave the cell empty, or say in [data] start when it began." if first else "Check the times."
-                raise DataError(
-                    f"{table.where(sudden[0])}, column {system.columns[j]!r}: the record changes in no time. {advice}"
-                )
+                raise _sudden(table, sudden, system.columns[j], issubclass(kinds(system, params)[j], Increments))
             change = change / np.where(span > 0, span, np.nan)
         owner = np.minimum(np.searchsorted(ends, index), len(ends) - 1)
         y[:, j] = np.where((index <= ends[owner]) & (series == series[ends[owner]]), change[owner], np.nan)
@@ -192,3 +188,13 @@ def recorded(system: System, params: Values, table: Table, y: np.ndarray) -> np.
 
 _PARTS = "drift", "diffusion", "prior", "after_row", "limits"
 _ENDS = -np.inf, np.inf, np.inf
+
+
+def _sudden(table: Table, rows: np.ndarray, column: str, increments: bool) -> DataError:
+    def cause(row: int) -> str:
+        first = table.rows.opening[row] and increments
+        advice = "Leave the cell empty, or say in [data] start when it began." if first else "Check the times."
+        return f"{table.where(row)}, column {column!r}: the record changes in no time. {advice}"
+
+    firsts = rows[np.unique(np.cumsum(table.rows.first)[rows], return_index=True)[1]].tolist()
+    return DataError(cause(rows[0]), rows={row: cause(row) for row in firsts})

@@ -136,7 +136,7 @@ class FixedGrid(OnNodes):
         irregular = self.digits and (self.digits.radix, self.digits.places) != (2, 1)
         if self.structure.varies or irregular or self.system.after_row:
             return 1 if cpu else 2**26 // len(self.mesh.x) ** 2
-        return 2**21 // len(self.mesh.x)
+        return 1 if cpu and len(self.mesh.x) < 128 else 2**21 // len(self.mesh.x)
 
     def in_lane(self, state: Masses) -> Masses:
         return state._replace(ledger=state.ledger and Matrices(None, None))
