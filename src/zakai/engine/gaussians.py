@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -12,13 +13,17 @@ from zakai.engine import exact
 from zakai.engine.paths import controlled_steps
 from zakai.engine.plan import Attempt, Plan, Problem, Undefined
 from zakai.engine.sweep import CHUNKS, Run, join, take
+from zakai.engine.traits import Laws
 from zakai.errors import ModelError
-from zakai.laws import Censored, Custom, Law, Stationary
+from zakai.laws import Censored, Custom, Stationary
 from zakai.laws.named import holds
 from zakai.methods.gaussian.filter import Gaussian, Projected
 from zakai.methods.gaussian.motion import Motion
 from zakai.methods.gaussian.regression import moments
 from zakai.methods.gaussian.sensors import Sensors
+from zakai.methods.grid.common import Region
+from zakai.model.structure import Structure
+from zakai.model.system import System, Values
 from zakai.numerics import cubature
 from zakai.numerics.jaxprs import switches
 
@@ -78,7 +83,8 @@ def _method(problem: Problem, level: int, checks: bool = False) -> Gaussian:
     rule = {"ekf": cubature.TANGENT, "ukf": cubature.UNSCENTED}.get(name, rules[min(level, len(rules) - 1)])
     wanted = name == "projection" and system.next is None and not (problem.repeated or checks)
     squares = cubature.positive(system.dim, rule) if wanted else None
-    sensors = Sensors.of(system, structure, region, problem.params, rule)
+    shapes = tuple((name, np.shape(value)) for name, value in problem.params.items())
+    sensors = _sensors(system, structure, region, rule, shapes)
     sensors = replace(sensors, points=POINTS[min(level, len(POINTS) - 1)]) if sensors.blocks else sensors
     if structure.affine_transition and structure.affine_after_row and not region.bounded.any():
         rule = cubature.TANGENT
@@ -98,37 +104,39 @@ def _as_kalman(problem: Problem) -> Iterator[Attempt]:
         yield Attempt(replace(plan, name=name, runs=(first, *others)), estimate, trouble)
 
 
-def _arguments(problem: Problem) -> tuple[Any, ...]:
-    system = problem.system
-    return np.zeros(system.dim), np.zeros(()), dict(system.values(problem.params, np.zeros(len(system.inputs))))
-
-
 def _may_slide(problem: Problem) -> bool:
     """Whether the drift may jump in the state. A node that slides along a jump takes steps as short as their error."""
     if problem.system.next is not None or problem.structure.affine_drift:
         return False
-    return jax.eval_shape(switches(problem.system.drift), *_arguments(problem)).size > 0
+    return _switches.eval_shape(problem.system, problem.params).size > 0
+
+
+@partial(jax.jit, static_argnums=0)
+def _switches(system: System, params: Values) -> Any:
+    values = dict(system.values(params, jnp.zeros(len(system.inputs))))
+    return switches(system.drift)(jnp.zeros(system.dim), jnp.zeros(()), values)
+
+
+@lru_cache(64)
+def _sensors(system: System, structure: Structure, region: Region, rule: cubature.Rule, shapes: Any) -> Sensors:
+    """Reading the observations' form takes longer than a pass over thousands of rows, and only shapes matter to it."""
+    return Sensors.of(system, structure, region, {name: np.zeros(shape) for name, shape in shapes}, rule)
 
 
 def _require_moments(problem: Problem) -> None:
-    system, name = problem.system, problem.options.method
-
-    def blocks(laws: Any) -> list[Law]:
-        found: list[Law] = []
-        jax.eval_shape(lambda *args: found.extend(laws(*args)), *_arguments(problem))
-        return found
+    system, name, laws = problem.system, problem.options.method, Laws.of(problem.system, problem.params)
 
     def refuse(cause: str) -> ModelError:
         other = "the grid" if system.dim <= 3 else "particle"
         return ModelError(f"{name} needs the mean and covariance of {cause}. Use {other}, or another law.")
 
     if system.next is not None and not problem.structure.gaussian_steps:
-        for law in blocks(system.next):
+        for law in laws.steps:
             if holds(law, Custom) or holds(law, Censored):
                 raise refuse("the next state, and cannot find those of a Custom or Censored law")
     if problem.structure.gaussian_prior and not problem.region.bounded.any():
         return
-    for law in blocks(system.prior):
+    for law in laws.priors:
         if holds(law, Censored) or (holds(law, Custom) and (law.size > 1 or not isinstance(law, Custom))):
             raise refuse("the prior, and cannot find those of a Censored law, or of a joint or mixed Custom one")
         linear = problem.structure.affine_transition and not problem.region.bounded.any()
@@ -163,10 +171,8 @@ def _trouble(problem: Problem, run: Run, loglik: np.ndarray) -> str:
     if not np.isfinite(first.mean).all():
         return "The prior has no mean and covariance, or the dynamics settle to none."
     law = note.predicted if moved else first
-    spread, values = (
-        np.sqrt(law.P.D)[:, None] * law.P.T,
-        system.values(problem.params, row.inputs if moved else row.held),
-    )
+    spread = np.sqrt(law.P.D)[:, None] * law.P.T
+    values = system.values(problem.params, row.inputs if moved else row.held)
 
     def sound(x: Any) -> Any:
         if moved:

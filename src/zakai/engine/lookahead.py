@@ -6,6 +6,7 @@ where to put particles: their weights are exact whatever it is.
 """
 
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -78,19 +79,17 @@ def detour(sampler: Sampler, params: Values, rows: Rows, step: int, mean: np.nda
     return Detour(start + far[0], tilt[far[0] :], path[far[0] :])
 
 
-def replayed(rows: Rows, detours: dict[int, Detour], dim: int) -> tuple[Rows, np.ndarray]:
-    """Steps that go back before each outlier and approach it again. Returns too the step that each one repeats."""
-    starts, ends = {}, sorted(detours)
-    for step, later in zip(ends[::-1], [None, *ends[:0:-1]], strict=False):
-        starts[step] = detours[step].start
-        # Detours that overlap go back to one saved cloud.
-        if later is not None and starts[later] <= step:
-            starts[step] = min(starts[step], starts[later])
-    for step, later in zip(ends, ends[1:], strict=False):
-        if starts[later] <= step:
-            starts[later] = starts[step]
-    again = [np.arange(starts[step], step) for step in ends]
-    order = np.insert(np.arange(len(rows.t)), np.repeat(ends, [len(part) for part in again]).astype(int), _join(again))
+def replayed(rows: Rows, detours: dict[int, Detour], dim: int) -> Rows:
+    """Steps that go back before each outlier and approach it again. Each step is reported when it is first taken."""
+    ends, order = sorted(detours), np.arange(len(rows.t))
+    starts = {step: detours[step].start for step in ends}
+    # Detours that overlap go back to one saved cloud.
+    for pairs in (reversed(list(pairwise(ends))), pairwise(ends)):
+        for step, later in pairs:
+            if starts[later] <= step:
+                starts[step] = starts[later] = min(starts[step], starts[later])
+    for step in ends[::-1]:
+        order = np.insert(order, step, np.arange(starts[step], step))
     reported = np.zeros(len(order), bool)
     reported[np.unique(order, return_index=True)[1]] = True
     places = np.flatnonzero(reported)
@@ -99,7 +98,7 @@ def replayed(rows: Rows, detours: dict[int, Detour], dim: int) -> tuple[Rows, np
         _tilt(cue, places[step], detours[step])
         cue.restore[places[step] - (step - starts[step])] = True
         cue.save[places[starts[step]]] = True
-    return take(rows, order)._replace(pivot=cue), order
+    return take(rows, order)._replace(pivot=cue)
 
 
 def tilted(rows: Rows, detours: dict[int, Detour], dim: int) -> Rows:
@@ -108,10 +107,6 @@ def tilted(rows: Rows, detours: dict[int, Detour], dim: int) -> Rows:
     for step in sorted(detours):
         _tilt(cue, step, detours[step])
     return rows._replace(pivot=cue)
-
-
-def _join(parts: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.zeros(0, int), *parts])
 
 
 def _no_cue(count: int, dim: int) -> Cue:

@@ -12,7 +12,7 @@ from zakai.engine import gaussians
 from zakai.engine.paths import controlled_steps, sampler_for
 from zakai.engine.plan import Attempt, Plan, Problem, Undefined
 from zakai.engine.sweep import Run, join
-from zakai.engine.traits import require_drawable
+from zakai.engine.traits import Laws, require_drawable
 from zakai.errors import InputError, ModelError
 from zakai.methods.method import Report
 from zakai.methods.projection.families import Exponential, Family, General, Polynomials
@@ -131,10 +131,8 @@ def _require_suitable(problem: Problem, family: Family) -> None:
             "A projected law holds too little of its tails for later rows to reweight it, so only the Gaussian family "
             "can smooth. Give degree 2, or use the grid."
         )
-    x, found = np.ones(system.dim), list[laws.Law]()
-    args = x, np.zeros(()), dict(system.values(problem.params, np.zeros(len(system.inputs))))
-    jax.eval_shape(lambda *args: found.extend(law for f in (system.prior, system.next) if f for law in f(*args)), *args)
-    if any(law.discrete and not isinstance(law, laws.Point) for law in found):
+    x, found = np.ones(system.dim), Laws.of(system, problem.params)
+    if any(law.discrete and not isinstance(law, laws.Point) for law in (*found.priors, *found.steps)):
         raise ModelError("A family of densities cannot hold states that are whole numbers. Use the grid, or degree 2.")
     require_drawable(problem)
     try:

@@ -9,8 +9,8 @@ import numpy as np
 
 from zakai.engine.laws import RunLaws
 from zakai.engine.plan import Problem
-from zakai.engine.sampling import Job, Search
 from zakai.engine.sweep import Run, take
+from zakai.engine.trials import Job, Search
 from zakai.methods.grid.common import Region
 from zakai.methods.particles import Particles
 
@@ -116,8 +116,8 @@ def scout(problem: Problem, picked: np.ndarray, frame: Frame, particles: int, se
         for _ in range(4):
             if not search.help(job):
                 break
-        run, order, _ = search.run(job)
-        each, steps = [], np.unique(order, return_index=True)[1][search.rows.real]
+        run, _, first, _ = search.outcome(job)
+        each, steps = [], first[search.rows.real]
     each += [survey(run, steps, seed) for seed in seeds[len(each) :]]
     shift, outside, shares, loglik, effective = map(np.array, zip(*each, strict=True))
     # The two halves' noises are independent, so their product has no bias from it.

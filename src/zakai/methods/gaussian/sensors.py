@@ -98,10 +98,8 @@ class Sensors:
             masks = np.array([np.isin(np.arange(len(row.y)), block.columns) for block in blocks])
 
             def one(found: Weighted, block: tuple[Array, Array]) -> tuple[Weighted, None]:
-                own, before = (
-                    row._replace(y=jnp.where(block[0], row.y, jnp.nan)),
-                    Normal(law.mean + found.shift, found.P),
-                )
+                own = row._replace(y=jnp.where(block[0], row.y, jnp.nan))
+                before = Normal(law.mean + found.shift, found.P)
 
                 def matched() -> Weighted:
                     shift, P, log_mass = self._match(before, own, params, block[1])
