@@ -7,7 +7,6 @@ moving lattice follows a law that travels or narrows, keeps far tails, and integ
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import jax
 import numpy as np
@@ -29,6 +28,9 @@ from zakai.numerics.elements import Mesh
 SMALL = 336
 """Past so many nodes the mesh gives way to the lattice, if that suits the model."""
 
+CONTENT = 1e3
+"""Without a tol of the user's, a mesh that comes within this factor of the aim is the last try."""
+
 PILOT, LONG = 2048, 16384
 """A table of more than LONG rows is first planned on PILOT of them."""
 
@@ -46,11 +48,16 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     if awkward or ladder.suits and problem.structure.varies:
         yield from moving
     rounds = _rounds(problem, not ladder.template.corners and glance.applies(problem))
-    for coming, attempt in chain(rounds, [(np.inf, None)]):
+    nearest = np.inf
+    for coming, attempt in rounds:
         if attempt:
+            nearest = min(nearest, problem.miss(attempt.estimate))
             yield attempt
-        if coming == np.inf or coming > SMALL and ladder.suits:
+        if coming > SMALL and ladder.suits:
             yield from moving
+    # Where the lattice does not suit, it takes minutes and seldom gains much.
+    if ladder.suits or problem.insist or nearest > CONTENT:
+        yield from moving
 
 
 def _rounds(problem: Problem, smooth: bool) -> Iterator[tuple[float, Attempt | None]]:

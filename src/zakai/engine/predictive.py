@@ -18,6 +18,7 @@ from zakai.methods import affine
 from zakai.methods.gaussian.filter import Gaussian
 from zakai.methods.gaussian.sensors import linear_reading
 from zakai.methods.grid.common import Region
+from zakai.methods.grid.fixed import FixedGrid
 from zakai.methods.kalman import Kalman
 from zakai.model.structure import structure
 from zakai.model.system import System, Values
@@ -73,25 +74,32 @@ def ask(laws: RunLaws, question: Question, numbers: Any) -> np.ndarray:
     """
     system, answers = laws.run.method.system, []
     numbers = np.broadcast_to(numbers, (len(laws.steps), len(system.columns), np.shape(numbers)[-1]))
-    for rows, count, states in _batches(laws):
+    for rows, count, states in _batches(laws, question is met):
         found = _answer(system, question, laws.params, states, take(laws.run.rows, laws.steps[rows]), numbers[rows])
         answers.append(np.asarray(found)[:count])
     return np.concatenate(answers)
 
 
-def _batches(laws: RunLaws) -> Iterator[tuple[np.ndarray, int, list[Linear | Points]]]:
-    """Rows padded to a fixed number, how many of them count, and the forms of the state's law at each, best first."""
+def _batches(laws: RunLaws, observed: bool) -> Iterator[tuple[np.ndarray, int, list[Linear | Points]]]:
+    """Rows padded to a fixed number, how many of them count, and the forms of the state's law at each, best first.
+
+    A smooth mesh resolves the likelihood of what was `observed`, so its own few nodes integrate questions about that.
+    """
     system = laws.run.method.system
     linear = isinstance(laws.run.method, Kalman | Gaussian) and not Region.of(system, laws.params).circles.any()
     enough = linear and structure(system, laws.params).gaussian_observations
-    size = 512 if enough else 4
     for steps, method, _, notes, _ in laws.run.in_order(laws.params, laws.steps[0]):
         first, end = np.searchsorted(laws.steps, (steps.start, steps.stop))
+        own = observed and isinstance(method, FixedGrid) and method.lean and notes.posterior.min() > -1e-10
+        size = 512 if enough else 32 if own else 4
         for start in range(first, end, size):
             rows = np.minimum(start + np.arange(size), end - 1)
             held, count = laws.steps[rows] - steps.start, min(size, end - start)
             forms: list[Linear | Points] = [Linear(notes.mean[held], take(notes.P, held))] if linear else []
-            if not enough:
+            if own:
+                x, weights = method.nodes(take(notes, held))
+                forms.append(Points(np.broadcast_to(x, (size, *x.shape)), np.maximum(weights, 0)))
+            elif not enough:
                 found = (method.points(take(notes, step)) for step in held)
                 forms.append(Points(*map(np.stack, zip(*found, strict=True))))
             yield rows, count, forms

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.special import ndtri
 
 from zakai.laws.combined import Censored
 from zakai.laws.named import Named, holds, kernel
@@ -53,20 +54,21 @@ class Blend(Named):
         return below, above
 
     def _quantile(self, q: Any) -> Array:
-        """Counts are found by doubling and then halving, since their distribution functions are dear."""
+        """A count's distribution function is dear, so the search widens from a normal guess and then halves."""
         if not self.discrete:
             return super()._quantile(q)
+        guess = jnp.round(jnp.maximum(jnp.nan_to_num(self.mean + self.sd * ndtri(q), posinf=0), 0))
 
-        def narrow(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-            low, high = bracket
-            middle = jnp.where(high < np.inf, jnp.floor((low + high) / 2), 2 * low + 2)
+        def narrow(bracket: tuple[Array, ...]) -> tuple[Array, ...]:
+            low, high, reach = bracket
+            middle = jnp.clip(jnp.floor((low + high) / 2), guess - reach, guess + reach)
             short = self.tails(middle)[0] < jnp.log(q) - 1e-13
-            return jnp.where(short, middle, low), jnp.where(short, high, middle)
+            return jnp.where(short, middle, low), jnp.where(short, high, middle), 2 * reach + 1
 
-        def wide(bracket: tuple[Array, Array]) -> Array:
-            return bracket[1] - bracket[0] > 1 + 1e-15 * abs(bracket[0])
+        def wide(bracket: tuple[Array, ...]) -> Array:
+            return (bracket[1] - bracket[0] > 1 + 1e-15 * abs(bracket[0])) & (bracket[2] < np.inf)
 
-        return lax.while_loop(wide, narrow, (jnp.array(-1.0), jnp.array(np.inf)))[1]
+        return lax.while_loop(wide, narrow, (jnp.array(-1.0), jnp.array(np.inf), jnp.array(0.0)))[1]
 
     def _invalid(self) -> Any:
         return jnp.isnan(self.weights).any()
