@@ -13,10 +13,10 @@ from zakai.engine.checking.scout import Frame, scout
 from zakai.engine.checking.trace import Trace
 from zakai.engine.laws import RunLaws
 from zakai.engine.options import APPROXIMATE, Options, one_of, whole
-from zakai.engine.plan import Problem
+from zakai.engine.plan import ROUNDING, Problem
 from zakai.engine.solve import choose
 from zakai.engine.sweep import take
-from zakai.errors import AccuracyError, InputError, ModelError
+from zakai.errors import AccuracyError, InputError
 from zakai.inference.checked import Check, Proven
 from zakai.inference.divergence import by_row
 from zakai.inference.filter import infer
@@ -102,7 +102,10 @@ class _Subject:
 
     def __init__(self, result: Result, options: Options) -> None:
         assert isinstance(result.laws, RunLaws)
-        self.result, self.options, self.laws = result, options, result.laws
+        # Samples of a known state differ by rounding, which is no yardstick.
+        self.blurred = (result.sd > 0) & (result.sd < ROUNDING * abs(result.mean))
+        self.options, self.laws = options, result.laws
+        self.result = replace(result, sd=np.where(self.blurred, 0, result.sd)) if self.blurred.any() else result
         table, self.picked = self.laws.finer or (result.table, np.arange(len(result.table)))
         self.problem = Problem(self.laws.run.method.system, self.laws.params, table, 1.0, options)
 
@@ -149,9 +152,9 @@ class _Subject:
             rows = probe.spread_out(len(hellinger), DISTANCES.get(dim, 1000) if probes is None else probes)
             try:
                 values, doubts = by_row(best, result, "hellinger", rows)
-                hellinger[rows] = np.where(doubts < 0.1 + values / 2, values, np.nan)
-            except ModelError:
-                pass  # an ensemble with fewer members than states has no density
+                hellinger[rows] = np.where((doubts < 0.1 + values / 2) & ~self.blurred[rows].any(1), values, np.nan)
+            except InputError:
+                pass  # counts have no density, and nor has an ensemble with fewer members than states
         outside = self.frame.mass_outside(best.laws)
         if self.trace is None and (outside > LOST).any():
             outside -= self.frame.mass_outside(self.laws)

@@ -69,7 +69,9 @@ def fit(
     if profile or starts != 1:
         raise InputError("profile and starts belong to maximum likelihood: leave them out of a Bayesian fit.")
     if not (find_spec("numpyro") and find_spec("arviz")):
-        raise InputError("A Bayesian fit needs NumPyro and ArviZ: pip install 'zakai[bayes]'.")
+        from zakai.extras import missing
+
+        raise missing("bayes", "A Bayesian fit needs NumPyro and ArviZ")
     from zakai.inference.bayes import Effort, posterior
 
     effort = Effort(whole("draws", draws, 10), whole("warmup", warmup, 10), whole("chains", chains), seed)
