@@ -8,7 +8,7 @@ import numpy as np
 from zakai.engine.edges import Survey
 from zakai.engine.meshing import INNER, Meshing, Round, has_kinks, starting_range
 from zakai.engine.plan import Attempt, Problem
-from zakai.engine.traits import heavy
+from zakai.engine.traits import heavy, logarithmic
 from zakai.model.table import Rows
 from zakai.numerics.elements import Mesh, Stretch
 
@@ -30,6 +30,9 @@ def applies(problem: Problem) -> bool:
 def glance(problem: Problem, rows: Rows) -> Round | None:
     """A round that meets the tolerance, if a few runs find one."""
     walls, side = _walls(problem), 1 if np.isfinite(problem.region.low[0]) else -1
+    core = starting_range(problem)[0]
+    if np.isin(walls, core).any() and not (problem.system.next or any(logarithmic(problem))):
+        return None  # the law starts beside a wall that the noise can reach
 
     def level(x: np.ndarray) -> np.ndarray:
         """The coordinate in which the tails are judged: x, or the log of its distance from the wall."""
@@ -44,7 +47,7 @@ def glance(problem: Problem, rows: Rows) -> Round | None:
             stretch = Stretch(bulk.mean(), 0.9 * np.ptp(bulk), 0.97)
         return Mesh(stretch.scaled(ends, 1 / INNER), NODES - 1, stretch=stretch)
 
-    meshing, prior = Meshing(problem, rows), level(starting_range(problem)[0])
+    meshing, prior = Meshing(problem, rows), level(core)
     mesh, missed = stretched(prior.mean() + (prior - prior.mean()) / 3, prior), np.inf
     for count in range(ROUNDS):
         if not problem.region.low[0] < mesh.edges[0] < mesh.edges[1] < problem.region.high[0]:
