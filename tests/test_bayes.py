@@ -1,6 +1,7 @@
 """Posteriors against quadrature. Monte Carlo bounds are four standard errors."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 import arviz
@@ -61,6 +62,19 @@ def test_a_plan_that_is_too_narrow_is_widened_until_the_posterior_is_whole(monke
 def test_priors_that_cannot_be_used(prior, message):
     with pytest.raises(zk.ModelError, match=f"parameters.r: .*{message}"):
         zk.fit(walk(prior), DATA, bayes=True)
+
+
+def test_a_callback_outlives_differentiation_and_loops():
+    """The sampler hears of proposals that left the plan in this way, and JAX does not promise it."""
+    heard = []
+
+    def potential(z):
+        jax.lax.cond(z > 1, partial(jax.debug.callback, heard.append), lambda _: None, jax.lax.stop_gradient(z))
+        return z
+
+    jax.jit(lambda z: jax.lax.while_loop(lambda z: z < 4, lambda z: z + jax.grad(potential)(z), z))(0.0)
+    jax.effects_barrier()
+    assert sorted(map(float, heard)) == [2, 3]
 
 
 def test_random_effects_in_a_numpyro_model():

@@ -97,11 +97,18 @@ def test_no_false_claim_about_random_expressions():
         (lambda x, p: jnp.floor(x), [np.sin(0.3 * np.pi)]),
         (lambda x, p: lax.cond(p > 0, jnp.sign, jnp.sin, x), [0.3]),
         (lambda x, p: abs(jnp.stack([x, p])), [0.3]),
+        (lambda x, p: jnp.searchsorted(np.array([1.0, 2.0]), x), [0.3 - 1, 0.3 - 2]),
+        (lambda x, p: jnp.argmax(jnp.stack([x, p, 2.0])), [0.3 - 1.5, 0.3 - 2]),
+        (lambda x, p: jnp.copysign(p, x), [0.3]),
         (lambda x, p: jax.nn.softplus(x) * abs(p) + jnp.isnan(x), []),
     ],
 )
 def test_switches(f, expected):
     np.testing.assert_allclose(jax.jit(switches(f))(0.3, 1.5), expected, rtol=1e-15)
+
+
+def test_the_knots_of_an_interpolation_are_switches():
+    assert 0 in switches(lambda x: jnp.interp(x, np.array([0.0, 1.25, 4.0]), np.array([1.0, 3.0, 2.0])))(1.25)
 
 
 def test_switches_can_be_mapped_and_differentiated():

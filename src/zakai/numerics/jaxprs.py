@@ -3,8 +3,11 @@
 Each element of each intermediate gets a degree in ZERO < CONSTANT < AFFINE < UNKNOWN, by the rules of polynomial
 arithmetic. No value is looked at except literal zeros, so a claim holds for all arguments; a primitive that is not
 listed here gives UNKNOWN.
+
+The names of primitives and their parameters may change with any release of JAX: tests/test_jaxprs.py holds each rule.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -29,29 +32,31 @@ MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": lambda a, shape, broadcast_dimensions, **_: np.expand_dims(
         a, [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
     ),
-    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
+    "concatenate": lambda *parts, dimension, **_: np.concatenate(parts, dimension),
     "reshape": lambda a, new_sizes, dimensions, **_: (a.transpose(dimensions) if dimensions else a).reshape(new_sizes),
-    "rev": lambda a, dimensions: np.flip(a, dimensions),
-    "slice": lambda a, start_indices, limit_indices, strides: a[
+    "rev": lambda a, dimensions, **_: np.flip(a, dimensions),
+    "slice": lambda a, start_indices, limit_indices, strides, **_: a[
         tuple(map(slice, start_indices, limit_indices, strides or (1,) * a.ndim))
     ],
-    "split": lambda a, sizes, axis: np.split(a, np.cumsum(sizes)[:-1], axis),
-    "squeeze": lambda a, dimensions: a.squeeze(dimensions),
-    "stack": lambda *parts, axis: np.stack(parts, axis),
-    "tile": lambda a, reps: np.tile(a, reps),
-    "transpose": lambda a, permutation: a.transpose(permutation),
-    "unstack": lambda a, axis: list(np.moveaxis(a, axis, 0)),
+    "split": lambda a, sizes, axis, **_: np.split(a, np.cumsum(sizes)[:-1], axis),
+    "squeeze": lambda a, dimensions, **_: a.squeeze(dimensions),
+    "stack": lambda *parts, axis, **_: np.stack(parts, axis),
+    "tile": lambda a, reps, **_: np.tile(a, reps),
+    "transpose": lambda a, permutation, **_: a.transpose(permutation),
+    "unstack": lambda a, axis, **_: list(np.moveaxis(a, axis, 0)),
 }
 
 # For each primitive that is not smooth, the functions of its operands that change sign at the trouble.
 _SWITCHES: dict[str, Callable[..., list[Array]]] = {
     **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne", "min", "max"), lambda a, b: [a - b]),
-    **dict.fromkeys(("abs", "sign", "atan2"), lambda a, *_: [a]),
+    **dict.fromkeys(("abs", "sign", "atan2", "bitcast_convert_type"), lambda a, *_: [a]),
     **dict.fromkeys(("floor", "ceil"), lambda a: [jnp.sin(jnp.pi * a)]),
     "round": lambda a: [jnp.cos(jnp.pi * a)],
     "rem": lambda a, b: [jnp.sin(jnp.pi * a / b)],
     "clamp": lambda low, a, high: [a - low, a - high],
 }
+MOST_PAIRS = 256
+"""A search among more knots or entries than this is not looked into: finding each root would cost their square."""
 
 Degrees = list[np.ndarray]
 Pick = Callable[[JaxprEqn], tuple[Sequence[Any], Callable[..., list[Array]]] | None]
@@ -118,7 +123,19 @@ def _switch(eqn: JaxprEqn) -> Any:
         return None
     if name == "convert_element_type" and jnp.issubdtype(eqn.params["new_dtype"], jnp.integer):
         name = "floor"
+    if _pairs(eqn):
+        name = "lt"
     return (operands, _SWITCHES[name]) if name in _SWITCHES else None
+
+
+def _pairs(eqn: JaxprEqn) -> Callable[..., list[Any]] | None:
+    """For a search, as in `jnp.interp` and `jnp.argmax`: from its operands, the two sides of each comparison."""
+    shapes = [getattr(var.aval, "shape", ()) for var in eqn.invars]
+    if eqn.params.get("name") == "searchsorted" and len(shapes) == 2 and math.prod(sum(shapes, ())) <= MOST_PAIRS:
+        return lambda knots, a: [np.ones(1, int) * a if np.ndim(a) == 0 else a[..., None], knots]
+    if eqn.primitive.name in ("argmax", "argmin") and len(shapes[0]) == 1 and shapes[0][0] ** 2 <= 2 * MOST_PAIRS:
+        return lambda a: [a[side] for side in np.triu_indices(len(a), 1)]
+    return None
 
 
 def _result(eqn: JaxprEqn) -> Any:
@@ -144,6 +161,8 @@ def _collect(f: Callable[..., Any], args: tuple, marked: Sequence[int], pick: Pi
         for eqn, picked, need in zip(eqns, picks, needs, strict=True):
             operands = [next(computed) for _ in need]
             inner = [[table(var) for var in need] for table in tables]
+            if picked and picked[0] is eqn.invars and (pairs := _pairs(eqn)):
+                operands, inner = pairs(*operands), [pairs(*each) for each in inner]
             if picked:
                 mask = keep(*(reduce(np.maximum, each) for each in inner))
                 for quantity in picked[1](*operands) if mask.any() else ():
@@ -162,7 +181,7 @@ def _transparent(eqn: JaxprEqn) -> bool:
     """Whether to look for trouble inside a call. One with its own derivative, such as softplus, is taken as smooth."""
     if eqn.primitive.name in _CUSTOM:
         return any(inner.params.get("name") in _KINKED for inner in bodies(eqn)[0].jaxpr.eqns)
-    return bool(bodies(eqn))
+    return bool(bodies(eqn)) and not _pairs(eqn)
 
 
 def bodies(eqn: JaxprEqn) -> Sequence[ClosedJaxpr]:
