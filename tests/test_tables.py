@@ -139,6 +139,12 @@ def test_the_first_visible_sheet_is_read_unless_another_is_named(tmp_path):
         read_table(path, Layout(sheet="clan"), ["y"])
 
 
+def test_a_stray_cell_far_away_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("zakai.io.packed.MAX_CELLS", 100)
+    with pytest.raises(DataError, match="spans 52 rows and 2 columns"):
+        read_table(workbook(tmp_path, one=[["t", "y"], *[[]] * 50, [0]]), Layout(), ["y"])
+
+
 def test_typed_cells_are_never_read_again_as_text(tmp_path):
     rows = [["t", "y", "z", "w"], [dt.datetime(2024, 2, 1), 1.125, "1.500", "0,5"]]
     layout = Layout(unit="day", dates="%m/%d/%Y", decimal=",")
