@@ -40,12 +40,12 @@ class Axis:
     note: str = ""
 
     @classmethod
-    def of(cls, low: float, high: float) -> Self:
+    def of(cls, low: float, high: float, digits: int = 4) -> Self:
         rough = (high - low) / 6
         power = math.floor(math.log10(rough))
         step = next(m for m in (1, 2, 5, 10) if m * 10.0**power >= rough) * 10.0**power
         coarse = 10.0 ** (power + 3)
-        offset = math.trunc(low / coarse) * coarse if min(abs(low), abs(high)) > 10**5 * step else 0.0
+        offset = math.trunc(low / coarse) * coarse if min(abs(low), abs(high)) > 10**digits * step else 0.0
         ticks = np.arange(math.ceil((low - offset) / step), math.floor((high - offset) / step) + 1) * step
         size = math.floor(math.log10(abs(ticks).max()))
         shift = size // 3 * 3 if size > 5 or step < 1e-4 else 0
@@ -61,7 +61,7 @@ class Axis:
     def along(cls, times: np.ndarray) -> Self:
         """For `numeric` times."""
         if times.dtype.kind != "M":
-            return cls.around(numeric(times), margin=0.012)
+            return cls.of(*_padded(numeric(times), 0.012), digits=6)
         low, high = _padded(numeric(times), 0.012, alone=86_400e6)
         ends = np.array([math.ceil(low), high]).astype("datetime64[us]")
         for unit, steps in _CALENDAR.items():

@@ -105,7 +105,7 @@ def _states(report: "Report") -> Finding:
             last.append(f"{name} is {_to_error(mean, sd / 10)} " + (f"± {_to_error(sd, sd / 10)}" if sd else "exactly"))
         else:
             last.append(f"{name} has tails too heavy for {'an sd' if math.isfinite(mean) else 'a mean'}")
-    text = f"At the last row ({series}{short(table.time_name)} {written(table.times[-1:])[0]}), {_some(last)}."
+    text = f"At the last row ({series}{short(table.time_name)} = {written(table.times[-1:])[0]}), {_some(last)}."
     if report.smooth is None:
         return Finding("result", f"{text} There is no smoothed law. {reason(report, 'smooth')}")
     if (varies := (result.sd > 0) & np.isfinite(result.sd + report.smooth.sd)).any():
@@ -205,7 +205,7 @@ def _error(report: "Report") -> Finding:
     if loglik is None or moments is None:
         text = f"These results come from the {name}, an approximation"
         if check is None:
-            return Finding("caution", f"{text} whose error was not measured. {reason(report, 'check')}")
+            return Finding("caution", f"{text} with no measure of its error. {reason(report, 'check')}")
         grades: dict[str, Status] = {"exact": "good", "close": "good", "unresolved": "caution"}
         biased = check.grade == "close" and check.loglik_error > 1
         return Finding("caution" if biased else grades.get(check.grade, "problem"), f"{text}. It {_graded(check)}")
@@ -221,7 +221,7 @@ def _error(report: "Report") -> Finding:
     fine = max(loglik, moments) <= 0.1
     text += ", too little to matter." if fine else ", so read only the leading digits."
     if check is None:
-        text += f" It was not compared with another filter. {reason(report, 'check')}"
+        text += f" There is no comparison with another filter. {reason(report, 'check')}"
     elif check.method == result.method:
         return Finding(
             "good" if fine and check.grade in ("exact", "close") else "caution", f"{text} It {_graded(check)}"
@@ -265,7 +265,7 @@ def _forgetting(report: "Report") -> Finding:
     elif rate < -error:
         speed = f"A change in the prior grows: it doubles about every {figure(math.log(2) / -rate)} {unit(report)}s."
     else:
-        speed = "These data are too few or too uneven to show a rate of forgetting."
+        speed = "Forgetting is too uneven on these data, or they are too few, to give it a rate."
     series = " of each series" * bool(report.filter.table.rows.first[1:].any())
     if rows:
         left = f"From row {rows:,}{series} on, under 1% of a small change at the first row is left."

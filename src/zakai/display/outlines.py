@@ -10,6 +10,16 @@ from zakai.methods.grid.law import Atoms
 
 POINTS, TOP, CELLS = 48, 200, 256
 
+_BELL = (TOP * np.exp(-(np.linspace(-3.5, 3.5, 57) ** 2) / 4)).round().astype(int).tolist()
+
+
+def bell(mean: float, sd: float) -> dict[str, Any]:
+    """`outline`, for a Gaussian law."""
+    if not sd > 1e-14 * abs(mean):
+        return {"start": mean}
+    sizes = {"step": float(f"{sd / 8:.5g}"), "peak": float(f"{(2 * np.pi) ** -0.5 / sd:.3g}")}
+    return {"start": mean - 3.5 * sd, **sizes, "moves": [0] + [1] * 56, "heights": _BELL}
+
 
 def outline(law: Law, quantiles: np.ndarray) -> dict[str, Any]:
     """The density at `start + step · cumsum(moves)` is `peak · (heights / TOP)²`, and is straight in between.
@@ -39,9 +49,9 @@ def outline(law: Law, quantiles: np.ndarray) -> dict[str, Any]:
         below[0] = 0
     x, density = (edges[1:] + edges[:-1]) / 2, np.maximum(np.diff(below) / np.diff(edges), 0)
     root = np.sqrt(density / density.max())
-    # The points that are kept lie evenly along the curve as it is drawn.
-    length = np.cumsum(np.hypot(np.diff(x, prepend=0) / last, np.diff(root, prepend=root[0]) / 2))
-    even = np.interp(np.linspace(0, length[-1], POINTS), length, x)
+    # The points that are kept lie evenly along the curve of the root against the cell's number.
+    length = np.cumsum(np.hypot(1 / len(x), np.diff(root, prepend=root[0]) / 2))
+    even = np.interp(np.linspace(length[0], length[-1], POINTS), length, x)
     kept = np.arange(last + 1) if last < POINTS else np.unique(np.append(even, [x[root.argmax()], 0, last]).round())
     return {
         "start": start,

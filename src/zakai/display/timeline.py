@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
+from scipy.special import ndtri
 
 from zakai.display.charts import WIDTH, Axis, Chart, numeric
 from zakai.display.findings import count, short
-from zakai.display.outlines import TOP, outline
-from zakai.display.scene import LEVELS, band, density_image, extent_of, overlays, spread
+from zakai.display.outlines import TOP, bell, outline
+from zakai.display.scene import LEVELS, density_image, extent_of, overlays, spread
 from zakai.display.summary import _to_error, written
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 MOST_STATES, MOST_COLUMNS, MOST_PANELS = 12, 4, 24
 MOST_LAWS = 6000
 """Densities in one page, of about 100 bytes each. Past that, rows are sampled evenly in time."""
+
+GAUSSIAN = ("kalman", "ekf", "ukf")
 
 SHADES = {"filtered": (62, 142, 222), "smoothed": (34, 168, 132)}
 """Between the colours that the style sheet gives each kind on a light and on a dark ground."""
@@ -44,7 +47,8 @@ class Timeline:
 class _Laws(NamedTuple):
     """Of one kind, as rows × states."""
 
-    quantiles: np.ndarray
+    quantiles: np.ndarray  # for the shading
+    bands: np.ndarray  # the 5% and 95% quantiles
     entries: np.ndarray
 
 
@@ -67,7 +71,10 @@ def timeline(results: list["Result"], rows: np.ndarray, wanted: list[int]) -> Ti
         label, own = "" if table.series is None else str(table.series[span[0]]), []
         for j in range(states):
             data = {c: table.rows.y[span, c] for c, home in homes.items() if home == j}
-            curves = {r.kind: (r.mean[span, j], law.quantiles[:, j]) for r, law in zip(results, laws, strict=True)}
+            curves = {
+                r.kind: (r.mean[span, j], law.quantiles[:, j], law.bands[:, j].T)
+                for r, law in zip(results, laws, strict=True)
+            }
             chart = _state(short(system.states[j]), axis, x[span], x[picked], curves, data, periods[j], pixels)
             remark = _peaks(laws[0].entries[:, j]) if results[0].method in ("grid", "projection") else ""
             own.append(Panel(chart, j, {c: short(system.columns[c]) for c in data}, remark))
@@ -96,6 +103,8 @@ def timeline(results: list["Result"], rows: np.ndarray, wanted: list[int]) -> Ti
     parts |= {"series": (len(shown), int(table.rows.first.sum())), "rows": (drawn, len(table))}
     cuts = [f"{part:,} of the {whole:,} {name}" for name, (part, whole) in parts.items() if part < whole]
     notes = [f"The pictures show {', '.join(cuts)}. The numbers and tests use them all."] * bool(cuts)
+    if results[0].method in ("particle", "enkf"):
+        notes.append("The densities are coarse histograms of a sample, so their small bumps are noise.")
     if held < drawn:
         notes.append(
             f"To keep the page small, it holds the densities of {held:,} of these {drawn:,} rows, spread evenly in "
@@ -114,17 +123,25 @@ def _share(room: int, lengths: list[int]) -> int:
 
 
 def _laws(result: "Result", rows: np.ndarray, states: int) -> _Laws:
+    """A Gaussian law is known from its moments, which saves a pass over the data."""
     quantiles, entries = np.empty((len(rows), states, len(LEVELS))), np.empty((len(rows), states), object)
+    bands, levels = np.empty((len(rows), states, 2)), np.append(LEVELS, [0.05, 0.5, 0.95])
+    gaussian, scores = result.method in GAUSSIAN and np.isfinite(result.sd).all(), ndtri(levels)
     for i, row in enumerate(rows):
-        law = result.law(row)
-        for j, marginal in enumerate(map(law.marginal, range(states))):
-            found = marginal.quantile(np.append(LEVELS, [0.05, 0.5, 0.95]))
-            found = np.broadcast_to(found, len(LEVELS) + 3)
-            quantiles[i, j], (low, median, high), sd = found[:-3], found[-3:], result.sd[row, j]
-            place = (high - low) / 300 or sd / 100
-            numbers = [_to_error(value, place) for value in (result.mean[row, j], sd, low, median, high)]
-            entries[i, j] = outline(marginal, quantiles[i, j]) | {"numbers": numbers}
-    return _Laws(quantiles, entries)
+        law = None if gaussian else result.law(row)
+        for j, mean, sd in zip(range(states), result.mean[row].tolist(), result.sd[row].tolist(), strict=False):
+            if law is None:
+                found, shape = mean + sd * scores, bell(mean, sd)
+            else:
+                found = np.broadcast_to((marginal := law.marginal(j)).quantile(levels), levels.shape)
+                shape = outline(marginal, found[:-3])
+            quantiles[i, j], (low, median, high) = found[:-3], found[-3:].tolist()
+            if shape.get("whole"):  # each whole number is shaded as a cell
+                edges = np.unique(found[:, None] + [-0.5, 0.5])
+                quantiles[i, j] = np.interp(LEVELS, marginal.cdf(edges), edges)
+            bands[i, j], place = (low, high), (high - low) / 300 or sd / 100
+            entries[i, j] = shape | {"numbers": [_to_error(value, place) for value in (mean, sd, low, median, high)]}
+    return _Laws(quantiles, bands, entries)
 
 
 def _peaks(entries: np.ndarray) -> str:
@@ -141,27 +158,27 @@ def _state(
     axis: Axis,
     x: np.ndarray,
     picked: np.ndarray,
-    curves: dict[str, tuple[np.ndarray, np.ndarray]],
+    curves: dict[str, tuple[np.ndarray, ...]],
     data: dict[int, np.ndarray],
     period: float,
     pixels: tuple[int, int],
 ) -> Chart:
-    """`curves` has each kind's mean at the times `x`, and its quantiles at the times `picked`."""
-    bands = {kind: (band(quantiles, 0.05), band(quantiles, 0.95)) for kind, (_, quantiles) in curves.items()}
+    """`curves` has each kind's mean at the times `x`, and its quantiles and band at the times `picked`."""
     if circle := np.isfinite(period):
         limits = -period / 2, period / 2
         data = {c: (y + period / 2) % period - period / 2 for c, y in data.items()}
     else:
-        points = np.concatenate([*(mean for mean, _ in curves.values()), *data.values()])
-        limits = extent_of(*np.concatenate(list(bands.values()), 1), points)
+        means, _, bands = zip(*curves.values(), strict=True)
+        low, high = np.concatenate(bands, 1)
+        limits = extent_of(low, high, np.concatenate([*means, *data.values()]))
     chart = Chart(name, axis, Axis.around(limits, margin=0))
-    for kind, (mean, quantiles) in curves.items():
+    for kind, (mean, quantiles, band) in curves.items():
         if lasts := picked[-1] > picked[0]:
-            edges = np.linspace(chart.y.high, chart.y.low, pixels[1] + 1)[::-1]
+            edges = np.linspace(chart.y.low, chart.y.high, pixels[1] + 1)
             image = _png(density_image(picked, quantiles, edges, period, pixels[0])[::-1], SHADES[kind])
             left, right = WIDTH * axis.share(picked[[0, -1]])
             chart.images.append((f"{kind} only", round(left, 1), round(right - left, 1), image))
-        for edge in bands[kind] if not circle and len(x) <= 700 else ():
+        for edge in band if not circle and len(x) <= 700 else ():
             (chart.line if lasts else chart.dots)(f"edge {kind} only", picked, edge)
         (chart.line if lasts and not circle else chart.dots)(f"mean {kind}", x, mean)
     for c, y in data.items():

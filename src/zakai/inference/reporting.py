@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from zakai.display.findings import Finding, findings, summarise_report
+from zakai.engine.laws import RunLaws
 from zakai.engine.options import APPROXIMATE, Options, one_of, whole
 from zakai.errors import InputError, ZakaiError
 from zakai.inference.check import Check, check_of
@@ -122,7 +123,7 @@ def report(
         try:
             return job()
         except ZakaiError as error:
-            omitted[name] = str(error)
+            omitted[name] = f"It could not be computed: {str(error).rstrip('.')}."
             return None
 
     estimates = fit(model, table, **options) if fitted else None
@@ -132,18 +133,19 @@ def report(
     chosen = asked.method in ("auto", "kalman", "grid")
 
     def checked() -> Check:
-        if not chosen:
-            return check_of(result, asked, simulated=0)
-        cheap, optimal = Options(compare, seed=asked.seed), result if result.method == "grid" else None
-        return check_of(infer(Result, "filtered", model, table, cheap), cheap, simulated=0, optimal=optimal)
+        own = Options(compare, seed=asked.seed) if chosen else asked
+        known = result if isinstance(result.laws, RunLaws) else None  # a check needs one plan for all series
+        subject = known if known and not chosen else infer(Result, "filtered", model, table, own)
+        return check_of(subject, own, simulated=0, optimal=known if result.method == "grid" else None)
 
     def forgetting() -> Stability:
-        return stability(model, table) if chosen and result.method == "particle" else stability_of(result)
+        return stability(model, table, method="ukf") if chosen and result.method == "particle" else stability_of(result)
 
     if result.method == "kalman":
         omitted["check"] = "An approximation has nothing to offer where the Kalman filter is exact."
+    files = Path(given.source), Path(table.source)
     return Report(
-        title=title or f"{Path(given.source).name} on {Path(table.source).name}",
+        title=title or (" on ".join(file.name for file in files) if all(file.suffix for file in files) else "Report"),
         fitted=fitted,
         given=given,
         filter=result,

@@ -202,16 +202,20 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
 def stability_of(result: "Result") -> Stability:
     """The two rates, for a filter that has been run."""
     from zakai.engine.forgetting.slope import mean_rate, settled
-    from zakai.engine.forgetting.tangent import FOLLOWED, follow
+    from zakai.engine.forgetting.tangent import FOLLOWED, Decay, follow
+    from zakai.inference.parts import PartedLaws
     from zakai.io.inserting import series_spans
 
-    laws: Any = result.laws
-    if not isinstance(laws.run.method, FOLLOWED):
+    model, table, laws = result.model, result.table, result.laws
+    parts: Any = list(zip(laws.laws, laws.shares, strict=True)) if isinstance(laws, PartedLaws) else [(laws, ...)]
+    if not all(isinstance(own.run.method, FOLLOWED) for own, _ in parts):
         raise _drowned(result.method)
-    model, table = result.model, result.table
+    sizes, vanished, longest = np.zeros(len(table)), np.zeros(len(table), bool), np.zeros(len(table))
+    for own, rows in parts:
+        sizes[rows], vanished[rows], longest[rows] = follow(own, result.sd[rows], table.rows.first[rows])
     continuous = bool(signals.columns(model.system, model.values).any())
     schedule, spans = Schedule.of(model.system, model.values, table), series_spans(table)
-    decay = follow(laws, result.sd, table.rows.first)
+    decay = Decay(sizes, vanished, float(longest.max()))
     measured = mean_rate(
         decay, table.rows.t, spans, uneven=not (schedule.complete and schedule.spacing), several=model.system.dim > 1
     )

@@ -150,7 +150,7 @@ class Written:
 
 
 def _primed(symbol: str) -> str:
-    return element("msup", symbol, "<mtext>next</mtext>")
+    return symbol + '<mo lspace="0" rspace="0">′</mo>'
 
 
 def _d(symbol: str) -> str:

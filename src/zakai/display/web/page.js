@@ -71,7 +71,7 @@ function inspect(records) {
     slider.value = index;
     const i = slider.valueAsNumber;
     const reading = (column) => data[i][columns.indexOf(Number(column))];
-    const where = `Row ${rows[i]}, ${slider.dataset.time} ${times[i]}`;
+    const where = `Row ${rows[i]}, ${slider.dataset.time} = ${times[i]}`;
     slider.setAttribute("aria-valuetext", where);
     byId("where").textContent = where;
     groups.forEach((group, k) => (group.hidden = k !== current()));
