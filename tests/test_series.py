@@ -325,7 +325,7 @@ def test_a_scheduler_that_is_not_there_is_named(line, capsys, monkeypatch):
         status, _, message = command(capsys, *arguments)
     assert status == 2 and f"No Dask scheduler answers at '{arguments[-1]}'" in message
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert "zakai[dask]" in command(capsys, *arguments)[2]
+    assert "[dask]" in command(capsys, *arguments)[2]
 
 
 # Bad series

@@ -26,6 +26,7 @@ import jax
 from zakai.engine.lanes import cuts
 from zakai.engine.sweep import Run, crew, progress, take
 from zakai.errors import ExecutorError, InputError, ModelError, ZakaiError
+from zakai.extras import missing
 from zakai.model.system import Values
 from zakai.numerics.precision import float64
 
@@ -60,7 +61,7 @@ def connected(address: str | None) -> Iterator[Any]:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError("A scheduler needs Dask: pip install 'zakai[dask]'.") from None
+        raise missing("dask", "A scheduler needs Dask") from None
     try:
         client = Client(address, timeout=GRACE / 2, set_as_default=False)
     except Exception as error:

@@ -15,6 +15,7 @@ from zakai.engine import lanes, programs
 from zakai.engine.programs import scan as scan
 from zakai.engine.programs import take as take
 from zakai.engine.reversal import MEMORY, backwards, size_of
+from zakai.methods.grid.nodes import OnNodes
 from zakai.methods.method import Method, Report
 from zakai.model.system import Values
 from zakai.model.table import Rows
@@ -202,7 +203,8 @@ class Run:
 
     def _forwards(self, method: Method, state: Any, notes: bool) -> Iterator[tuple[slice, Any]]:
         # Needless notes are never fetched, and on a short table cost less than a second program for the laws.
-        cheap = self.rows.t.size <= 4096 and self._size * size_of(state) < 2**24
+        room = 2**24 if isinstance(method, OnNodes) else 2**20  # a grid's step takes far longer than writing its note
+        cheap = self.rows.t.size <= 4096 and self._size * size_of(state) < room
         for start in range(0, len(self.rows.t), self._size):
             steps, rows = self._piece(start, self._size)
             state, report, kept = programs.advance(method, state, rows, self.restarts, notes or cheap)
