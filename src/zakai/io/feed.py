@@ -129,7 +129,7 @@ class Feed:
         if dated:
             places = 9 if shown.dtype == "datetime64[ns]" else 6
             stamps = [Decimal(ticks).scaleb(-places, _EXACT) for ticks in shown.astype(np.int64).tolist()]
-            late = len(spelling.examples) == 1 and 12 < shown[0].astype("M8[D]") - shown[0].astype("M8[M]") < 27
+            late = len(spelling.examples) == 1 and shown[0].astype("M8[D]").item().day > 12
             if text and (late or not spelling.examples):
                 spelling = spelling._replace(examples=(*spelling.examples, str(cells[-1])))
         else:

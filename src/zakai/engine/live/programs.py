@@ -30,6 +30,9 @@ LOGLIK, DOUBT, ALARM, ODD, VARIANCE, NOISE, MOMENTS = range(7)
 Found = list[list[float]]
 """Those fields for each run. Of a program's runs, only the first has those from DOUBT to NOISE."""
 
+STRAY = 500
+"""Mass at the end of a mesh has been seen to go with errors in the moments of 50 to 350 times as much."""
+
 SMALL = 4096
 """Each argument of a call takes time, so a method's arrays of fewer entries are passed as one."""
 
@@ -82,7 +85,7 @@ class Shapes(NamedTuple):
 
 
 class Program:
-    """The step of some runs that take the same steps. Their states are packed, and kept as bytes: those cost less to join."""
+    """The step of some runs that take the same steps. Their states are packed into bytes, which are quick to join."""
 
     def __init__(self, methods: Sequence[Method], states: Sequence[Any], rows: Rows, restarts: bool) -> None:
         arrays, tree = jax.tree.flatten(tuple(methods))
@@ -138,14 +141,11 @@ def _handed_over() -> bool:
 
 def advance(method: Method, state: Any, row: Rows, restarts: bool = False) -> tuple[Any, Report, Any]:
     """The sweep over one step, from a `bare` state."""
-    watched = method
     if isinstance(method, FixedGrid):
-        state, watched = state._replace(ledger=method.matrices), replace(method, watchful=True)
-    state, *found = scan(watched, state, take(row, None), restarts)
+        state, method = state._replace(ledger=method.matrices), replace(method, watchful=True)
+    state, *found = scan(method, state, take(row, None), restarts)
     report, note = take(found, 0)
-    # A mesh that was planned without signs leaves lost mass to its check.
-    unwatched = isinstance(method, FixedGrid) and not method.watchful
-    return state, report._replace(doubt=method.rounding) if unwatched else report, note
+    return state, report, note
 
 
 def _signs(method: Method, row: Rows, report: Report, note: Any) -> tuple[Any, ...]:
@@ -166,6 +166,9 @@ def _signs(method: Method, row: Rows, report: Report, note: Any) -> tuple[Any, .
         alarm = jnp.where(row.real, jnp.fmax(best + signs.misfit, 0) - 1 - (~jnp.isnan(row.y)).sum(), 0)
     elif isinstance(method, Projection):
         alarm = note.account.roughness - ROUGH
+    if isinstance(method, FixedGrid) and not method.watchful:
+        # Its check stands for lost mass. But an outlier magnifies the ripples of both runs, which may then agree.
+        doubt, noise = method.rounding, STRAY * abs(note.posterior) @ method.mesh.open
 
     # A cell or an input that no state allows is not finite at the mean either, though a filter may not notice.
     odd = ~jnp.isfinite(likelihood(mean))

@@ -74,16 +74,19 @@ class Stepper:
     """The runs of a plan, with the programs that take their steps.
 
     Given two anchors, the last run starts from the second, so that the checks go on showing the error of the first.
+    In an extrapolation the last run counts for too little, so an echo of the first run is added to do that.
     """
 
     def __init__(self, problem: Problem, plan: Plan, anchors: Sequence[Anchor], restarts: bool) -> None:
-        self.problem, self.plan, self.name, self.mix = problem, plan, plan.name, Mix.of(plan, problem.region)
-        starts = [anchors[-(0 < k == len(plan.runs) - 1)] if anchors else None for k in range(len(plan.runs))]
-        begun = (Origin(a, problem.region)(run.begin, problem.params) for a, run in zip(starts, plan.runs, strict=True))
+        echo = len(anchors) > 1 and plan.name != "particle" and (any(plan.value[1:]) or len(plan.runs) == 1)
+        self.problem, self.plan, self.name, self.echo = problem, plan, plan.name, int(echo)
+        self.mix, runs = Mix.of(plan, problem.region, echo), (*plan.runs, *plan.runs[:echo])
+        starts = [anchors[-(0 < k == len(runs) - 1)] if anchors else None for k in range(len(runs))]
+        begun = (Origin(a, problem.region)(run.begin, problem.params) for a, run in zip(starts, runs, strict=True))
         self.runs, self.methods, states = zip(*(_lasting(*found) for found in begun), strict=True)
         self.levels = [level.plan for level in plan.levels] if isinstance(plan, Split) else [plan]
         self.recipes = [Recipe.each(level.runs, problem.tol) for level in self.levels]
-        count, tail = len(plan.runs), self.recipes[0][0].tail
+        count, tail = len(runs), self.recipes[0][0].tail
         whole = not isinstance(plan, Split) and all(recipe.tail for recipe in self.recipes[0])
         self.tail = tail if whole and not problem.structure.timed else None
         # A mesh's runs are so quick that a call for each would double their cost.
@@ -117,7 +120,7 @@ class Stepper:
             for level, last in zip(self.levels, lasts, strict=True)
             for steps in (level.steps if isinstance(level, Sampled) else [run.real for run in level.runs])
         ]
-        lines = [(pack_steps(self.runs[k].rows), ends[k]) for k in self.leads]
+        lines = [(pack_steps(self.runs[k].rows), ends[k % len(ends)]) for k in self.leads]
         for row in range(len(self.problem.table)):
             noise = [level.noise[row] for level in self.plan.levels] if isinstance(self.plan, Split) else None
             own = [steps[end[row] : end[row + 1]] for steps, end in lines]
@@ -141,7 +144,7 @@ class Stepper:
                 steps, slip = recipe.steps(rows)
                 lines.append(steps)
                 slips.append(slip)
-        return Steps(lines, noise and self._each_run(noise), max(slips))
+        return Steps(lines + lines[: self.echo * (len(self.leads) > 1)], noise and self._each_run(noise), max(slips))
 
     def advance(self, states: States, steps: Steps) -> tuple[States, Found]:
         """The states after a row, and what each run found."""
@@ -193,7 +196,9 @@ class Stepper:
             yield take(rows, owner == owner[-1]), noise[-1]
 
     def _each_run(self, values: Sequence[float]) -> list[float]:
-        return [value for value, level in zip(values, self.levels, strict=True) for _ in level.runs]
+        return [value for value, level in zip(values, self.levels, strict=True) for _ in level.runs] + [
+            values[0]
+        ] * self.echo
 
 
 def _lasting(run: Run, method: Method, state: Any) -> tuple[Run, Method, Any]:

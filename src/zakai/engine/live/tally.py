@@ -64,7 +64,8 @@ class Mix(NamedTuple):
     circles: list[tuple[int, float]]  # the fields that are means of angles, and their periods
 
     @classmethod
-    def of(cls, plan: Plan, region: Region) -> "Mix":
+    def of(cls, plan: Plan, region: Region, echo: bool) -> "Mix":
+        """An `echo` is one more run, which should agree with the first."""
         weights, doubts = [plan.value, *plan.checks], [(0, 1.0)]
         if isinstance(plan, Split):
             inner, doubts = [level.plan for level in plan.levels], []
@@ -78,6 +79,7 @@ class Mix(NamedTuple):
                     weights += [weight * np.pad(check, (start, ends[-1] - end)) for check in level.checks]
                     doubts.append((start, abs(float(weight))))
         sparse = [[(k, float(weight)) for k, weight in enumerate(line) if k and weight] for line in weights]
+        sparse += [[(len(plan.runs), 1.0)]] * echo
         circles = [(MOMENTS + i, period) for i, period in enumerate(region.period) if period < math.inf]
         return cls(sparse, doubts, plan.name == "particle", circles)
 
@@ -115,7 +117,7 @@ class Mix(NamedTuple):
             # The log of an unbiased estimate is too low by half its variance.
             sums, worst = Sums(loglik, doubt, own, bias + own / 2), math.hypot(worst, lead[NOISE])
         else:
-            sums = Sums(loglik, doubt + spread)
+            sums, worst = Sums(loglik, doubt + spread), worst + lead[NOISE]
         tally = Tally(sums, doubt, max(0.0, tally.alarm + lead[ALARM]), variance, tally.earlier, tuple(kept))
         return tally, Answer(value[0], value[MOMENTS : MOMENTS + dim], value[MOMENTS + dim :], worst)
 

@@ -78,6 +78,10 @@ class Task:
         return self.model.layout.series is not None and self.name not in ("particle", "enkf")
 
     @cached_property
+    def settled(self) -> int:
+        return min(SETTLED, self.block)
+
+    @cached_property
     def meshes(self) -> bool:
         system = self.model.system
         return self.name == "grid" and system.dim == 1 and not signals.columns(system, self.model.values).any()
@@ -127,6 +131,7 @@ class Basis:
     anchors: list[Anchor]
     aim: float
     roomy: bool
+    routine: bool  # no row called for it
     stored: str | None = None  # the signature that its stepper had when it was saved
 
     @cached_property
@@ -189,10 +194,13 @@ class Track:
                 )
         try:
             pace, answer, found = self._step(self.pace, tuple(self.history[-self.width :]), entry, count, share)
-            if count == min(SETTLED, task.block) and task.meshes and _plain_mesh(pace):
-                raise Unfit
         except Unfit:
+            pace = None
+        if pace is None:
             pace, answer, found, marks = self._recover(self.entries(entry), share, other)
+        elif count in (task.settled, self.start + 1) and self._wasteful(pace, count):
+            with suppress(AccuracyError):
+                pace, answer, found, marks = self._recover(self.entries(entry), share, other, routine=True)
 
         self.history.extend(entry)
         self.pace, self.marks, self.sums = pace, marks, self.closed.plus(pace.tally.sums)
@@ -238,15 +246,26 @@ class Track:
             raise Unfit
         return Pace(pace.basis, states, tally, pace.vetted, pace.slack), answer, found
 
+    def _wasteful(self, pace: Pace, count: int) -> bool:
+        """Whether a cheaper plan may do: this one was made for few rows, or for a surprise that has left the history."""
+        basis, task = pace.basis, self.task
+        mesh = isinstance(basis.stepper.methods[0], FixedGrid)
+        if count == task.settled:
+            return task.meshes and mesh and not basis.roomy
+        gone = bool(self.anchors) and not basis.routine and basis.entries[-1, 0] < self.history[0]
+        return gone and (pace.vetted > SUSPECT or task.meshes and not (mesh and basis.roomy))
+
     def _miss(self, tally: Tally, answer: Answer, count: int, share: float, slack: float = 1.0) -> float:
         """The error as a multiple of what is allowed."""
         allowed = min(slack * self.task.allowance(count, share), 1) + ROUNDING * abs(tally.sums.loglik)
         return max(tally.sums.error / allowed, answer.error / min(slack * self.task.tol, 1))
 
-    def _recover(self, entries: np.ndarray, share: float, other: Basis | None) -> tuple[Any, ...]:
+    def _recover(
+        self, entries: np.ndarray, share: float, other: Basis | None, routine: bool = False
+    ) -> tuple[Any, ...]:
         """`_step` and the marks, by another plan."""
         task, count = self.task, len(entries)
-        roomy = task.meshes and count >= min(SETTLED, task.block)
+        roomy = task.meshes and count >= task.settled
         untried = other and task.shares and not self.start and other is not (self.pace and self.pace.basis)
         if other and untried and other.holds and (other.roomy or not roomy):
             with suppress(Unfit):
@@ -259,7 +278,7 @@ class Track:
         cheap = task.model.system.dim == 1 and task.name != "particle"
         aim = max(task.allowance(count, share / (8 if cheap else 2)), SMALLEST_TOL)
         for tried in ([(aim, True)] if roomy else []) + [(aim, False), (max(aim / 4, SMALLEST_TOL), False)]:
-            basis = Basis(task, entries, self.anchors, *tried)
+            basis = Basis(task, entries, self.anchors, *tried, routine)
             pace, answer, found, marks, steps = self._replay(basis)
             problem, attempt, _ = basis.planned
             miss, missed = self._miss(pace.tally, answer, count, share), problem.miss(attempt.estimate) > 1
@@ -314,10 +333,6 @@ class Track:
             f"{basis.planned.problem.table.where(-1)}: {cause} row {basis.entries[0, 0]:.0f}, where the stream's "
             "history begins. Check the row; or start again with a longer history, or use filter."
         )
-
-
-def _plain_mesh(pace: Pace) -> bool:
-    return isinstance(pace.basis.stepper.methods[0], FixedGrid) and not pace.basis.roomy
 
 
 def _suspect(stepper: Stepper, steps: Steps, found: Found, tally: Tally) -> bool:

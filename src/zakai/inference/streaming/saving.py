@@ -60,7 +60,7 @@ def contents(stream: "Stream") -> dict[str, Any]:
         ],
         "shortcut": {
             "layout": LAYOUT,
-            "bases": [(basis.entries, basis.anchors, basis.aim, basis.roomy, basis.signature) for basis in bases],
+            "bases": [(b.entries, b.anchors, b.aim, b.roomy, b.routine, b.signature) for b in bases],
             "paces": [track.pace and (track.marks, bases[track.pace.basis], *_pace(track.pace)) for track in tracks],
         },
     }
