@@ -66,17 +66,20 @@ class Survey(NamedTuple):
         holds = ((edges[1:, None] >= kept) & (edges[:-1, None] <= kept)).any(1)
         (needed,) = np.nonzero((self.mass > faint) | holds | mesh.circle | (self.mass == self.mass.max()))
         first, last = needed[0], needed[-1] + 1
-        count = np.append(0, np.cumsum(shares[first:last]))
-        places = np.linspace(0, count[-1], max(3, int(np.ceil(count[-1] - 0.1))) + 1)
-        placed = np.interp(places, count, edges[first : last + 1])
+        marks = np.append(0, np.cumsum(shares[first:last]))
+        places = np.linspace(0, marks[-1], max(3, int(np.ceil(marks[-1] - 0.1))) + 1)
+        placed = np.interp(places, marks, edges[first : last + 1])
         if mesh.circle:
             return placed
-        beyond = []
+        beyond, thin = [], abs(self.total[[0, -1]]) < 1e-3
         for sign, end, reached in ((-1, 0, first == 0), (1, -1, last == len(shares))):
             # Mass in the outermost element means an unknown amount beyond it: the more there is, the further we look.
             mass, width = self.mass[end] * reached, abs(placed[end] - placed[end - sign])
             step = max(width, np.ptp(placed) / 4 * (mass > 1e-3))
-            beyond.append(placed[end] + sign * step * np.array([1.0, 3.0])[: 1 + (mass > 1e3 * faint)])
+            # A tail that is thin and yet still matters so far out is a power law, which needs decades.
+            long = width > 30 * np.min(self.report.sd, where=self.report.sd > 0, initial=np.inf) and thin[end]
+            count = 1 if mass <= 1e3 * faint else 4 if long else 2
+            beyond.append(placed[end] + sign * step * np.array([1.0, 3.0, 12.0, 48.0])[:count])
         return np.sort(np.concatenate([placed, *beyond]))
 
 

@@ -90,7 +90,7 @@ def _batches(laws: RunLaws, observed: bool) -> Iterator[tuple[np.ndarray, int, l
     enough = linear and structure(system, laws.params).gaussian_observations
     for steps, method, _, notes, _ in laws.run.in_order(laws.params, laws.steps[0]):
         first, end = np.searchsorted(laws.steps, (steps.start, steps.stop))
-        own = observed and isinstance(method, FixedGrid) and method.lean and notes.posterior.min() > -1e-10
+        own = observed and isinstance(method, FixedGrid) and method.lean and notes.posterior.min() > -1e-6
         size = 512 if enough else 32 if own else 4
         for start in range(first, end, size):
             rows = np.minimum(start + np.arange(size), end - 1)
@@ -98,7 +98,8 @@ def _batches(laws: RunLaws, observed: bool) -> Iterator[tuple[np.ndarray, int, l
             forms: list[Linear | Points] = [Linear(notes.mean[held], take(notes.P, held))] if linear else []
             if own:
                 x, weights = method.nodes(take(notes, held))
-                forms.append(Points(np.broadcast_to(x, (size, *x.shape)), np.maximum(weights, 0)))
+                ripple = -2 * np.minimum(weights.min(1, keepdims=True), 0)
+                forms.append(Points(np.broadcast_to(x, (size, *x.shape)), weights * (weights > ripple)))
             elif not enough:
                 found = (method.points(take(notes, step)) for step in held)
                 forms.append(Points(*map(np.stack, zip(*found, strict=True))))
