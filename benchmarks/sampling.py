@@ -1,18 +1,21 @@
 """The particle filter: its speed beside `particles`, and whether its standard error is honest.
 
-    python benchmarks/sampling.py speed
+    python benchmarks/sampling.py speed | steps | default
     python benchmarks/sampling.py honesty [MODEL DATA LOGLIK ...]
 
+`steps` times one step of one particle under several kinds of dynamics, and `default` a whole run on six states.
 `honesty` gives the RMS of the true error over the reported one, across 100 seeds: on a rotated product of six states,
 whose truth is six grid filters, or on the given files with their known log-likelihoods.
 """
 
 import sys
+import time
 
 import run  # isort: skip (it pins the process to one core)
 import jax.numpy as jnp
 import models
 import numpy as np
+from timing import measure
 
 import zakai as zk
 from zakai.laws import Normal
@@ -30,6 +33,42 @@ def speed():
                 f"sd {np.std(mine['values'], ddof=1):.2f}; {theirs['seconds'] / mine['seconds']:.2f}× the peer's speed"
             )
             run.show(f"resampling {label}", mine, note)
+
+
+def steps():
+    def food_chain(x):
+        return jnp.array([x[0] * (1 - x[1]), x[1] * (x[0] - x[2]), x[2] * (x[1] - 1)])
+
+    def heston(x):
+        return jnp.sqrt(x[1]) * jnp.array([[1, 0], [-0.3, 0.4]])
+
+    free, positive = zk.State(), zk.State(min=0)
+    kinds = {
+        "one state": ([free], lambda x: x - x**3, lambda x: 1),
+        "one state, a reflecting wall": ([positive], lambda x: -x, lambda x: 1),
+        "one state, square-root noise": ([positive], lambda x: 1 - x, jnp.sqrt),
+        "Heston": ([free, positive], lambda x: jnp.array([-x[1] / 2, 1 - x[1]]), heston),
+        "three positive states, proportional noise": ([positive] * 3, food_chain, lambda x: x / 5),
+        "six states": ([free] * 6, lambda x: x - x**3, lambda x: 1),
+        "six states, noise that depends on them": ([free] * 6, lambda x: x - x**3, lambda x: jnp.sqrt(1 + x**2)),
+    }
+    for name, (states, drift, diffusion) in kinds.items():
+        model = zk.Model(
+            dict(zip("abcdef", states, strict=False)),
+            drift=lambda x, t, p, f=drift: f(x),
+            diffusion=lambda x, t, p, f=diffusion: f(x),
+            prior=[1.0] * len(states),
+            observations={"y": models.read(0, 1.0)},
+        )
+        table, options = {"t": [0, 1], "y": [1, 1]}, dict(method="particle", particles=10_000, substeps=100)
+        call = zk.likelihood(model, table, **options)
+        print(f"{name:<44}{1000 * measure(lambda _, call=call: call(), 2)['seconds']:6.0f} ns", flush=True)
+
+
+def default():
+    (model, table, truth), start = rotated_product(), time.process_time()
+    result = zk.filter(model, table)
+    print(f"{time.process_time() - start:.0f} s, error {result.loglik - truth:.3f}, claimed {result.loglik_error:.3f}")
 
 
 def rotated_product(dim=6, rows=50):
@@ -76,4 +115,4 @@ def honesty(*cases):
 
 
 if __name__ == "__main__":
-    {"speed": speed, "honesty": honesty}[sys.argv[1]](*sys.argv[2:])
+    {"speed": speed, "steps": steps, "default": default, "honesty": honesty}[sys.argv[1]](*sys.argv[2:])

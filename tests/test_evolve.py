@@ -70,6 +70,17 @@ def test_a_faint_tail_on_a_far_higher_peak_takes_over():
     close([flow.log_growth[1], flow.mean[1, 0]], [np.log1p(weight), 9.6 * weight / (1 + weight)])
 
 
+def test_a_far_peak_with_a_kink_takes_over_too_or_with_bounds_is_refused():
+    def fitness(x):
+        return jnp.maximum(0, 90 - 2 * (x[0] - 12) ** 2)
+
+    weight = np.exp(90) * np.sqrt(np.pi / 2) * stats.norm(12, 1.25**0.5).pdf(0)
+    flow = evolve(fitness, Normal(0, 1), [0, 1], mutation=0, tol=1e-6)
+    close([flow.log_growth[1], flow.mean[1, 0]], [np.log1p(weight), 9.6 * weight / (1 + weight)])
+    with pytest.raises(zk.AccuracyError, match="faint tail"):
+        evolve(fitness, Normal(0, 1), [0, 1], mutation=0.1, bounds=[(-20, 20)])
+
+
 def test_pure_selection_raises_mean_fitness_at_the_rate_of_its_variance():
     times = np.linspace(0, 2, 65)
     flow = evolve(bowl, START, times, mutation=0)

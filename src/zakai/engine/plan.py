@@ -34,6 +34,7 @@ class Problem:
     roomy: bool = False  # a repeated plan should last as the parameters move, and its successors share its programs
     smoothed: bool = False  # the laws, and so the moments that are checked, are those given all rows
     wanted: Any = None  # if only some rows' laws matter, which: a planner may then estimate those alone, to save memory
+    unlike: bool = False  # the series could be planned apart, so nodes that they share need not grow for long
 
     @cached_property
     def structure(self) -> Structure:
@@ -56,6 +57,10 @@ class Undefined(Exception):
 
     def __init__(self, row: int, x: np.ndarray) -> None:
         self.row, self.x = row, x
+
+
+class Unlike(Exception):
+    """A planner leaves an `unlike` problem to be divided."""
 
 
 class Estimate(NamedTuple):

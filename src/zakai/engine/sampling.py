@@ -13,8 +13,6 @@ from zakai.engine.rivals import rival
 from zakai.engine.sweep import take
 from zakai.engine.traits import require_drawable
 from zakai.engine.trials import ENTRIES, PILOT, RATIO, Job, Search, rung
-from zakai.engine.trials import Sampled as Sampled
-from zakai.engine.trials import collapsed as collapsed
 from zakai.errors import InputError
 
 AIM = 0.75

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from zakai.numerics.loops import nested
 
@@ -28,7 +29,7 @@ def _hoist(f: Callable[[Any], Any], example: Any) -> tuple[Callable[[Any, Any], 
     closed, shapes = jax.make_jaxpr(f, return_shape=True)(example)
 
     def call(consts: Any, argument: Any) -> Any:
-        found = jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(argument))
+        found = jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, consts))(*jax.tree.leaves(argument))
         return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
     return call, list(closed.consts)

@@ -17,8 +17,10 @@ from zakai.numerics.precision import float64
 from zakai.selection import gridding, sampling
 from zakai.selection.fitness import Fitness
 from zakai.selection.flow import Flow
+from zakai.selection.kernels import Flip, Matrix, Mutation, index
 from zakai.selection.laws import Independent, log_density, widened
-from zakai.selection.mutation import Flip, Matrix, Mutation, Parts, index, read_bounds, region
+from zakai.selection.mutation import Diffusion, Parts, read_bounds
+from zakai.selection.refuges import far_peaks
 from zakai.selection.task import Found, Task
 
 METHODS = "auto", "grid", "moran", "feynman-kac"
@@ -75,11 +77,10 @@ def evolve(
     aim = tol or (0.05 if method != "grid" else 1e-6 if change.finite else AIMS.get(dim, 1))
     task = Task(rates, change, law, _times(times, change.generations), aim, tol is not None)
     if method == "grid":
-        found = _on_grid(task)
+        found = _on_grid(task, parts)
     else:
-        found = sampling.solve(
-            task, sampling.Sampling(method == "moran", particles, whole("runs", runs, 2), exact, seed)
-        )
+        how = sampling.Sampling(method == "moran", particles, whole("runs", runs, 2), exact, seed)
+        found = sampling.solve(task, how)
     flow = Flow.of(task, method, found)
     if found.error > (tol or (1 if method == "grid" or particles is None else np.inf)):
         raise AccuracyError(f"The flow's error is {found.error:.2g}, against a tol of {aim:g}. {found.trouble}", flow)
@@ -94,22 +95,21 @@ def dimension(dim: int | None, sizes: dict[str, int]) -> int:
     return next(iter(sizes.values()), 1)
 
 
-def _on_grid(task: Task) -> Found:
+def _on_grid(task: Task, parts: Parts) -> Found:
     """The lattice for smooth flows and for all that a filter cannot do; the filter's own grids for the rest."""
-    mutation, fitness = task.mutation, task.fitness
+    mutation, fitness, bounded = task.mutation, task.fitness, task.mutation.region.bounded.any()
     if task.dim > 3 and not mutation.finite:
         raise InputError(f"The grid takes 1 to 3 dimensions, not {task.dim}. Use method='moran'.")
     filters = fitness.linear and mutation.kernel is None and isinstance(task.initial, Named) and np.ptp(task.times) > 0
-    if not filters:
-        if region(mutation).bounded.any():
-            raise InputError(
-                "With bounds, a grid needs a named initial law and a fitness that is free of the population."
-            )
+    if bounded and not filters:
+        raise InputError("With bounds, a grid needs a named initial law and a fitness that is free of the population.")
+    rough = filters and (bounded or fitness.kinked or task.initial.heavy)
+    if not filters or (rough and _led_from_afar(task, parts)):
         return gridding.solve(task)
 
     from zakai.selection import filtering
 
-    if region(mutation).bounded.any() or fitness.kinked or task.initial.heavy:
+    if rough:
         return filtering.solve(task if task.insist else replace(task, tol=DEFAULT_TOL[task.dim]))
     try:
         found = gridding.solve(task)
@@ -119,6 +119,21 @@ def _on_grid(task: Task) -> Found:
         with suppress(AccuracyError):
             return min(found, filtering.solve(task), key=lambda each: each.error)
     return found
+
+
+def _led_from_afar(task: Task, parts: Parts) -> bool:
+    """Whether a far peak may take over, which only the lattice can follow. With bounds that is a refusal."""
+    walls = task.mutation.region
+    if task.initial.heavy or (walls.bounded.any() and isinstance(parts.diffusion, Diffusion)):
+        return False
+    x = far_peaks(replace(task, mutation=parts.mutation(task.dim, None)))
+    x = x[((x >= walls.low) & (x <= walls.high)).all(1)]
+    if len(x) and walls.bounded.any():
+        raise AccuracyError(
+            f"A faint tail of the population may take over near x = {np.median(x, 0).round(3).tolist()}, and a grid "
+            "with bounds cannot follow one. Leave the bounds out, or give an initial law that reaches there."
+        )
+    return bool(len(x))
 
 
 def _times(times: Any, generations: bool) -> np.ndarray:

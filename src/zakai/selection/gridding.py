@@ -22,11 +22,12 @@ from zakai.laws import Law
 from zakai.methods.grid.law import Atoms
 from zakai.numerics.extrapolation import LEVELS, WINDOW, richardson
 from zakai.selection.fitness import Fitness, Population, number, undefined
-from zakai.selection.landscape import heights, refuges
+from zakai.selection.kernels import Leap, Matrix, Step
+from zakai.selection.landscape import heights
 from zakai.selection.lattice import Lattice, Shifts
 from zakai.selection.laws import bumps, independent, log_density
 from zakai.selection.masses import Masses, Signs
-from zakai.selection.mutation import Leap, Matrix, Step
+from zakai.selection.refuges import refuges
 from zakai.selection.task import Figures, Found, Task, mixed, worst
 
 COARSER = 0.78
@@ -69,9 +70,7 @@ class Planner:
     def __init__(self, task: Task) -> None:
         self.task, self.work = task, 0.0
         self.lattice = None if task.mutation.finite else _first_lattice(task)
-        self.rows = (
-            task.rows if task.mutation.generations else subdivide(task.rows, np.ceil(4 * task.rows.gap / task.span))
-        )
+        self.rows = subdivide(task.rows, 1 if task.mutation.generations else np.ceil(4 * task.rows.gap / task.span))
 
     def attempts(self) -> Iterator[Found]:
         task = self.task
@@ -213,10 +212,8 @@ class Planner:
         return make(shape=shape, mutation=mutation, lattice=lattice, x=x, used=used, start=start, spectrum=spectrum)
 
     def _sweep(self, method: Any, pieces: int) -> Swept:
-        task, nodes = self.task, len(method.x)
-        cost = (1 + sum(method.shape) / 200) * (
-            1 + 8 * (task.mutation.kernel is not None) + 50 * task.mutation.diffuses
-        )
+        task, nodes, mutation = self.task, len(method.x), self.task.mutation
+        cost = (1 + sum(method.shape) / 200) * (1 + 8 * (mutation.kernel is not None) + 50 * mutation.diffuses)
         cost += 0 if task.fitness.linear else 10 + nodes / 3 * _pairs(task.fitness, method.spectrum)
         self.work += (500 + nodes * cost) * len(self.rows.t) * pieces
         if self.work > WORK[task.insist]:

@@ -128,10 +128,8 @@ def ground_state(
     with np.errstate(all="ignore"):
         peaks = landscape.peaks()
         if method == "moran" or dim > 3 or method == "auto" and particles:
-            state, trouble = (
-                _sampled(landscape, peaks, tol, particles, whole("runs", runs, 2), seed),
-                "Use more particles.",
-            )
+            state = _sampled(landscape, peaks, tol, particles, whole("runs", runs, 2), seed)
+            trouble = "Use more particles."
         else:
             state, trouble = _meshed(landscape, peaks, tol)
     if state.error > (tol or 1):
@@ -188,12 +186,7 @@ def _sampled(
             if (doublings := doublings + 1) > 5:
                 raise no_ground_state("however long the time, the population keeps changing")
             span *= 2
-        elif (
-            tol
-            and not count
-            and tol < error / peaks.energy < 2 * tol * np.sqrt(128_000 / particles)
-            and particles < 1e5
-        ):
+        elif not count and tol and particles < 1e5 and 1 < error / peaks.energy / tol < 2 * np.sqrt(128e3 / particles):
             particles *= 4
         else:
             figures = dict(energy=float(energy), energy_error=float(error), error=float(error / peaks.energy))

@@ -12,13 +12,9 @@ import numpy as np
 from jax import Array
 
 from zakai.errors import AccuracyError
-from zakai.laws import MultiNormal, Normal, Point
-from zakai.laws.named import Named
 from zakai.numerics.jaxprs import switches
 from zakai.numerics.quadrature import crossings
 from zakai.selection.fitness import Fitness, Population, undefined
-from zakai.selection.laws import bumps, log_density
-from zakai.selection.task import Figures, Task
 
 CHUNK, STARTS = 4096, 256
 FAR = 1e9
@@ -37,9 +33,8 @@ def heights(fitness: Fitness, x: np.ndarray, t: float = 0.0, population: Populat
     """The fitness at points (..., dim), by one compiled program whatever their number."""
     flat = x.reshape(-1, x.shape[-1])
     chunks = np.resize(flat, (-(-len(flat) // CHUNK), CHUNK, x.shape[-1]))
-    return np.concatenate([_chunk(fitness, chunk, t, population) for chunk in chunks])[: len(flat)].reshape(
-        x.shape[:-1]
-    )
+    values = np.concatenate([_chunk(fitness, chunk, t, population) for chunk in chunks])
+    return values[: len(flat)].reshape(x.shape[:-1])
 
 
 @partial(jax.jit, static_argnums=0)
@@ -73,49 +68,9 @@ def climb(height: Height, x: np.ndarray, radius: np.ndarray, rounds: int) -> tup
     return x, level
 
 
-def _directions(count: tuple[int, ...], dim: int) -> np.ndarray:
+def directions(count: tuple[int, ...], dim: int) -> np.ndarray:
     z = np.random.default_rng(1).normal(size=(*count, dim))
     return z / np.linalg.norm(z, axis=-1, keepdims=True)
-
-
-def refuges(task: Task, figures: Figures) -> np.ndarray:
-    """Places where growth faster than the population's could make up for how little of it gets there."""
-    mutation, dim, (centres, widths) = task.mutation, task.dim, bumps(task.initial, task.dim)
-    rows = np.unique(np.searchsorted(task.times, np.linspace(task.times[0], task.times[-1], 6)))
-    if len(rows) == 1:
-        return np.zeros((0, dim))
-    level = np.fmin(np.gradient(figures.log_growth[rows], task.times[rows]), figures.mean_fitness[rows])
-    noise = 0 if mutation.noise is None else mutation.noise * np.sqrt(task.span)
-    jumps = mutation.kernel is not None or mutation.diffuses
-    reach = np.hypot(widths.max(0), noise) + jumps * np.nanmax(figures.sd, 0) + 1e-300
-    gaussian = isinstance(task.initial, Normal | MultiNormal | Point)
-    some = [Population(figures.mean[k] + np.outer([-1, 1], figures.sd[k]), np.full(2, 0.5)) for k in rows]
-    spans = np.gradient(task.times[rows])
-    spans *= task.span / spans.sum()
-
-    def lead(x: np.ndarray) -> np.ndarray:
-        """Over the population's growth, at each of the rows."""
-        rates = [heights(task.fitness, x, task.times[k], p) for k, p in zip(rows, some, strict=True)]
-        return np.nan_to_num(np.stack(rates, -1) - level, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
-
-    def promise(x: np.ndarray) -> np.ndarray:
-        """The log of the most that a place could add to the population."""
-        z = np.linalg.norm((x[..., None, :] - centres) / reach, axis=-1).min(-1)
-        cost, excess = z**2 / 2, lead(x)
-        if jumps:  # they reach further. A fitness that only rises on the way out shows at the lattice's ends instead
-            cost = np.where(
-                lead(x + (x - centres.mean(0)) / 20).max(-1) > excess.max(-1), cost, np.minimum(cost, 2 * z)
-            )
-        if not gaussian and isinstance(task.initial, Named):
-            flat = np.resize(x, (-(-x.size // dim // CHUNK) * CHUNK, dim))
-            density = log_density(task.initial, flat)[: cost.size].reshape(cost.shape) + np.log(reach).sum()
-            cost = np.fmin(cost, -np.minimum(density, 0))
-        return np.where(excess.max(-1) > 0, np.maximum(excess, 0) @ spans - cost, -np.inf)
-
-    with np.errstate(all="ignore"):
-        radii = 36 * (np.arange(CHUNK * dim) + 1) / (CHUNK * dim)
-        cloud = centres.mean(0) + _directions(radii.shape, dim) * radii[:, None] * reach
-        return cloud[promise(cloud) > np.log(task.tol) - 3]
 
 
 class Peaks(NamedTuple):
@@ -158,7 +113,7 @@ class Landscape:
         """Those near which one of the two lowest states may live."""
         dim, (low, high) = self.fitness.dim, self.bounds.T
         radii = np.geomspace(1 / FAR, FAR, STARTS * 64).reshape(STARTS // 2, 1, -1, 1)
-        halves = _directions((STARTS // 2, 2, radii.shape[2]), dim)
+        halves = directions((STARTS // 2, 2, radii.shape[2]), dim)
         halves[..., 0] = abs(halves[..., 0]) * np.array([[1], [-1]])
         centre = np.clip(0, low, high)
         cloud = (centre + halves * radii).reshape(STARTS, -1, dim)
@@ -189,7 +144,7 @@ class Landscape:
 
     def threshold(self) -> float:
         """Where the continuum begins, if the fitness levels off far out."""
-        return float(-self(self.inner(FAR * _directions((CHUNK,), self.fitness.dim))).max())
+        return float(-self(self.inner(FAR * directions((CHUNK,), self.fitness.dim))).max())
 
     def _polished(self, u: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By Newton's steps, which place a smooth peak to the last digit, although its height no longer changes."""
@@ -262,11 +217,8 @@ class Landscape:
         )
         centre, group = max(((c, mirrors(c)) for c in (0 * middle, middle)), key=lambda pair: len(pair[1]))
         other = Landscape(self.fitness, self.bounds, self.place(centre), self.axes)
-        x, widths = (
-            np.concatenate([(peaks.x - centre) * signs for signs in group]),
-            np.tile(peaks.widths, (len(group), 1)),
-        )
-        return other, Peaks(x, widths, peaks.energy), group
+        x = np.concatenate([(peaks.x - centre) * signs for signs in group])
+        return other, Peaks(x, np.tile(peaks.widths, (len(group), 1)), peaks.energy), group
 
     def kinks(self, peaks: Peaks) -> list[np.ndarray]:
         """Along each axis through the best peak, where the fitness may jump or kink."""

@@ -2,6 +2,10 @@
 
 A step selects for half its time, mutates, and selects again. That is symmetric, so its error is a series in the square
 of the step. Each half of selection follows the population's effect on its fitness by a Runge–Kutta step in the logs.
+
+The filter's grids cannot serve here. They take a likelihood that is free of the law, and a diffusion; a population acts
+on its own fitness, jumps, or has finitely many types. They also drop or round off the faint tails that selection
+magnifies. So only flows with walls, kinks or heavy tails go to them, through `filtering`.
 """
 
 from collections.abc import Callable
@@ -20,8 +24,8 @@ from zakai.methods.grid.law import Atoms
 from zakai.methods.method import Method, Report, static
 from zakai.model.table import Rows
 from zakai.selection.fitness import Fitness, Population
+from zakai.selection.kernels import Mutation
 from zakai.selection.lattice import Lattice, convolved, differences, everywhere, smoothing
-from zakai.selection.mutation import Mutation
 from zakai.selection.task import fitness_moments
 
 Operator = Callable[[Array], Array]

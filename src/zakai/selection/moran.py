@@ -23,7 +23,7 @@ from zakai.model.table import Rows
 from zakai.numerics import noise
 from zakai.numerics.resampling import normalise, systematic
 from zakai.selection.fitness import BATCH, Fitness, Population
-from zakai.selection.mutation import Mutation, region
+from zakai.selection.kernels import Mutation
 from zakai.selection.task import fitness_moments
 
 SPREAD = 0.25
@@ -130,7 +130,7 @@ class Moran(Method):
         """For a time h, from `left` before the row."""
         mutation, system = self.mutation, self.system
         if mutation.diffuses:
-            sampler = Sampler(system, structure(system, {}), region(mutation))
+            sampler = Sampler(system, structure(system, {}), mutation.region)
             return Swarm(sampler, {}, row._replace(t=row.t - left + h, gap=h)).move(x, key, 4).x
         return x if mutation.noise is None else x + (mutation.noise * jnp.sqrt(h))[:, None] * noise.normal(key, x.shape)
 
@@ -142,7 +142,8 @@ class Moran(Method):
             return self._diffused(x, row, left, h, key)
 
         def wait(key: Array) -> Array:
-            return noise.exponential(key, x.shape[1:]) / self.mutation.rate
+            # In float64, since a step may be a millionth of the mean wait.
+            return jax.random.exponential(key, x.shape[1:]) / self.mutation.rate
 
         def jump(state: tuple[Array, ...]) -> tuple[Array, ...]:
             x, clock, (key, first, second) = *state[:2], noise.split(state[2], 3)
@@ -201,7 +202,7 @@ class Moran(Method):
         def tick(state: tuple[Any, ...]) -> tuple[Any, ...]:
             cloud, before, left, ticks = state
             key, *keys = noise.split(cloud.key, 4)
-            u, spread = noise.uniform(keys[0], (4,)).astype(float), jnp.ptp(before)
+            u, spread = jax.random.uniform(keys[0], (4,)), jnp.ptp(before)
             bound = spread if still and not self.fitness.timed else 2 * spread + 1 / cloud.step
             total = count * (bound + mutation.rate)
             wait = -jnp.log1p(-u[0]) / total

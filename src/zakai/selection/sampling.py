@@ -12,7 +12,6 @@ from zakai.errors import AccuracyError, ModelError
 from zakai.laws import Law
 from zakai.selection.fitness import undefined
 from zakai.selection.moran import KILLED, Moran
-from zakai.selection.mutation import region
 from zakai.selection.task import Figures, Found, Task, worst
 
 SMALL = 64
@@ -127,7 +126,7 @@ def _pooled(report: Any, shares: np.ndarray) -> tuple[Figures, Figures]:
 
 def _draws(task: Task, count: int, seed: int) -> np.ndarray:
     """From the initial law, cut to the bounds."""
-    law, walls, kept = task.initial, region(task.mutation), []
+    law, walls, kept = task.initial, task.mutation.region, []
     for attempt in range(100):
         key = int(np.random.SeedSequence([seed, attempt]).generate_state(1)[0])
         x = np.asarray(law.sample(count * task.dim // law.size, key), float).reshape(count, task.dim)

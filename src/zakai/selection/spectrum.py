@@ -175,11 +175,8 @@ class Hamiltonian:
         sizes = np.linalg.norm(even[self.live], axis=0)
         k = int(np.argmax(sizes > 0.1))
         ground = even[..., k] / sizes[k] * np.sign((even[..., k] * root[..., 0]).sum())
-        gap, blur = (
-            abs(levels[1] - levels[0]),
-            EPS * sum(np.diag(T) @ (ground**2).sum(others(a, ground.ndim)) for a, T in enumerate(self.kinetic)),
-        )
-        blur += EPS * abs(self._potential[2])
+        stiffness = sum(np.diag(T) @ (ground**2).sum(others(a, ground.ndim)) for a, T in enumerate(self.kinetic))
+        gap, blur = abs(levels[1] - levels[0]), EPS * (stiffness + abs(self._potential[2]))
         if len(group) > 1 and len(self.shape) < 3 and gap < 1e-4 * self.scale:
             ground, found = self._tunnelling(ground, levels[0], group)
             if abs(found - gap) < 1e3 * blur + 10 * residuals[:2].sum():

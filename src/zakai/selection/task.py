@@ -16,8 +16,8 @@ from zakai.laws import Law
 from zakai.model.structure import structure
 from zakai.model.table import Rows
 from zakai.selection.fitness import Fitness, Population
+from zakai.selection.kernels import Mutation
 from zakai.selection.laws import bumps
-from zakai.selection.mutation import Mutation
 
 
 class Figures(NamedTuple):

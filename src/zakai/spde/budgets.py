@@ -60,10 +60,8 @@ def budget(field: Field) -> "xr.Dataset":
     q = np.zeros_like(dynamics.decay) if dynamics.noise is None else dynamics.noise
     for t, u in zip(field.times, field.frames.swapaxes(0, 1), strict=True):
         c, row = space.analyse(u - problem.base), {}
-        power, work = (
-            space.weights * abs(c) ** 2,
-            space.weights * (c.conj() * np.asarray(_explicit(dynamics, c, t))).real,
-        )
+        power = space.weights * abs(c) ** 2
+        work = space.weights * (c.conj() * np.asarray(_explicit(dynamics, c, t))).real
         for name, (i, w) in quantities.items():
             row[name] = (w * power[:, i]).sum(space.axes) / 2
             row[f"{name}_dissipation"] = (w * dynamics.decay[i] * power[:, i]).sum(space.axes)

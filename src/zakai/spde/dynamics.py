@@ -100,9 +100,8 @@ class Dynamics:
             Q = space.to_fine(c)
             return turned(-kx, space.from_fine(u * Q)) + turned(-ky, space.from_fine(v * Q))
         # For Q = ω, Basdevant's form needs four transforms instead of five.
-        return scaled(kx**2 - ky**2, space.from_fine(u * v)) + scaled(
-            jnp.multiply(kx, ky), space.from_fine(v * v - u * u)
-        )
+        shear, strain = space.from_fine(u * v), space.from_fine(v * v - u * u)
+        return scaled(kx**2 - ky**2, shear) + scaled(jnp.multiply(kx, ky), strain)
 
 
 def ramp(space: Space, ends: Any, shape: tuple[int, ...] | None = None) -> Any:

@@ -103,9 +103,8 @@ class Projection(Method):
 
     def predict(self, state: State, row: Rows) -> State:
         if self.system.next is not None:
-            return lax.cond(
-                affine.chain_moves(row) & ~self._failed(state), self._chain, lambda state, _: state, state, row
-            )
+            moves = affine.chain_moves(row) & ~self._failed(state)
+            return lax.cond(moves, self._chain, lambda state, _: state, state, row)
         transport, zero = Transport(self.sampler, self.params, row, self.branching, self.repeated), jnp.zeros(())
 
         # The residual is read at both ends of every step, so there is a last pass that takes none.
@@ -124,9 +123,8 @@ class Projection(Method):
 
         start = Progress(state, row.gap + zero, zero, zero, state.density.window, state.account.time, zero)
         end = until(arrived, advance, start, self.most + 1)
-        return end.state._replace(
-            weights=jnp.where((end.left > 0) | self._failed(end.state), jnp.nan, end.state.weights)
-        )
+        failed = (end.left > 0) | self._failed(end.state)
+        return end.state._replace(weights=jnp.where(failed, jnp.nan, end.state.weights))
 
     def update(self, state: State, row: Rows) -> tuple[State, Note]:
         failed = self._failed(state)
@@ -274,11 +272,8 @@ class Projection(Method):
             nodes = rule.nodes(window)
             found = where_defined(lambda x: likelihood(rule.region.clamp(x)), nodes.x.T)
             prior = self.log_density(density, nodes.x) + nodes.log_volume
-            return (
-                nodes,
-                jnp.where(found < jnp.inf, prior + found, -jnp.inf),
-                jnp.where(jnp.isnan(found), prior, -jnp.inf),
-            )
+            logs = jnp.where(found < jnp.inf, prior + found, -jnp.inf)
+            return nodes, logs, jnp.where(jnp.isnan(found), prior, -jnp.inf)
 
         def zoom(now: tuple[Any, ...]) -> tuple[Any, ...]:
             count, _, window, rim = now
@@ -287,10 +282,8 @@ class Projection(Method):
             closer = rule.around(nodes.x, weights, rule.cell(window))[0]
             beyond = weights @ nodes.rim > rim
             wider = window._replace(centre=closer.centre, root=3 * window.root)
-            gains = (closer.root.diagonal() * (closer.high - closer.low) * 1.5) < window.root.diagonal() * (
-                window.high - window.low
-            )
-            again = beyond | ((rule.roughness(weights) > SMOOTH) & gains.any())
+            spans = [each.root.diagonal() * (each.high - each.low) for each in (closer, window)]
+            again = beyond | ((rule.roughness(weights) > SMOOTH) & (1.5 * spans[0] < spans[1]).any())
             onward = jax.tree.map(partial(jnp.where, beyond), wider, closer)
             # The first window's rim may hold some of the family's own mass.
             return count + 1, again, jax.tree.map(partial(jnp.where, again), onward, window), jnp.maximum(rim, 1e-4)
