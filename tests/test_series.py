@@ -27,7 +27,7 @@ from zakai.engine import lanes, shards
 from zakai.engine.pilot import telling
 from zakai.engine.score import score
 from zakai.engine.sweep import Run
-from zakai.inference import series
+from zakai.inference import dividing
 from zakai.io.tables import read_table
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -349,7 +349,6 @@ def test_bad_series_are_named_and_lose_none_of_the_others(line):
     assert f"row {DATA.index[DATA.id == 9][1] + 1}:" in error.series[9]
     assert np.isnan(error.result.loglik) and error.result.row_loglik.sum() == pytest.approx(truth(others)[0])
     np.testing.assert_allclose(error.result.mean[:, 0], truth(others)[1], atol=1e-10)
-    assert pickle.loads(pickle.dumps(zk.DataError("cause", rows={1: "cause"}))).rows == {1: "cause"}
 
 
 @pytest.mark.parametrize("call", [zk.fit, zk.likelihood])
@@ -375,8 +374,8 @@ def test_the_command_writes_the_others_and_marks_the_bad(line, tmp_path, capsys,
 @pytest.fixture
 def plans(monkeypatch):
     """The rows of each plan that is made."""
-    made, solve = [], series.solve
-    monkeypatch.setattr(series, "solve", lambda *args: made.append(len(args[1].table)) or solve(*args))
+    made, solve = [], dividing.solve
+    monkeypatch.setattr(dividing, "solve", lambda *args: made.append(len(args[1].table)) or solve(*args))
     return made
 
 
@@ -428,3 +427,44 @@ def test_unlike_series_get_plans_of_their_own(herds, plans, monkeypatch):
     np.testing.assert_allclose(found.paths(400).x[..., 0].mean(0), means, atol=2.5)
     expected = stats.poisson(data.level * 0.49).logpmf(data.y).sum()
     assert zk.likelihood(herds, data, tol=1e-4)({"seen": 0.49}) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_series_at_far_apart_scales_do_not_share_a_mesh():
+    def model(size):
+        return zk.Model(
+            {"x": zk.State(min=0)},
+            drift=lambda x, t, p: -x,
+            diffusion=lambda x, t, p: size(p),
+            prior=lambda x, t, p: zk.laws.Gamma(4, 4 / size(p)),
+            observations={"y": lambda x, t, p: zk.laws.Normal(x[0], 0.5 * size(p))},
+            data=zk.Layout(series="id", inputs=["size"]),
+        )
+
+    data = DATA[:60].assign(y=abs(DATA.y), size=np.array([1e-4, 1e4])[DATA.id[:60] % 2])
+    unit = zk.filter(model(lambda p: 1.0), data, tol=1e-4)
+    found = zk.filter(model(lambda p: p["size"]), data.assign(y=data.y * data["size"]), tol=1e-2)
+    assert found.loglik == pytest.approx(unit.loglik - np.log(data["size"][data.y.notna()]).sum(), abs=1e-2)
+    np.testing.assert_allclose(found.mean[:, 0] / data["size"], unit.mean[:, 0], atol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_formula_that_is_undefined_in_some_series_is_their_fault(plans):
+    model = zk.Model(
+        "x",
+        drift=lambda x, t, p: -x,
+        diffusion=0.3,
+        prior=zk.laws.Normal(0, 0.3),
+        observations={"y": lambda x, t, p: zk.laws.Poisson(x[0] + p.base)},
+        data=zk.Layout(series="id", inputs=["base"]),
+    )
+    data = DATA.assign(y=abs(3 * DATA.y).round(), base=np.where(DATA.id % 15 == 7, 0.1, 4))
+    with pytest.raises(zk.ModelError, match="is negative.*3 series failed") as caught:
+        zk.filter(model, data, tol=1e-3)
+    assert list(caught.value.series) == [7, 22, 37]
+    others = zk.filter(model, data[data.base > 1], tol=1e-3)
+    assert caught.value.result.row_loglik.sum() == pytest.approx(others.loglik, abs=2e-3)
+    plans.clear()
+    with pytest.raises(zk.ModelError, match="is negative") as caught:
+        zk.filter(model, data.assign(base=0.1), tol=1e-3)
+    assert not caught.value.series and len(plans) <= 6

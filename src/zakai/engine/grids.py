@@ -18,6 +18,7 @@ from zakai.engine.meshing import Round, refine
 from zakai.engine.pilot import telling
 from zakai.engine.plan import Attempt, Problem, Undefined
 from zakai.engine.signs import needed_depth, rises_again
+from zakai.engine.solve import Crowded, Mixed
 from zakai.engine.sweep import take
 from zakai.engine.traits import counts
 from zakai.methods.grid.common import likelihood_at
@@ -55,6 +56,8 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
             yield attempt
         if coming > SMALL and ladder.suits:
             yield from moving
+        if coming > SMALL and isinstance(problem, Mixed):
+            raise Crowded
     # Where the lattice does not suit, it takes minutes and seldom gains much.
     if ladder.suits or problem.insist or nearest > CONTENT:
         yield from moving

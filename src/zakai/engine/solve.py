@@ -39,6 +39,14 @@ class Shortfall(Exception):
         self.attempt, self.best = attempt, attempt if np.isfinite(attempt.estimate.loglik).all() else None
 
 
+class Mixed(Problem):
+    """A problem whose series are so unlike that they would sooner be planned apart than on many nodes."""
+
+
+class Crowded(Exception):
+    """A planner leaves a `Mixed` problem to be divided."""
+
+
 def choose(model: Model, method: str, exacting: bool = False) -> str:
     """The method to run, or the reason why the one asked for cannot. An `exacting` caller would rather have a grid."""
     if method in (*APPROXIMATE, "particle"):
