@@ -173,6 +173,12 @@ def test_floats_are_correctly_rounded(read):
     assert_array_equal(table.rows.y[:, 0], [float(Fraction(cell)) for cell in cells])
 
 
+def test_decimal_commas_with_many_digits(read):
+    for _ in range(2):  # NumPy keeps long strings in a store that two arrays could come to share
+        table = read("t;y\n0,1;0,12345678901234568\n0,30000000000000004;NA\n")
+        assert (table.rows.y[0, 0], table.rows.t[1]) == (0.12345678901234568, 0.30000000000000004)
+
+
 def test_missing_values(read):
     cells = ["", "NA", "NaN", "N/A", "#N/A", "null", ".", "nan", "TRUE", "2"]
     assert_array_equal(read("t,y\n" + "".join(f"0,{cell}\n" for cell in cells)).rows.y[:, 0], [NAN] * 8 + [1, 2])

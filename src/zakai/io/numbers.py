@@ -44,7 +44,7 @@ def _read_text(cells: np.ndarray, notation: Notation) -> tuple[np.ndarray, np.nd
     decimal = _decimal_mark(cells, notation)
     if decimal == "." and (values := _floats(plain)) is not None:
         return values, plain
-    plain = np.fromiter((_respell(cell, decimal) for cell in cells), TEXT, len(cells))
+    plain = np.array([_respell(cell, decimal) for cell in cells], TEXT)  # np.fromiter corrupts long strings
     if (values := _floats(plain)) is not None:
         return values, plain
     faulty = np.flatnonzero([not _is_float(cell) for cell in plain])

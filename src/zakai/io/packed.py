@@ -61,12 +61,13 @@ def read_parquet(raw: bytes, wanted: Wanted, source: str) -> Sheet:
 
 
 def read_netcdf(raw: bytes, wanted: Wanted, source: str) -> Sheet:
+    import h5py
     import xarray as xr
 
     with _opening("netCDF-4", source):
-        # The first look builds no index, which would load its coordinate.
-        with xr.open_dataset(io.BytesIO(raw), engine="h5netcdf", decode_cf=False, create_default_indexes=False) as peek:
-            _weigh(sum(8 * variable.size for variable in peek.variables.values()), source)
+        with h5py.File(io.BytesIO(raw)) as file:
+            dict(file.attrs)  # h5netcdf would print a traceback of its own if these were damaged
+            _weigh(sum(8 * part.size for part in file.values() if isinstance(part, h5py.Dataset)), source)
         dataset = xr.load_dataset(io.BytesIO(raw), engine="h5netcdf", decode_timedelta=True)
     return read_frame(dataset, wanted, source)
 

@@ -35,7 +35,8 @@ def read_series(data: Any, layout: Layout, columns: Sequence[str]) -> tuple[Tabl
     """The table of the series that can be read and, by label, the first fault in each of the others."""
     if isinstance(data, Table) or layout.series is None:
         return read_table(data, layout, columns), {}
-    sheet, faults = _sheet(data, layout, columns), {}
+    sheet = _sheet(data, layout, columns)
+    faults: dict[Any, str] = {}
     labels, codes = _series(sheet, layout)
     assert labels is not None
     while len(codes):  # each pass removes every series with one kind of fault

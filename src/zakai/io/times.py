@@ -23,7 +23,7 @@ SECONDS = {
     "year": 31_557_600,
 }
 _EMPTY = "the time is missing. Give the row a time, or delete it."
-_DURATION = re.compile(r"(?:\d+ days?,? )?\d+:[0-5]\d:[0-5]\d(?:\.\d{1,9})?", re.ASCII)
+_DURATION = re.compile(r"(?:\d{1,4} days?,? )?\d{1,6}:[0-5]\d:[0-5]\d(?:\.\d{1,9})?", re.ASCII)
 
 
 @dataclass(frozen=True)

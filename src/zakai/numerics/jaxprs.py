@@ -130,7 +130,7 @@ def _switch(eqn: JaxprEqn) -> Any:
 
 def _pairs(eqn: JaxprEqn) -> Callable[..., list[Any]] | None:
     """For a search, as in `jnp.interp` and `jnp.argmax`: from its operands, the two sides of each comparison."""
-    shapes = [getattr(var.aval, "shape", ()) for var in eqn.invars]
+    shapes: list[Any] = [getattr(var.aval, "shape", ()) for var in eqn.invars]
     if eqn.params.get("name") == "searchsorted" and len(shapes) == 2 and math.prod(sum(shapes, ())) <= MOST_PAIRS:
         return lambda knots, a: [np.ones(1, int) * a if np.ndim(a) == 0 else a[..., None], knots]
     if eqn.primitive.name in ("argmax", "argmin") and len(shapes[0]) == 1 and shapes[0][0] ** 2 <= 2 * MOST_PAIRS:
