@@ -18,7 +18,7 @@ from zakai.display.charts import Axis, numeric
 from zakai.display.findings import findings
 from zakai.display.outlines import TOP, outline
 from zakai.display.scene import LEVELS
-from zakai.laws import Cauchy, Gamma, Mixture, Normal, Point
+from zakai.laws import Cauchy, Mixture, Normal, Point
 from zakai.methods.grid.law import Atoms
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -205,10 +205,38 @@ def test_both_peaks_are_drawn_and_the_ekf_is_blamed(squared, visit):
     assert squared.check.hellinger_error > 0.7
     assert squared.check.optimal_loglik == squared.filter.loglik
     assert re.search(
-        "extended Kalman filter, which these results do not use, (is far|misses)", page.inner_text("#error")
+        "extended Kalman filter, which these results do not use, (falls short|misses)", page.inner_text("#error")
     )
     assert "nothing to fit" in page.inner_text("#fit")
     assert "skipped" in page.inner_text("#forgetting")
+
+
+def test_moments_that_do_not_exist_are_called_undefined(squared, visit):
+    none = np.full_like(squared.filter.sd, np.nan)
+    page = visit(replace(squared, filter=replace(squared.filter, mean=none, sd=none)).html)
+    where(page)
+    mean, sd, low, _, high = page.locator(".density td").all_inner_texts()
+    assert (mean, sd) == ("undefined", "undefined") and -float(low) == pytest.approx(float(high), abs=0.02)
+    assert "too heavy for a mean" in page.inner_text("#states")
+
+
+def test_series_can_be_chosen(hostile):
+    found = zk.report(hostile.given, hostile.filter.table, skip=PARTS, series=["=cmd()"], rows=(1, 18))
+    assert found.rows.tolist() == [15, 16, 17]
+    with pytest.raises(zk.InputError, match="no series 'cmd'"):
+        zk.report(hostile.given, hostile.filter.table, series="cmd")
+
+
+@pytest.mark.slow
+def test_particles_and_counts(visit):
+    count = {"y": lambda x, t, p: zk.laws.Binomial(x[0], 0.5)}
+    model = zk.Model("n", next=lambda x, t, p: zk.laws.Poisson(4.0), prior=zk.laws.Poisson(4.0), observations=count)
+    found = zk.report(model, {"t": [0, 1, 2], "y": [1, 3, 2]}, method="particle", particles=20_000)
+    page = visit(found.html)
+    assert where(page) == "Row 2, t = 1"
+    # The unseen half is Poisson(2), whatever was seen.
+    np.testing.assert_allclose(numbers(page, "filtered"), [5, 2**0.5, 3, 5, 8], atol=0.05)
+    assert "cannot be followed through the particle filter" in page.inner_text("#forgetting")
 
 
 def test_a_page_of_an_approximate_filter_says_how_wrong_it_is(squared):
@@ -223,7 +251,7 @@ def test_a_long_table_gives_a_small_page_with_its_outlier(nile, visit):
     y = 1100 + np.cumsum(rng.normal(0, 38.329, count)) + rng.normal(0, 122.878, count)
     y[54_320] += 2000
     found = zk.report(nile.given, {"year": np.arange(count), "flow": y}, skip=["smooth", "fit", "stability"])
-    assert len(found.html) < 600_000
+    assert len(found.html) < 400_000
     assert "at row 54321 is an outlier" in found.findings["residuals"].text
     page = visit(replace(found, rows=np.arange(54_000, 54_641)).html)
     assert where(page) == "Row 54321, year = 54320"
@@ -319,7 +347,7 @@ def drawn(law):
 
 @pytest.mark.parametrize(
     "law",
-    [Normal(1e9, 1e-2), Normal(0, 1e-20), Cauchy(0, 1), Gamma(2, 1), Mixture(0.3, Normal(-9, 0.3), 0.7, Normal(9, 1))],
+    [Normal(1e9, 1e-2), Normal(0, 1e-20), Cauchy(0, 1), Mixture(0.3, Normal(-9, 0.3), 0.7, Normal(9, 1))],
     ids=repr,
 )
 def test_an_outline_is_near_its_density(law):

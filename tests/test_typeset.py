@@ -35,7 +35,19 @@ def random_formula(rng, depth):
     if not depth or rng.random() < 0.15:
         return str(rng.choice([*VALUES, "2", "0.5", "3e-1", "1e+0"]))
     a, b = random_formula(rng, depth - 1), random_formula(rng, depth - 1)
-    forms = "({}+{})", "({}-{})", "({}*{})", "({}/{})", "({}^2)", "(-{})", "{}-{}", "{}*{}", "sin({})", "(b^{})"
+    forms = (
+        "({}+{})",
+        "({}-{})",
+        "({}*{})",
+        "({}/{})",
+        "({}^2)",
+        "(-{})",
+        "{}-{}",
+        "{}*{}",
+        "sin({})",
+        "sqrt(1+({})^2)",
+        "(b^{})",
+    )
     return str(rng.choice(forms)).format(a, b)
 
 
@@ -44,7 +56,7 @@ def test_brackets_keep_the_value():
     for _ in range(400):
         text = random_formula(rng, 4)
         try:
-            shown = eval(read(finish(Formula(text, {}).whole.markup)), {"sin": math.sin, **VALUES})
+            shown = eval(read(finish(Formula(text, {}).whole.markup)), {"sin": math.sin, "sqrt": math.sqrt, **VALUES})
         except ArithmeticError:
             continue
         assert shown == pytest.approx(float(vocabulary.compile(text)(None, 0.0, VALUES)), rel=1e-7, abs=1e-9), text
@@ -82,7 +94,7 @@ def test_an_sde_has_its_noises_jumps_and_ranges(tmp_path):
         """,
     )
     assert found == {
-        "Dynamics": ["dx=(v-pull)*dt", "dv=-v*dt+(-k)*dBwind+dBsea"],
+        "Dynamics": ["dx=(v-pull)*dt", "dv=-v*dt-k*dBwind+dBsea"],
         "After each row": ["x←x+1"],
         "Observations": ["dy=x**(3)*dt+0.5*dVy", "(e,n)∼MultiNormal([<x|;v|;>],[<1|0|;0|k|;>])"],
         "Prior": ["x=1", "v∼noisy"],

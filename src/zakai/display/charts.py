@@ -63,7 +63,7 @@ class Axis:
         if times.dtype.kind != "M":
             return cls.of(*_padded(numeric(times), 0.012), digits=6)
         low, high = _padded(numeric(times), 0.012, alone=86_400e6)
-        ends = np.array([math.ceil(low), high]).astype("datetime64[us]")
+        ends = np.array([math.ceil(low), math.floor(high)]).astype("datetime64[us]")
         for unit, steps in _CALENDAR.items():
             first, last = ends.astype(f"datetime64[{unit}]").astype(int)
             if step := next((step for step in steps if last - first <= 6 * step), 0):
@@ -75,7 +75,7 @@ class Axis:
             return cls(low, high, dict(zip(numeric(ticks), texts, strict=True)))
         days = len({text[:10] for text in texts})
         short = [text[5 if days > 1 else 11 :].replace("T", " ") for text in texts]
-        return cls(low, high, dict(zip(numeric(ticks), short, strict=True)), f" from {str(ends[0])[:10]}")
+        return cls(low, high, dict(zip(numeric(ticks), short, strict=True)), f" start on {str(ends[0])[:10]}")
 
     def share(self, values: Any) -> Any:
         """From 0 at the low end to 1 at the high one."""

@@ -237,7 +237,7 @@ def _graded(check: "Check") -> str:
     how = {
         "exact": "matches the optimal filter",
         "close": "is close to the optimal filter",
-        "poor": "is far from the optimal filter" + " in the shape of its law" * (not check.mean_error > 0.1),
+        "poor": "falls short of the optimal filter" + " in the shape of its law" * (not check.mean_error > 0.1),
         "lost": f"misses a peak or a tail of the optimal law on {count(len(check.lost_rows), 'row')}",
     }[check.grade]
     hidden, noise = check.mean_error < check.resolution, 2 * np.nan_to_num(check.optimal_loglik_error)

@@ -123,7 +123,8 @@ def report(
         try:
             return job()
         except ZakaiError as error:
-            omitted[name] = f"It could not be computed: {str(error).rstrip('.')}."
+            cause = str(error).removeprefix(f"{given.source}: ").rstrip(".")
+            omitted[name] = f"It could not be computed: {cause}."
             return None
 
     estimates = fit(model, table, **options) if fitted else None

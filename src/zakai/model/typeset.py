@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from typing import NamedTuple
 
-from zakai.model.syntax import Source, parse
+from zakai.model.syntax import parse
 
 MOST_TOKENS = 250
 """A longer formula is shown as it was typed."""
@@ -20,6 +20,7 @@ SUM, SIGNED, PRODUCT, FRACTION, POWER, ATOM = range(6)
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi rho sigma tau phi chi psi omega"
 _LETTERS = dict(zip(_GREEK.split(), "αβγδεζηθικλμνξρστφχψω", strict=True))
 _RELATIONS = {ast.Lt: "&lt;", ast.LtE: "≤", ast.Gt: "&gt;", ast.GtE: "≥", ast.Eq: "=", ast.NotEq: "≠"}
+MINUS = '<mo form="prefix">−</mo>'
 THIN = '<mspace width="0.17em"></mspace>'
 
 
@@ -39,9 +40,13 @@ def element(tag: str, *parts: str) -> str:
     return f"<{tag}>{''.join(f'<mrow>{part}</mrow>' for part in parts)}</{tag}>".replace(BREAK, "")
 
 
+def _tall(markup: str) -> bool:
+    return "<mfrac" in markup or "<mtable" in markup
+
+
 def fenced(markup: str, left: str = "(", right: str = ")") -> str:
     """Brackets grow only round what is tall, since that keeps it on one line."""
-    tall = "<mfrac" in markup or "<mtable" in markup
+    tall = _tall(markup)
     left, right = (
         f'<mo form="{form}" stretchy="{str(tall).lower()}" lspace="0" rspace="0">{sign}</mo>' * bool(sign)
         for form, sign in (("prefix", left), ("postfix", right))
@@ -93,8 +98,6 @@ def times(left: Typeset, right: Typeset) -> Typeset:
 class Formula:
     """The text of a formula that is known to be valid."""
 
-    source: Source
-
     def __init__(self, text: object, names: Mapping[str, str]) -> None:
         self.source, self.tree = parse(str(text))
         self.names = {"pi": plain("π"), "inf": "<mn>∞</mn>", **names}
@@ -121,7 +124,7 @@ class Formula:
             case ast.UnaryOp(op=ast.UAdd()):
                 return self.set(node.operand)
             case ast.UnaryOp():
-                return Typeset(f'<mo form="prefix">−</mo>{self.set(node.operand).at_least(PRODUCT)}', SIGNED)
+                return Typeset(MINUS + self.set(node.operand).at_least(PRODUCT), SIGNED)
             case ast.BinOp():
                 return _binary(node.op, self.set(node.left), self.set(node.right))
             case ast.Compare():
@@ -144,8 +147,11 @@ class Formula:
             rows = [a, f"<mtext>if\u00a0</mtext>{self._condition(nodes[0])}"], [b, "<mtext>otherwise</mtext>"]
             return Typeset(fenced(_table(rows), "{", ""), SUM)
         arguments = listed(self.set(node).markup for node in nodes)
-        if name == "sqrt":
-            return Typeset(element("msqrt", arguments), POWER)
+        if name == "sqrt":  # without a font for mathematics, a radical would seem to cover a numerator alone
+            root = (
+                element("msup", fenced(arguments), "<mn>1/2</mn>") if _tall(arguments) else element("msqrt", arguments)
+            )
+            return Typeset(root, POWER)
         return Typeset(fenced(arguments, "|", "|") if name == "abs" else plain(name) + fenced(arguments))
 
 

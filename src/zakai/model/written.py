@@ -11,7 +11,7 @@ from zakai.model import signals
 from zakai.model.functions import LAWS
 from zakai.model.typeset import (
     BREAK,
-    PRODUCT,
+    MINUS,
     SIGNED,
     THIN,
     Formula,
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from zakai.model.model import Model
 
 MOST_LINES = 40
+_FONTS = '"Latin Modern Math", "STIX Two Math", "Cambria Math", "DejaVu Math TeX Gyre", math, serif'
 _D = '<mi mathvariant="normal">d</mi>'
 
 
@@ -139,12 +140,14 @@ class Written:
         for name, low, high, period in zip(
             system.states, *map(np.asarray, system.limits(self.model.values)), strict=True
         ):
+            if np.isinf([low, high, period]).all():
+                continue
             a, b, turn = (Formula(f"{x:.10g}", {}).whole.markup for x in (low, high, period))
             if period < np.inf:
                 lines.append(f"{self.symbols[name]}{BREAK}<mtext>\u00a0is on a circle of period\u00a0</mtext>{turn}")
             elif high < np.inf:
                 lines.append((a + infix("≤")) * bool(low > -np.inf) + self.symbols[name] + infix("≤") + b)
-            elif low > -np.inf:
+            else:
                 lines.append(self.symbols[name] + infix("≥") + a)
         return list(map(finish, lines))
 
@@ -159,12 +162,12 @@ def _d(symbol: str) -> str:
 
 def _differential(left: str, terms: list[tuple[Typeset, str]]) -> str:
     """d left = the sum of each coefficient times its differential."""
-    parts: list[str] = []
+    right = ""
     for factor, by in terms:
         if factor.markup not in ("<mn>0</mn>", "<mn>0.0</mn>"):
-            one = factor.markup in ("<mn>1</mn>", "<mn>1.0</mn>")
-            parts.append(("" if one else factor.at_least(PRODUCT if parts else SIGNED) + THIN) + _D + by)
-    return _d(left) + infix("=") + (infix("+").join(parts) or "<mn>0</mn>")
+            term = ("" if factor.markup in ("<mn>1</mn>", "<mn>1.0</mn>") else factor.at_least(SIGNED) + THIN) + _D + by
+            right += infix("−" if term.startswith(MINUS) else "+") + term.removeprefix(MINUS) if right else term
+    return _d(left) + infix("=") + (right or "<mn>0</mn>")
 
 
 def as_html(model: "Model") -> str:
@@ -173,8 +176,12 @@ def as_html(model: "Model") -> str:
     groups = written.groups()
     if values := list(model.values.items())[:MOST_LINES]:
         groups["Parameters"] = [", ".join(f"{written.symbol(name)} = {value:.10g}" for name, value in values)]
-    left = 'style="text-align: left; vertical-align: baseline; line-height: 2"'
+    left = 'style="text-align: left; vertical-align: baseline; padding: 0.2em 0.6em; line-height: 2.2"'
     rows = "".join(
-        f"<tr><th {left}>{key}</th><td {left}>{'<br>'.join(lines)}</td></tr>" for key, lines in groups.items()
+        f"<tr><th {left}>{key}</th><td {left}>{''.join(f'<div>{line}</div>' for line in lines)}</td></tr>"
+        for key, lines in groups.items()
     )
-    return f'<table class="tex2jax_ignore mathjax_ignore"><caption>{escape(model.source)}</caption>{rows}</table>'
+    return (
+        f"<style>.zakai math {{ font-family: {_FONTS} }}</style>"
+        f'<table class="zakai tex2jax_ignore mathjax_ignore"><caption>{escape(model.source)}</caption>{rows}</table>'
+    )
