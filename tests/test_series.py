@@ -25,6 +25,7 @@ import zakai as zk
 from zakai.cli.process import run
 from zakai.engine import lanes, shards
 from zakai.engine.pilot import telling
+from zakai.engine.plan import Plan
 from zakai.engine.score import score
 from zakai.engine.sweep import Run
 from zakai.inference import dividing
@@ -121,7 +122,8 @@ def accelerator(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("method", "regular"), [("kalman", False), ("grid", True), pytest.param("grid", False, marks=pytest.mark.slow)]
+    ("method", "regular"),
+    [("grid", True), *(pytest.param(method, False, marks=pytest.mark.slow) for method in ("kalman", "grid"))],
 )
 def test_lanes_smooth_and_differentiate(line, accelerator, method, regular):
     data = panel(40, regular=regular)
@@ -131,12 +133,13 @@ def test_lanes_smooth_and_differentiate(line, accelerator, method, regular):
     np.testing.assert_allclose(found.quantiles(stats.norm.cdf(1))[:, 0], mean + sd, atol=1e-3)
     assert found.law(100).mean == pytest.approx(mean[100], abs=1e-4)
 
-    plan = replace(zk.likelihood(line, DATA[:1]).plan, runs=(replace(found.laws.run, smoothed=False),))
+    plan = Plan(method, (found.laws.run,))
     with jax.enable_x64(True):
         slope = score(plan, line.values)["a"]
     assert slope == pytest.approx((truth(data, 1.0001)[0] - truth(data, 0.9999)[0]) / 2e-4, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_lanes_serve_a_traced_likelihood(line, accelerator):
     assert zk.likelihood(line, DATA)({"a": 1.3}) == pytest.approx(truth(DATA, 1.3)[0], abs=1e-9)
 
@@ -155,6 +158,32 @@ def test_lanes_match_one_lane_on_a_pendulum(options, request):
     alone = zk.smooth(model, DATA[:80], **options)
     request.getfixturevalue("accelerator")
     same(zk.smooth(model, DATA[:80], **options), alone, 1e-3 if "tol" in options else 1e-6)
+
+
+@pytest.mark.parametrize("dynamics", ["drift", pytest.param("next", marks=pytest.mark.slow)])
+def test_like_series_share_their_covariances(dynamics, monkeypatch):
+    moves = {
+        "drift": {"drift": lambda x, t, p: [x[1], -p.a * x[0] - x[1]], "diffusion": [0.0, 1.0]},
+        "next": {"next": lambda x, t, p: [zk.laws.Normal(x[1], 0.3), zk.laws.Normal(p.a * x[0] / 2, 1)]},
+    }
+    model = zk.Model(
+        ["x", "v"],
+        parameters={"a": 1.0},
+        prior=[zk.laws.Normal(0, 1), zk.laws.Normal(0, 2)],
+        observations={"y": lambda x, t, p: zk.laws.Normal(x[0], 0.5)},
+        data=zk.Layout(series="id"),
+        **moves[dynamics],
+    )
+    monkeypatch.setattr("zakai.engine.exact.TRACK", 8)
+    data = DATA.assign(y=DATA.y.fillna(0.3).mask(DATA.index % 40 == 7), t=DATA.t + 0.5 * (DATA.index > 100))
+    found = zk.filter(model, data)
+    method = (run := found.laws.run).method
+    assert method.usual is not None
+    with jax.enable_x64(True):
+        plain = replace(run, method=replace(method, usual=None))
+        np.testing.assert_allclose(found.sd, plain.reports(model.values).sd, rtol=1e-12)
+        up, down = (plain.reports({"a": np.float64(a)}).loglik.sum() for a in (1.0001, 0.9999))
+        assert score(Plan("kalman", (run,)), model.values)["a"] == pytest.approx((up - down) / 2e-4, rel=1e-6)
 
 
 def test_a_pilot_has_the_extreme_series():

@@ -29,6 +29,9 @@ CHUNK_ENTRIES = 2**18
 TABLE_SIZES = (2, 4, 16, 64, 512)
 """Tables of transitions are padded to one of these, so that other data compile nothing new."""
 
+TRACK = 256
+"""Steps from the prior whose covariances many series may share."""
+
 CHECK_STAGES = 8
 
 SWING = 3.0
@@ -87,12 +90,22 @@ def _tabulated(method: Kalman, params: Values, rows: Rows) -> Kalman:
         return method
     gaps = np.pad(gaps, (0, size - len(gaps)), "edge")
     alike = (np.diff(gap) == 0) & ~np.isnan(rows.y[1:]).any(1) & ~rows.first[1:]
-    worthwhile = system.dim > 1 and system.after_row is None and len(gap) > 512 and alike.mean() > 0.98
+    settles = len(gap) > 512 and alike.mean() > 0.98
+    usual = _usual(gap, rows) if method.same_prior and system.dim <= 32 and len(gap) > 16 * TRACK else None
 
     def H_and_R(params: Values, row: Rows) -> Any:
         return affine.sensor(system, row.t, system.values(params, row.inputs))[::2]
 
-    return replace(method, gaps=gaps, settles=bool(worthwhile and _fixed(H_and_R, params, rows)))
+    if (settles or usual is not None) and system.dim > 1 and system.after_row is None and _fixed(H_and_R, params, rows):
+        method = replace(method, settles=bool(settles), usual=usual)
+    return replace(method, gaps=gaps)
+
+
+def _usual(gap: np.ndarray, rows: Rows) -> np.ndarray | None:
+    """The gaps from the prior onwards, if nearly all series have the same and few readings are missing."""
+    first, later = (np.quantile(own, 0.5, method="lower") for own in (gap[rows.first], gap))
+    kept = (gap == np.where(rows.first, first, later)) & ~np.isnan(rows.y).any(1)
+    return np.append(first, np.full(TRACK - 1, later)) if kept.mean() > 0.9 else None
 
 
 def _fixed(f: Callable[[Values, Rows], Any], params: Values, rows: Rows) -> bool:

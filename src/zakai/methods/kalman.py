@@ -2,7 +2,7 @@
 
 Readings are made independent and absorbed one at a time, so a missing cell is a reading with h = 0. Covariances stay
 factored (see `numerics.matrices`). The covariance does not depend on the values read: on a stretch of like steps it
-converges, and from then on only the mean is computed.
+converges, and from then on only the mean is computed. Series that begin with like steps share their covariances too.
 
 Rounding is the only error. The filter estimates it by carrying, beside the mean and the variances, how far it may
 have moved them.
@@ -86,6 +86,7 @@ class State(NamedTuple):
     mean_blur: Array  # a likely error of the mean, with signs, in units of EPS
     spread: Spread
     memory: Memory | None
+    age: Array | None = None  # steps taken along `Kalman.track`, or its length once the series has left it
 
 
 class Note(NamedTuple):
@@ -112,6 +113,8 @@ class Kalman(Method):
     gaps: Any = None  # every gap that occurs, ascending, if the transition depends on nothing else
     moves: Move | None = None  # across each of `gaps`
     start: State | None = None
+    usual: Any = None  # the gaps with which most series begin; needs `gaps`, `same_prior` and a fixed H and R
+    track: tuple[Array, Spread] | None = None  # each such step's kind, and what it leaves if no reading is missing
 
     def prepare(self, params: Mapping[str, Array]) -> Self:
         bound, nothing = replace(self, params=params), jnp.zeros(len(self.system.inputs))
@@ -124,7 +127,7 @@ class Kalman(Method):
         if self.gaps is not None:
             gaps = jnp.asarray(self.gaps)
             bound = replace(bound, gaps=gaps, moves=jax.vmap(lambda gap: bound._move(step(gap)))(gaps))
-        return bound
+        return bound if self.usual is None else replace(bound, track=bound._track())
 
     def terms(self, row: Rows) -> Terms:
         system, values = self.system, self.system.values(self.params or {}, row.inputs)
@@ -149,7 +152,8 @@ class Kalman(Method):
         B, mean, cov = affine.prior(self.system, self.structure, self.params or {}, row)
         spread = Spread(factorise(cov).map(B), jnp.zeros((m, d)), jnp.ones(m), jnp.zeros(m))
         memory = Memory(jnp.int32(-1), jnp.eye(d), jnp.bool_(False)) if self.settles else None
-        return State(product(B, mean), lax.stop_gradient(product(abs(B), abs(mean))), spread, memory)
+        age = None if self.usual is None else jnp.int32(0)
+        return State(product(B, mean), lax.stop_gradient(product(abs(B), abs(mean))), spread, memory, age)
 
     def lanes(self, cpu: bool) -> int:
         return 1 if cpu else 4096
@@ -159,7 +163,13 @@ class Kalman(Method):
         return _carry(state, A, shift, loss)
 
     def update(self, state: State, terms: Terms) -> tuple[State, Note]:
-        spread, memory = _advance(state.spread, state.memory, terms)
+        if self.track is None or state.age is None:
+            (spread, memory), age = _advance(state.spread, state.memory, terms), None
+        else:
+            kind, known = jax.tree.map(lambda a: a.at[state.age].get(mode="clip"), self.track)
+            on = (terms.kind == kind) & (state.age < len(self.usual))
+            spread, memory = _known(on, known, state.spread, state.memory, terms)
+            age = jnp.where(on, state.age + 1, len(self.usual))
 
         def absorb(means: tuple[Array, Array], reading: tuple[Array, Array, Array]) -> tuple[tuple, tuple]:
             (mean, blur), (y, h, gain) = means, reading
@@ -169,7 +179,7 @@ class Kalman(Method):
 
         readings = terms.readings.y, terms.readings.H, spread.gains
         (mean, blur), (innovation, slip) = lax.scan(absorb, (state.mean, state.mean_blur), readings)
-        return State(mean, blur, spread, memory), Note(mean, spread.P, innovation, slip, spread.S, spread.S_blur)
+        return State(mean, blur, spread, memory, age), Note(mean, spread.P, innovation, slip, spread.S, spread.S_blur)
 
     def after_row(self, state: State, terms: Terms) -> State:
         assert terms.after is not None
@@ -223,6 +233,13 @@ class Kalman(Method):
 
     def quantiles(self, notes: Note, levels: np.ndarray) -> np.ndarray:
         return notes.mean[..., None] + np.sqrt(notes.P.var)[..., None] * np.vectorize(NormalDist().inv_cdf)(levels)
+
+    def _track(self) -> tuple[Array, Spread]:
+        assert self.start is not None
+        y, inputs = jnp.zeros(len(self.system.columns)), jnp.zeros(len(self.system.inputs))
+        terms = jax.vmap(lambda gap: self.terms(Rows(gap, gap, False, True, True, y, inputs, inputs)))(self.usual)
+        P, terms = lax.stop_gradient((self.start.spread.P, terms))
+        return terms.kind, lax.scan(lambda P, terms: ((spread := _spread(P, terms)).P, spread), P, terms)[1]
 
     def _move(self, row: Rows) -> Move:
         params = self.params or {}
@@ -294,3 +311,15 @@ def _advance(spread: Spread, memory: Memory | None, terms: Terms) -> tuple[Sprea
         return new, Memory(terms.kind, kept, (kept**2 * var < FORGOTTEN**2 * var[:, None]).all())
 
     return lax.cond(alike & memory.settled, lambda: (spread, memory), work)
+
+
+@jax.custom_jvp
+def _known(on: Array, known: Spread, *step: Any) -> tuple[Spread, Memory | None]:
+    """`_advance`, whose result is `known` if the series is `on` the track."""
+    return lax.cond(on, lambda _, memory, __: (known, memory), _advance, *step)
+
+
+@_known.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    # Taking the step costs less than adding to the derivative of a whole track.
+    return jax.jvp(_advance, primals[2:], tangents[2:])
