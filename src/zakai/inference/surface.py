@@ -7,6 +7,7 @@ and a point that is plainly too low is turned down without one.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from zakai.engine.score import score
 from zakai.engine.solve import Shortfall, pose
 from zakai.errors import AccuracyError, InputError, ModelError
 from zakai.inference.series import solve_all
+from zakai.methods.grid.common import Region
 from zakai.methods.grid.moving import MovingGrid
 from zakai.model.checks import check
 from zakai.model.model import Model
@@ -30,6 +32,9 @@ SEARCH_TOL = {1: 1e-3, 2: 1e-2, 3: 0.15}
 
 ROOM = {1: 30, 2: 5, 3: 3}
 """A plan is made for an error so many times smaller than it must hold."""
+
+KINKS = 1e-4
+"""The error that a kinked surface's heights are given, so that its curvature is measured over a quarter of an se."""
 
 PATIENCE = 4
 """After so many plans have failed, points that the last good plan does not serve count as out of reach."""
@@ -75,7 +80,14 @@ class Surface:
     @property
     def rough(self) -> bool:
         """The lattice places its nodes anew at every point."""
-        return any(isinstance(run.method, MovingGrid) for run in self.plan.runs)
+        return self._kinked or any(isinstance(run.method, MovingGrid) for run in self.plan.runs)
+
+    @cached_property
+    def _kinked(self) -> bool:
+        """An approximate filter's formulas kink at a wall, and its gradient jumps as the steps cross those kinks."""
+        system = self.model.system
+        walled = system.next is None and Region.of(system, self.model.values).bounded.any()
+        return bool(walled) and self._asked.method in APPROXIMATE
 
     @property
     def name(self) -> str:
@@ -109,7 +121,7 @@ class Surface:
                 self.obstacle, self.unreached = str(error), isinstance(error, AccuracyError)
                 return Height(-np.inf, 0)
             self._last = u, found
-        return self._last[1]
+        return self._last[1]._replace(error=max(self._last[1].error, KINKS * self._kinked))
 
     def slope(self, u: np.ndarray) -> np.ndarray:
         x = self.coordinates.numbers(u)
