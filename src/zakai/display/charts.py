@@ -15,7 +15,7 @@ from zakai.display.scene import extremes
 WIDTH, HEIGHT = 2000, 500
 
 _CALENDAR: dict[Any, tuple[int, ...]] = {
-    "us": (1, 10, 100, 1000, 2000, 5000, 10**4, 2 * 10**4, 5 * 10**4, 10**5, 2 * 10**5, 5 * 10**5),
+    "us": tuple(m * 10**power for power in range(6) for m in (1, 2, 5)),
     "s": (1, 2, 5, 15, 30),
     "m": (1, 2, 5, 15, 30),
     "h": (1, 2, 3, 6, 12),

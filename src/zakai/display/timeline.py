@@ -158,7 +158,7 @@ def _state(
     axis: Axis,
     x: np.ndarray,
     picked: np.ndarray,
-    curves: dict[str, tuple[np.ndarray, ...]],
+    curves: dict[str, tuple[np.ndarray, np.ndarray, np.ndarray]],
     data: dict[int, np.ndarray],
     period: float,
     pixels: tuple[int, int],

@@ -14,7 +14,6 @@ from zakai.inference.result import LEVELS, defined, read_levels, statistics
 from zakai.io.export import Export
 from zakai.laws import Law, Point
 from zakai.numerics.precision import float64
-from zakai.selection.mutation import region
 from zakai.selection.task import Figures, Found, Task
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ class Flow(Presented):
     def of(cls, task: Task, method: str, found: Found) -> "Flow":
         figures, initial = found.figures, task.initial
         # Nodes hold only the moments of a rough initial law, so it stands for itself.
-        given = (task.times == task.times[0]) & (method == "grid" and not region(task.mutation).bounded.any())
+        given = (task.times == task.times[0]) & (method == "grid" and not task.mutation.region.bounded.any())
         if isinstance(initial, Point):
             figures = figures._replace(sd=np.where(given[:, None], 0, figures.sd))
 
