@@ -8,6 +8,7 @@ from scipy import stats
 
 import zakai as zk
 from zakai.laws import Cauchy, Normal, Poisson
+from zakai.methods import swarm
 from zakai.numerics import noise
 from zakai.numerics.resampling import between, systematic
 
@@ -130,6 +131,14 @@ def test_the_smoother_keeps_many_lineages_far_back():
     assert abs(first.mean() - truth.mean[0, 0]) < truth.sd[0, 0]
 
 
+def test_a_cloud_that_moves_in_blocks_gives_each_particle_its_own_noise(monkeypatch):
+    monkeypatch.setattr(swarm, "CACHED", 96)
+    model = zk.Model("x", diffusion=lambda x, t, p: x, prior=1.0, observations={"y": lambda x, t, p: Normal(x[0], 1)})
+    law = zk.filter(model, {"t": [0, 0.1], "y": [None, None]}, method="particle", particles=2000, substeps=4).law(1)
+    assert len(np.unique(law.nodes)) == 2000
+    assert stats.kstest(np.log(law.nodes), stats.norm(-0.05, 0.1**0.5).cdf).pvalue > 1e-3
+
+
 def test_a_nonlinear_model_with_its_time_steps():
     data = zk.simulate(WELL, until=8, every=0.4).to_frame()
     result = zk.filter(WELL, data, method="particle", tol=0.1)
@@ -144,7 +153,7 @@ def test_a_nonlinear_model_with_sharp_data_or_an_outlier(r, y):
     assert_within_its_error(zk.filter(model, data, method="particle"), zk.filter(model, data, tol=1e-3))
 
 
-def test_auto_takes_particles_beyond_three_states_and_fit_says_why_it_cannot():
+def test_auto_takes_particles_beyond_three_states_and_grad_says_why_it_cannot():
     names = tuple("abcd")
     options = dict(drift=lambda x, t, p: -p.k * x, diffusion=1, prior=Normal(0, 1), parameters={"k": 1})
     model = zk.Model(4, observations={names: lambda x, t, p: Poisson(jnp.exp(x))}, **options)
@@ -153,8 +162,9 @@ def test_auto_takes_particles_beyond_three_states_and_fit_says_why_it_cannot():
     assert result.method == "particle"
     each = Normal(0, 1).expect(lambda x: np.exp(x - np.exp(np.minimum(x, 50))))
     assert abs(result.loglik - 4 * np.log(each)) < 4 * result.loglik_error
-    with pytest.raises(zk.InputError, match="no useful derivative.*ukf"):
-        zk.fit(model, data)
+    loglik = zk.likelihood(model, data)
+    with jax.enable_x64(True), pytest.raises(zk.InputError, match="no useful derivative.*ukf"):
+        jax.grad(loglik)({"k": 1.0})
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ FAR = 1e100
 """A particle beyond this has exploded."""
 
 NO_DERIVATIVE = (
-    "A particle filter's likelihood has no useful derivative, as resampling makes it jump. For gradients and fits use "
+    "A particle filter's likelihood has no useful derivative, as resampling makes it jump. For gradients use "
     "the grid up to three states; beyond, name the method ukf or projection, and see with check how far off it is."
 )
 

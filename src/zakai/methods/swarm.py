@@ -7,6 +7,7 @@ enough to keep the furthest one stable, and each piece into `substeps` steps of 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,9 @@ TYPICAL, FURTHEST = 0.4, 1.5
 
 PROBES = 9
 MOST_PIECES = 20_000
+
+CACHED = 2**15
+"""Particles × states whose steps stay within a core's cache."""
 
 DEFENSIVE = 0.1
 """The share of particles that ignore a guide. It bounds every weight by ten times the unguided one."""
@@ -156,7 +160,7 @@ class Swarm:
         free = replace(dynamics, drift=dynamics.b, diffusion=dynamics.loading, region=unwalled)
         noises = jax.eval_shape(dynamics.loading, start.x[:, 0], row.t).shape[-1]
 
-        def advance(moved: Moved, left: Array, h: Array) -> Moved:
+        def advance(moved: Moved, key: Array, left: Array, h: Array) -> Moved:
             times, after = row.inside(jnp.stack([left, left - h])), jnp.maximum(left - h, 0)
             x, steered = self._step(
                 lambda x, key, z: dynamics.step(x, times, h, z, key, sampler.euler),
@@ -176,7 +180,12 @@ class Swarm:
             longest = left if sampler.substeps else self._longest(moved.x, left, before)
             count = jnp.maximum(jnp.ceil(left / longest - 1e-6), 1)
             h = left / count / substeps
-            moved = lax.fori_loop(0, substeps, lambda k, moved: advance(moved, left - k * h, h), moved)
+
+            def cross(moved: Moved, key: Array) -> Moved:
+                return lax.fori_loop(0, substeps, lambda k, now: advance(now, key, left - k * h, h), moved)
+
+            large = self.log_g is None and moved.x.size > 16 * CACHED
+            moved = _in_blocks(cross, moved, key) if large else cross(moved, key)
             return moved, jnp.where(count == 1, 0, left - left / count), longest
 
         def unfinished(state: tuple[Moved, Array, Array]) -> Array:
@@ -199,6 +208,19 @@ class Swarm:
         typical = jnp.fmin(TYPICAL * jnp.nanmedian(scales[1:]), h)
         # One that explodes must not hold up the others.
         return jnp.fmin(typical, jnp.maximum(FURTHEST * scales[0], typical / 256))
+
+
+def _in_blocks(cross: Callable[[Moved, Array], Moved], start: Moved, key: Array) -> Moved:
+    """`cross(start, key)`, which on a CPU is twice as fast if a block of particles takes all its steps in turn."""
+    x, size = start.x, -(-CACHED // len(start.x))
+
+    def block(k: Array, done: Moved) -> Moved:
+        # The last block overlaps the one before, and replaces its draws there.
+        part = cross(start._replace(x=lax.dynamic_slice_in_dim(x, k * size, size, 1)), noise.fold(key, k))
+        return part._replace(x=lax.dynamic_update_slice_in_dim(done.x, part.x, k * size, 1))
+
+    blocks = partial(lax.fori_loop, 0, -(-x.shape[1] // size), block, start)
+    return lax.platform_dependent(cpu=blocks, default=partial(cross, start, key))
 
 
 def _probes(x: Array) -> Array:

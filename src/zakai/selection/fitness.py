@@ -1,6 +1,5 @@
 """The fitness σ(x, t, μ), from the ways in which a user can give it."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.errors import ModelError, ZakaiError
+from zakai.model.signatures import required
 from zakai.numerics.jaxprs import CONSTANT, degree, switches
 
 BATCH = 256
@@ -123,16 +123,11 @@ def number(value: Any) -> Array:
 
 
 def arity(name: str, function: Callable[..., Any], most: int) -> int:
-    """How many arguments the function insists on."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return 1
-    count = sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
-    if count > most:
+    """How many arguments to give the function."""
+    if (count := required(function)) > most:
         allowed = ", ".join(f"({', '.join(('x', 't', 'population')[: k + 1])})" for k in range(most))
         raise ModelError(f"{name} takes {count} arguments, and may take only {allowed}.")
-    return max(count, 1)
+    return count
 
 
 def hashable(function: Any) -> Any:

@@ -11,7 +11,6 @@ from zakai.engine.options import whole
 from zakai.errors import InputError, ModelError
 from zakai.laws import Law
 from zakai.laws.paths import Weight
-from zakai.methods.grid.common import Region
 from zakai.model.model import Model, State
 from zakai.model.system import System
 from zakai.selection.fitness import arity, blaming
@@ -140,10 +139,6 @@ def _system(dim: int, diffusion: Diffusion, bounds: tuple[tuple[float, float], .
         source="mutation",
         **{name: coefficient(name, getattr(diffusion, name)) for name in ("drift", "diffusion")},
     ).system
-
-
-def region(mutation: Mutation) -> Region:
-    return mutation.region
 
 
 def read_bounds(bounds: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The parts of an equation that its user writes: as numbers, formulas or functions."""
 
-import inspect
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
@@ -13,6 +12,7 @@ from jax import Array
 from zakai.errors import InputError, ModelError
 from zakai.model.formulas import Formula, Vocabulary
 from zakai.model.model import located
+from zakai.model.signatures import required
 from zakai.spde.space import Grid
 
 
@@ -41,7 +41,7 @@ class Term:
     def timed(self) -> bool:
         """Whether it may read the time."""
         formulas = [formula(self.name, part, self.species) for part in self.parts if isinstance(part, str)]
-        return any("t" in f.names for f in formulas) or any(_arity(part) > 1 for part in self.parts if callable(part))
+        return any("t" in f.names for f in formulas) or any(required(part) > 1 for part in self.parts if callable(part))
 
     def __call__(self, u: Array, t: Array, grid: Grid) -> Array:
         """`u` and the result have shape (species, *grid)."""
@@ -50,7 +50,7 @@ class Term:
             if isinstance(part, str):
                 f = formula(self.name, part, self.species)
                 return f(u, t, {axis: getattr(grid, axis) for axis in f.names & {"x", "y"}})
-            return part(*(u if len(u) > 1 else u[0], t, grid)[: _arity(part)]) if callable(part) else part
+            return part(*(u if len(u) > 1 else u[0], t, grid)[: required(part)]) if callable(part) else part
 
         def filled(value: Any, shape: tuple[int, ...]) -> Array:
             if isinstance(value, list | tuple) and len(value) == len(u) and shape == u.shape:
@@ -124,12 +124,3 @@ def number(name: str, value: Any, least: float = 0.0, strictly: bool = False) ->
             return found
     bound = "" if least == -np.inf else f" above {least:g}" if strictly else f", {least:g} or more"
     raise InputError(f"{name} is {value!r:.60}: it must be a finite number{bound}.")
-
-
-def _arity(function: Any) -> int:
-    """How many of (u, t, grid) a function wants."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return 1
-    return max(1, sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters))
