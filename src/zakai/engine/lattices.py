@@ -75,8 +75,23 @@ class Ladder:
 
     @cached_property
     def suits(self) -> bool:
-        """Whether the lattice can be expected to converge quickly."""
-        return self.applies and not self.walled and not heavy(self.problem)
+        """Whether the lattice can be expected to converge quickly, or to be quicker than the mesh."""
+        return self.applies and (not self.walled or self.before_mesh) and not heavy(self.problem)
+
+    @property
+    def before_mesh(self) -> bool:
+        """Whether this is a long chain of one state, for whose every row the mesh would integrate a matrix anew."""
+        system, varies = self.problem.system, self.problem.structure.varies
+        return system.dim == 1 and system.next is not None and varies and len(self.problem.table) > 64
+
+    @property
+    def compiling(self) -> float:
+        """The work of compiling for one more size, which is far more if noise must be diffused on the lattice."""
+        return COMPILING * (4 if self.diffuses else 1)
+
+    @property
+    def diffuses(self) -> bool:
+        return not (self.problem.structure.constant_noise or any(self.template.logs))
 
     @property
     def splits(self) -> bool:
@@ -110,6 +125,7 @@ class Ladder:
         limit = WORK[problem.insist] * max(1, len(problem.table) / 2000)
         base = np.log(max(len(problem.table), 20) / problem.tol) - 0.3
         at = Position(base, problem.system.dim, heavy_observations(problem))
+        best = np.inf
 
         for tried in count():
             design = at.design(self.splits)
@@ -137,13 +153,23 @@ class Ladder:
                 continue
             attempt, misses = self._attempt(design)
             yield attempt
-            if np.isneginf(first.loglik).any():
+            miss = problem.miss(attempt.estimate)
+            if np.isneginf(first.loglik).any() or self._crawls(miss, best):
                 return
+            best = min(best, miss)
             if self.splits and at.level == 0:
                 misses = self._attempt(design.apart())[1]
             space, time = misses[0], max(misses[1:], default=0)
             # An error in space shows in the check of time too, but not the reverse.
             at = at.climbed(space) if time <= max(0.5, 2 * space * (space > 0.5)) else at.quickened(time)
+
+    def _crawls(self, miss: float, best: float) -> bool:
+        """Whether a wall slows the climb so much that the mesh should take over, or the answer so far should do."""
+        if not (self.walled and max(4, best / 3) < miss < np.inf):
+            return False
+        spent = sum(map(self._work, self.done)) + self.compiling * len(self.wasted)
+        content = not self.problem.insist and spent > WORK[False] * 0.6 and min(miss, best) * self.problem.tol < 0.5
+        return content or (self.before_mesh and not self.template.corners)
 
     def _piece(self, report: Report) -> float | None:
         """A shorter length for the pieces, if the drift is too fast for them."""
@@ -208,10 +234,10 @@ class Ladder:
         """A size to pad the lattice to. Idle nodes are put up with until they have cost as much as compiling."""
         own, shared = self._work(setting), SHARED[self.problem.system.dim]
         waste = {n: self._work(setting._replace(nodes=n)) - own for n in {*shared, *self.wasted} if n >= setting.nodes}
-        compiled = [n for n in sorted(waste) if n in self.wasted and self.wasted[n] + waste[n] < COMPILING]
+        compiled = [n for n in sorted(waste) if n in self.wasted and self.wasted[n] + waste[n] < self.compiling]
         # A problem that has outgrown one size will likely need more nodes yet.
         outgrown = setting.nodes > max(self.wasted, default=np.inf)
-        allowed = COMPILING * (0.7 if outgrown else 1 / USES if self.problem.roomy else 1 / 8)
+        allowed = self.compiling * (0.7 if outgrown else 1 / USES if self.problem.roomy else 1 / 8)
         size = compiled[0] if compiled else max((n for n in waste if waste[n] < allowed), default=setting.nodes)
         self.wasted[size] = self.wasted.get(size, 0) + waste.get(size, 0)
         return size
@@ -245,7 +271,7 @@ class Ladder:
         steps = len(self.rows.t) * (pieces * points if self.splits else 1)
         if method.motion.noiseless:
             return steps * cloud * 1e5
-        each = 1e4 if method.structure.constant_noise or any(method.logs) else 1e5
+        each = 1e5 if self.diffuses else 1e4
         pair = {Range.SINGLE: 1.2, Range.DOUBLE: 2, Range.UNLIMITED: 200}[self._span(depth)]
         return steps * (cloud * (pair * nodes**dim + 100 * dim * nodes + each) + 2e6)
 
@@ -259,7 +285,7 @@ def _trouble(setting: Setting, misses: list[float]) -> str:
         return _TOO_FAST
     if setting.depth > 100:
         return _FAR_OUT
-    return f"The law has features too fine for {setting.nodes} nodes a state: other coordinates may suit it better."
+    return f"The law has features too fine for {setting.nodes} nodes a state: try other coordinates, or particles."
 
 
 def gauss_steps(rows: Rows, points: int) -> Rows:

@@ -92,7 +92,10 @@ class Corrected(Surface):
         try:
             found = solve(model, problem if problem.insist else replace(problem, tol=TOL), planner).estimate
         except Shortfall as short:
-            raise AccuracyError(f"At {self._written(u)}: {short}") from None
+            raise AccuracyError(
+                f"The particle filter fails at {self._written(u)}, where the fit has led. If a noise has fallen to 0 "
+                f"there, give it a min or fix it; or fit with the method ukf, and run check. {short}"
+            ) from None
         self._errors.append(float(found.loglik_error))
         return Height(float(found.loglik.sum()), self._errors[-1])
 

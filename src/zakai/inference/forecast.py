@@ -13,6 +13,7 @@ from zakai.inference.prediction import Event, Forecast
 from zakai.inference.result import Result
 from zakai.io.inserting import Calendar, insert, pick, series_spans
 from zakai.io.tables import read_table
+from zakai.model.checks import require_given_inputs
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.jaxprs import CONSTANT, degree
@@ -39,6 +40,7 @@ def forecast(
     Rows of `data` after that observation give future inputs, and are reported. So are steps of `every`, by default the
     data's usual gap. `probabilities` are events such as "x > 3", each of which gets a column in the output.
     """
+    require_given_inputs(model)
     texts = [probabilities] if isinstance(probabilities, str) else probabilities
     events = tuple(Event.read(text, model.system) for text in texts)
     table = _extended(model, read_table(data, model.layout, model.system.columns), until, every)

@@ -19,7 +19,7 @@ from zakai.laws import Stationary
 from zakai.methods.grid.common import Region
 from zakai.methods.sampler import Sampler
 from zakai.model import signals
-from zakai.model.checks import check, explain
+from zakai.model.checks import check, explain, require_given_inputs
 from zakai.model.model import Model, located
 from zakai.model.structure import structure
 from zakai.model.table import Table
@@ -44,6 +44,7 @@ def simulate(
     dynamics unless `substeps` fixes their number in each gap. `scheme="euler"` takes Euler steps, linear or not.
     """
     Options(scheme=scheme)
+    require_given_inputs(model)
     paths, seed = whole("paths", paths), whole("seed", seed, 0)
     system, values, table = model.system, model.values, _table(model, data, until, every)
     steps = None if substeps is None else whole("substeps", substeps)

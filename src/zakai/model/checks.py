@@ -48,6 +48,15 @@ def check(model: Model, table: Table) -> None:
 
 
 @float64
+def require_given_inputs(model: Model) -> None:
+    """Refuse to run ahead of the data if a reading feeds back as an input, since only the table's values would."""
+    for name in set(model.system.inputs) & set(model.system.columns):
+        raise ModelError(
+            f"{model.source}: {name} is both observed and an input, so the model cannot run beyond the values in a "
+            "table. To simulate or forecast, make it a state."
+        )
+
+
 def explain(model: Model, table: Table, row: int, x: Any) -> str | None:
     """Say which formula or argument is undefined at the state x, on the way to a row or at it; None if none is."""
     x = np.asarray(x, dtype=np.float64).reshape(model.system.dim)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.laws import Law, Point
+from zakai.laws import Law, Normal, Point
 from zakai.methods.grid.common import Region, extent
 from zakai.numerics.guarded import where_defined
 from zakai.numerics.precision import traced
@@ -12,6 +12,8 @@ from zakai.numerics.quadrature import panels
 
 _OUTWARDS = np.concatenate([[0, 1, 2, 3, 4.5, 6, 8, 11, 16, 24], 40 * 4.0 ** np.arange(20)])
 _INWARDS = 0.25 ** np.arange(1, 18)
+_SMOOTH = np.append(_OUTWARDS[:11], _OUTWARDS[-1]), np.append(0.25 ** np.arange(-1, 4), _INWARDS[-1])
+"""A Gaussian has no long tail and no power at an end. A chain that varies integrates one for each node of each row."""
 _POINTS = 16
 
 
@@ -43,14 +45,15 @@ def _within(law: Law, region: Region, edges: Array, spacing: float) -> tuple[Arr
         return jnp.reshape(law.logpdf(x), ())
 
     centres, scales = (jnp.ravel(part) for part in law.landmarks())
-    offsets = lax.stop_gradient(scales[:, None] * spacing) * np.concatenate([-_OUTWARDS[1:], _OUTWARDS])
+    outwards, inwards = _SMOOTH if isinstance(law, Normal) else (_OUTWARDS, _INWARDS)
+    offsets = lax.stop_gradient(scales[:, None] * spacing) * np.concatenate([-outwards[1:], outwards])
     marks = (centres[:, None] + offsets).ravel()
     low, high = (jnp.reshape(end, ()) for end in extent(law))
     ends = jnp.stack([jnp.maximum(low, region.low[0]), jnp.minimum(high, region.high[0])])
     closed = jnp.isfinite(ends)
     ends = jnp.where(closed, ends, lax.stop_gradient(jnp.stack([marks.min(), marks.max()])))
     span = lax.stop_gradient(jnp.minimum(scales.min() * spacing, ends[1] - ends[0]))
-    gaps = lax.stop_gradient(jnp.maximum(span * _INWARDS, 1e-11 * jnp.minimum(abs(ends)[:, None], 1e8 * span)))
+    gaps = lax.stop_gradient(jnp.maximum(span * inwards, 1e-11 * jnp.minimum(abs(ends)[:, None], 1e8 * span)))
     graded = ends[:, None] + np.array([[1], [-1]]) * gaps
     cuts = jnp.sort(jnp.clip(jnp.concatenate([marks, graded.ravel(), edges]), *graded[:, -1]))
     x, dx = (part.ravel() for part in panels(cuts[:-1], cuts[1:], _POINTS))

@@ -1,0 +1,108 @@
+"""The worked examples, against plain NumPy filters; and what they need of the product."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import nbinom
+
+import zakai as zk
+from zakai.engine.solve import choose
+from zakai.extras import _command
+from zakai.laws import Bernoulli, Normal
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def example(name):
+    return zk.load_model(EXAMPLES / f"{name}.toml"), pd.read_csv(EXAMPLES / f"{name}.csv")
+
+
+def week(x, beta, rng, h=0.025):
+    """Euler steps of the SIR diffusion. The running total is reflected by its Brownian bridge's overshoot."""
+    S, ill, new = x[0], x[1], 0 * x[2]
+    for _ in range(round(7 / h)):
+        caught, cured = beta * S * ill / 1e4 * h, 0.25 * ill * h
+        up, down = (rate + np.sqrt(rate) * rng.standard_normal(len(S)) for rate in (caught, cured))
+        dip = (np.sqrt(up**2 + 2 * caught * rng.exponential(size=len(S))) - up) / 2
+        S, ill, new = S - up, np.maximum(ill + up - down, 0), up + np.maximum(new, dip)
+    return np.array([S, ill, new])
+
+
+def epidemic_loglik(cases, beta, reported, count=5000):
+    rng, x, total = np.random.default_rng(0), np.tile([[9980.0], [20], [0]], count), 0
+    for seen in cases:
+        x = week(x, beta, rng)
+        weights = nbinom.pmf(seen, 20, 20 / (20 + reported * x[2]))
+        total, x = total + np.log(weights.mean()), x[:, rng.choice(count, count, p=weights / weights.sum())]
+    return total
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_a_running_total_on_its_wall_is_simulated():
+    drawn = zk.simulate(example("epidemic")[0], {"day": [7.0]}, paths=400).x[:, 0]
+    truth = week(np.tile([[9980.0], [20], [0]], 4000), 0.4, np.random.default_rng(0)).T
+    assert (abs(drawn.mean(0) - truth.mean(0)) < 4.5 * truth.std(0) / 400**0.5).all()
+
+
+def test_auto_takes_particles_where_no_grid_serves_well():
+    epidemic, heston = example("epidemic")[0], example("heston")[0]
+    assert [choose(epidemic, "auto"), choose(epidemic, "auto", exacting=True)] == ["particle", "grid"]
+    assert choose(heston, "auto") == choose(epidemic, "grid") == "grid"
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_a_switching_chain_has_the_likelihood_of_its_mixture():
+    model = zk.Model(
+        ["on", "x"],
+        prior=[Bernoulli(0.3), Normal(0, 1)],
+        next=[Bernoulli(0.3), Normal(0, 1)],
+        observations={"y": lambda x, t, p: Normal(3 * x[0] + x[1], 1)},
+    )
+    y = np.array([0.5, 3.5])
+    found, mixture = zk.filter(model, {"t": [0, 1], "y": y}), 0.7 * Normal(0, 2**0.5).pdf(y)
+    assert abs(found.loglik - np.log(mixture + 0.3 * Normal(3, 2**0.5).pdf(y)).sum()) < 4 * found.loglik_error
+    with pytest.raises(zk.ModelError, match="Use the method particle"):
+        zk.filter(model, {"t": [0, 1], "y": y}, method="grid")
+
+
+def test_a_reading_that_is_also_an_input_cannot_run_ahead():
+    observations, data = {"y": lambda x, t, p: Normal(x[0], 1)}, {"t": [0, 1], "y": [0.0, 1]}
+    model = zk.Model("x", drift=lambda x, t, p: p.y, prior=0.0, observations=observations, data=zk.Layout(inputs=["y"]))
+    for run in (lambda: zk.simulate(model, data), lambda: zk.forecast(model, data, until=5)):
+        with pytest.raises(zk.ModelError, match="y is both observed and an input"):
+            run()
+
+
+@pytest.mark.parametrize(
+    ("origin", "command"),
+    [
+        ({}, 'in a clone of zakai, run pip install ".[dask]"'),
+        ({"url": "file:///a%20b", "dir_info": {"editable": True}}, 'pip install -e "/a b[dask]"'),
+        ({"url": "file:///z.whl", "archive_info": {}}, 'pip install "zakai[dask] @ file:///z.whl"'),
+        ({"url": "file:///z", "vcs_info": {"vcs": "git", "commit_id": "1f"}}, '"zakai[dask] @ git+file:///z@1f"'),
+    ],
+)
+def test_an_extra_is_installed_from_where_the_package_came(origin, command):
+    assert _command("dask", origin).endswith(command)
+
+
+@pytest.mark.slow
+def test_the_epidemic_is_fitted_by_particles():
+    model, data = example("epidemic")
+    found = zk.fit(model, data)
+    beta, reported = (found.parameters[name] for name in ("beta", "reported"))
+    # One standard error along a column of the covariance costs 0.5 on either side. Each run's noise is under 0.1.
+    centre, step = np.array([beta.value, reported.value]), found.covariance[0] / beta.se
+    top, *sides = (epidemic_loglik(data.cases, *(centre + side * 2 * step)) for side in (0, -1, 1))
+    assert found.method == "particle" and abs(found.loglik - top) < 0.4
+    assert top - np.mean(sides) == pytest.approx(2, abs=0.5) and abs(np.diff(sides)[0]) < 1.2
+
+
+@pytest.mark.slow
+def test_bearings_are_fitted_by_particles():
+    found = zk.fit(*example("bearings"))
+    assert abs(found.parameters["error_sd"].value - 0.02) < 3 * found.parameters["error_sd"].se
+    # A bootstrap filter of a million particles gives 65.7 ± 0.06 at the true values, and twice the gain is χ² on 1.
+    assert -4 * found.loglik_error < found.loglik - 65.7 < 3.3
