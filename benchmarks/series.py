@@ -9,6 +9,7 @@ file. It is CPU time, or with --wall, as a GPU needs, time on the clock.
 import argparse
 import contextlib
 import io
+import resource
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -103,6 +104,7 @@ def main():
                 (first, many), *rest = (seconds(prepared(call, model, data, options), clock) for data in both)
                 one = "".join(f"{1e6 * one / rows:10.3f}{many / one:7.2f}" for _, one in rest)
                 print(f"{name:18}{call:12}{count:9,}{rows:11,}{first:10.1f}{1e6 * many / rows:10.3f}{one}", flush=True)
+    print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")
 
 
 if __name__ == "__main__":

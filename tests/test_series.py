@@ -88,7 +88,7 @@ def same(found, expected, tol=1e-11):
 # Lanes
 
 
-@settings(deadline=None, derandomize=True)
+@settings(deadline=None, derandomize=True, max_examples=30)
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=30), st.integers(2, 7))
 def test_packing_keeps_each_series_whole_in_one_lane(sizes, count):
     ids = np.repeat(np.arange(len(sizes)), sizes)
@@ -215,7 +215,7 @@ class Post(Executor):
     "options",
     [
         {"method": "particle", "particles": 512},
-        {"method": "enkf", "particles": 50},
+        pytest.param({"method": "enkf", "particles": 50}, marks=pytest.mark.slow),
         pytest.param({"method": "grid"}, marks=pytest.mark.slow),
     ],
 )

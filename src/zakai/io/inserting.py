@@ -67,15 +67,15 @@ def insert(table: Table, calendar: Calendar, times: Sequence[np.ndarray]) -> Tab
 
     The inputs hold there as they do anywhere between rows, and `after_row` does not apply.
     """
-    parents, shown, added = [], [], []
-    for span, asked in zip(series_spans(table), times, strict=True):
-        own = table.times[span]
-        new = np.setdiff1d(asked, own)
-        places = np.searchsorted(own, new)
-        parents.append(span.start + np.insert(np.arange(len(own)), places, np.maximum(places - 1, 0)))
-        shown.append(np.insert(own.astype(np.result_type(own, new)) if len(new) else own, places, new))
-        added.append(np.insert(np.zeros(len(own), bool), places, True))
-    parent, when, inserted = (np.concatenate(parts) for parts in (parents, shown, added))
+    count, starts = len(table), np.flatnonzero(table.rows.first)
+    series = np.append(np.cumsum(table.rows.first) - 1, np.repeat(np.arange(len(starts)), list(map(len, times))))
+    when = np.concatenate([table.times, *(own for own in times if len(own))])
+    order = np.lexsort((when, series))
+    fresh = np.append(True, (np.diff(series[order]) != 0) | (when[order][1:] != when[order][:-1]))
+    order = order[fresh | (order < count)]
+    inserted = order >= count
+    parent = np.maximum(np.cumsum(~inserted) - 1, starts[series[order]])
+    when = when[order] if inserted.any() else table.times
     table = pick(table, parent)
     rows, offset = table.rows, calendar.between(when, table.times)
     # The time since the table's row before, or since the prior. So the table's own gaps stay exact.
