@@ -5,6 +5,7 @@ second run whose steps are three times as long. That run's own noise is divided 
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ ROUNDS = 24
 class Hopeless(Exception):
     """No run that can be afforded gets past this step."""
 
-    def __init__(self, step: int, trouble: str) -> None:
+    def __init__(self, step: Any, trouble: str) -> None:
         self.step, self.trouble = step, trouble
 
 

@@ -16,7 +16,7 @@ from zakai.spde.terms import Term
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Dynamics:
     """Numbers are arrays, so that another viscosity or noise compiles nothing."""
 
