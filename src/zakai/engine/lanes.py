@@ -32,7 +32,7 @@ AXES = Rows(*[1] * len(Rows._fields))._replace(first=None)
 
 def backend() -> Backend:
     """That of JAX's default device."""
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
     return CPU if getattr(device, "platform", device) == "cpu" else ACCELERATOR
 
 
@@ -95,10 +95,11 @@ def apart(tree: Any) -> tuple[Any, Any]:
 
     probe(leaves)
     pairs = list(zip(leaves, varies, strict=True))
-    return [leaf if own else None for leaf, own in pairs], shape.unflatten(0 if own else leaf for leaf, own in pairs)
+    shared = jax.tree.unflatten(shape, [0 if own else leaf for leaf, own in pairs])
+    return [leaf if own else None for leaf, own in pairs], shared
 
 
 def together(own: list[Any], shared: Any) -> Any:
     """The tree that `apart` took."""
     leaves, shape = jax.tree.flatten(shared)
-    return shape.unflatten(common if leaf is None else leaf for leaf, common in zip(own, leaves, strict=True))
+    return jax.tree.unflatten(shape, [same if leaf is None else leaf for leaf, same in zip(own, leaves, strict=True)])

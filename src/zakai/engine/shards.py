@@ -227,4 +227,4 @@ def _serve(order: bytes) -> Any:
             _kept.move_to_end(name)
         while len(_kept) > len(names) and sum(size for _, size in _kept.values()) > KEPT:
             _kept.popitem(last=False)
-    return _do(job, Run(jax.tree.structure(equations).unflatten(leaves), rows, *settings), params)
+    return _do(job, Run(jax.tree.unflatten(jax.tree.structure(equations), leaves), rows, *settings), params)

@@ -77,7 +77,7 @@ class Run:
         """The run as it is swept, its prepared method and its first state, in so many lanes."""
         if self.rows.inserted is None:  # so that a forecast runs the filter's programs
             self = replace(self, rows=self.rows._replace(inserted=np.zeros(len(self.rows.t), bool)))
-        found = self, *programs.begin(self.method, params, take(self.rows, 0), count)
+        found: Any = self, *programs.begin(self.method, params, take(self.rows, 0), count)
         return held.resume(*found) if (held := origin.get()) else found
 
     def chunks(self, params: Values, notes: bool = False) -> Iterator[Chunk]:
@@ -143,6 +143,7 @@ class Run:
     @cached_property
     def stacked(self) -> tuple[Rows, Any]:
         """The rows for `through`, and where their reports will be."""
+        places: Any
         rows, places = self.rows, slice(len(self.rows.t))
         if (width := self._lanes(len(rows.t), False)[0]) > 1:
             rows, places = lanes.pack(rows, width)

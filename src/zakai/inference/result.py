@@ -150,7 +150,7 @@ def _with_failures(export: Export, failed: Mapping[Any, str]) -> Export:
     """Add a row for each series that failed, with nothing in it but its label and the cause."""
 
     def extended(column: np.ndarray) -> np.ndarray:
-        blank = {"M": np.datetime64("NaT", "D"), "O": np.array("", object)}.get(column.dtype.kind, np.nan)
+        blank: Any = {"M": np.datetime64("NaT", "D"), "O": np.array("", object)}.get(column.dtype.kind, np.nan)
         return np.append(column, np.repeat(blank, len(failed)))
 
     (time, times), (series, names) = export.keys.items()

@@ -109,7 +109,7 @@ class _Place:
         if misfits:
             self._fail(DataError, np.any([found for found, _ in misfits], (0, 2)), cause)
 
-    def _fail(self, kind: type[InputError], faulty: np.ndarray, cause: Callable[[int], str]) -> NoReturn:
+    def _fail(self, kind: type[InputError], faulty: Any, cause: Callable[[int], str]) -> NoReturn:
         """Raise for the first of the rows that are faulty, with the cause at the first in each series."""
         (found,) = np.nonzero(faulty)
         firsts = found[np.unique(np.cumsum(self.table.rows.first)[self.rows[found]], return_index=True)[1]]
