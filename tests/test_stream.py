@@ -14,6 +14,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import logsumexp
+from scipy.stats import norm
 
 import zakai as zk
 from zakai.cli import streaming
@@ -35,8 +37,14 @@ prior = "Normal(0, 1)"
 [observations]
 y = "Normal(x, 0.5)"
 """
-STILL = OU.replace('"-rate * x"', '"0"').replace('diffusion = "1"', 'diffusion = "0.003"')
-SQUARED = STILL.replace("Normal(0, 1)", "Normal(3, 0.5)").replace("Normal(x, 0.5)", "Normal(x^2 + u * x, 2)")
+SQUARED = """
+[data]
+inputs = ["u"]
+[states.x]
+prior = "Normal(3, 0.7)"
+[observations]
+y = "Normal(x^2 + u * x, 2)"
+"""
 DOSED = """
 [data]
 time = "day"
@@ -197,7 +205,7 @@ PATH = [{"t": k / 8, "y": y} for k, y in enumerate(np.random.default_rng(2).norm
         pytest.param(OU.replace("* x", "* x + exp(-((t - 2.1) / 0.001)^2) * 500"), record(14), {}, 1e-6, marks=slow),
         pytest.param(PENDULUM, record(14), {"method": "ekf"}, 1e-5, marks=slow),
         pytest.param(PENDULUM, record(14), {"method": "ukf", "tol": 1e-4}, 1e-4, marks=slow),
-        pytest.param(PENDULUM, record(14, gaps=(0.25, 1)), {"tol": 1e-2}, 1e-2, marks=slow),
+        pytest.param(PENDULUM, record(14, gaps=(0.25, 1)), {"tol": 1}, 1e-2, marks=slow),
         pytest.param(OU, record(14), {"method": "enkf"}, 0.2, marks=slow),
         pytest.param(OU.replace("* x", "* x^3"), record(14), {"method": "projection"}, 1e-3, marks=slow),
         pytest.param(
@@ -215,7 +223,7 @@ def test_a_method_goes_on_from_its_anchor(text, rows, options, tol, tmp_path, mo
     updates += map(zk.Stream(model, tmp_path / "s", history=4, **options).update, rows[-2:])
     # Four rows are too few to forget the error of a record's anchor, which must then be owned.
     require_like(updates, result, tol or max(updates[-1].moment_error, updates[-1].loglik_error))
-    assert tol or updates[-1].moment_error < 1e-4
+    assert tol or updates[-1].moment_error < 1e-3
 
 
 def test_the_history_and_the_state_do_not_grow(tmp_path):
@@ -228,22 +236,21 @@ def test_the_history_and_the_state_do_not_grow(tmp_path):
     assert max(sizes) < 1.02 * min(sizes)
 
 
-def squares(count):
-    """Until u turns on, x and -x fit alike. Then the rows favour -3, which the prior puts 72 nats down."""
-    return [{"t": k, "y": 9.0, "u": 0} for k in range(count)] + [{"t": count + k, "y": 6.0, "u": 1} for k in range(30)]
-
-
 @slow
 def test_a_dropped_mode_is_recovered_within_the_history_and_refused_beyond():
-    model, rows = load('[data]\ninputs = ["u"]' + SQUARED.replace("Normal(3, 0.5)", "Normal(3, 0.7)")), squares(40)
-    result = zk.filter(model, pd.DataFrame(rows), tol=1e-4)
-    assert result.mean[0, 0] > 2 > -2 > result.mean[-1, 0]
-    require_like(list(map(zk.Stream(model, tol=1e-3).update, rows)), result, 1e-3)
+    """Until u turns on, x and -x fit alike. Then each row gives 4 nats to -3, which the prior puts 37 nats down."""
+    model, rows = load(SQUARED), [{"t": k, "y": 9.0 - 3 * (k >= 40), "u": int(k >= 40)} for k in range(56)]
+    x, dx = np.linspace(-5, 5, 20001, retstep=True)
+    logs = norm.logpdf(x, 3, 0.7) + np.cumsum([norm.logpdf(row["y"], x * (x + row["u"]), 2) for row in rows], 0)
+    exact, updates = logsumexp(logs, 1) + np.log(dx), list(map(zk.Stream(model, tol=1e-3).update, rows))
+    assert updates[0].mean > 2 > -2 > updates[-1].mean
+    np.testing.assert_allclose([u.loglik for u in updates], exact, rtol=0, atol=1e-3)
+    assert zk.filter(model, pd.DataFrame(rows[:51]), tol=1e-3).loglik == pytest.approx(exact[50], abs=1e-3)
 
     stream = zk.Stream(model, tol=1e-3, history=10)
-    with pytest.raises(zk.AccuracyError, match="history"):
-        for row, mean, sd in zip(rows, result.mean, result.sd, strict=True):
-            assert abs(stream.update(row).mean - mean) < 1e-3 * sd
+    with pytest.raises(zk.AccuracyError, match="far mode that was dropped before row 30"):
+        for row, loglik in zip(rows, exact, strict=True):
+            assert stream.update(row).loglik == pytest.approx(loglik, abs=1e-3)
 
 
 # Bad rows

@@ -4,13 +4,14 @@ import datetime as dt
 import math
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Context, Decimal
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from zakai.errors import DataError
-from zakai.io.numbers import read_numbers, shown_mark
+from zakai.io.numbers import looks_numeric, read_numbers, shown_mark
 from zakai.io.sheet import TEXT, BadCell, Notation, Sheet, as_cell, as_text, locate, quoted, refuse
 from zakai.io.tables import require_time_first
 from zakai.io.times import SECONDS, read_clock
@@ -57,30 +58,24 @@ class Feed:
         if header != self._header:
             self._locate(header, cells)
         self._at, own, spelling = (number, line), [cells[i] for i in self._places], self.spelling
-        if spelling.mark is None and (marked := [cell.strip() for cell in own if _has_mark(cell)]):
-            numbers = (
-                marked
-                if self.layout.series is None or not _has_mark(own[1])
-                else [cell.strip() for cell in (own[0], *own[2:]) if _has_mark(cell)]
-            )
-            spelling = spelling._replace(mark=shown_mark(np.array([cell], TEXT) for cell in numbers))
+        label = self._label(own.pop(1)) if self.layout.series else None
+        if spelling.mark is None and str in map(type, own):
+            marked = (np.array([cell.strip()], TEXT) for cell in own if type(cell) is str and {*cell} & {*".,"})
+            spelling = spelling._replace(mark=shown_mark(marked))
         points = spelling.mark == "." or spelling.mark is None and self.separator == ","
 
         if spelling.dated is False and _plain(own[0], points) is not None:
             stamp = _EXACT.create_decimal(str(own[0]).strip())
             time = own[0] if type(own[0]) is not str else _shown(stamp)
         elif spelling.dated and type(own[0]) is dt.datetime and own[0].tzinfo is None:
-            stamp, time = (
-                Decimal((own[0] - _EPOCH) // dt.timedelta(microseconds=1)).scaleb(-6, _EXACT),
-                np.datetime64(own[0]),
-            )
+            stamp = Decimal((own[0] - _EPOCH) // dt.timedelta(microseconds=1)).scaleb(-6, _EXACT)
+            time = np.datetime64(own[0])
         else:
             stamp, time, spelling = self._time(own[0], spelling)
-        label = self._label(own[1]) if self.layout.series else None
         values = []
-        for k in range(1 + bool(self.layout.series), len(own)):
+        for k in range(1, len(own)):
             value = _plain(own[k], points)
-            values.append(self._number(k, own[k], spelling) if value is None else value)
+            values.append(self._number(k - len(own), own[k], spelling) if value is None else value)
         return Reading(number, line, label, stamp, time, values, spelling)
 
     def between(self, later: Decimal, earlier: Decimal, spelling: Spelling) -> float:
@@ -109,8 +104,8 @@ class Feed:
         """One column, whose every fault is told of the row that is being read."""
         numbers, lines = (np.full(len(cells), place) for place in self._at)
         notation, zones = Notation(self.separator, spelling.mark), frozenset([name] * zoned)
-        lines_if_any = lines if self._at[1] else None
-        return Sheet(self.source, {name: cells}, self._first, lines_if_any, notation, zones, numbers=numbers)
+        found = Sheet(self.source, {name: cells}, self._first, notation=notation, zoned=zones, numbers=numbers)
+        return replace(found, lines=lines) if self._at[1] else found
 
     def _time(self, cell: Any, spelling: Spelling) -> tuple[Decimal, Any, Spelling]:
         layout, (cells, zoned) = self.layout, _moment(cell)
@@ -134,12 +129,11 @@ class Feed:
                 spelling = spelling._replace(examples=(*spelling.examples, str(cells[-1])))
         else:
             stamps = [Decimal(str(value)) for value in shown.tolist()]
+            if text and looks_numeric(cells[-1]):  # it may have more digits than a float
+                stamps[0] = Decimal(read_numbers(cells[-1:], sheet.notation)[1][0])
         start = str(stamps[1]) if layout.start is not None else None
-        return (
-            stamps[0],
-            shown[0] if dated else shown[0].item(),
-            spelling._replace(time=self._first, dated=dated, start=start),
-        )
+        spelling = spelling._replace(time=self._first, dated=dated, start=start)
+        return stamps[0], shown[0] if dated else shown[0].item(), spelling
 
     def _label(self, cell: Any) -> str:
         if not (label := "" if _missing(cell) else as_text(cell).strip()):
@@ -148,11 +142,12 @@ class Feed:
         return unicodedata.normalize("NFC", label).replace("\u00a0", " ")
 
     def _number(self, k: int, cell: Any, spelling: Spelling) -> float:
+        """`k` counts back from the end of the wanted columns."""
         if not isinstance(cell, str):
             spelling = spelling._replace(mark=".")
         with self._sheet(self.wanted[k], _text(cell), spelling).reading(self.wanted[k]) as cells:
             values = read_numbers(cells, Notation(self.separator, spelling.mark))[0]
-            if k >= len(self.wanted) - len(self.layout.inputs):
+            if -k <= len(self.layout.inputs):
                 refuse(np.isnan(values), cells, "an input cannot be missing. Write its value on every row, 0 included.")
         return float(values[0])
 
@@ -173,10 +168,6 @@ def _plain(cell: Any, points: bool) -> float | None:
 
 def _shown(stamp: Decimal) -> int | float:
     return int(stamp) if stamp.as_tuple().exponent == 0 else float(stamp)
-
-
-def _has_mark(cell: Any) -> bool:
-    return type(cell) is str and ("." in cell or "," in cell)
 
 
 def _missing(cell: Any) -> bool:

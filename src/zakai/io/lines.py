@@ -41,24 +41,23 @@ class Lines:
         self.header, width = header, len(header.names)
         reading = records(chain(head, lines), header.separator, self.source, skip)
         # Files that are sent one after another each bring the header, perhaps after a byte-order mark.
-        below = (row for row in reading if row[1][1:width] != header.names[1:] or width == 1)
+        below = (row for row in reading if not _repeats(row[1][:width], header.names))
         for number, fields in data_rows(below, width, self.source, header.separator):
             yield header, fields, number
 
     def _head(self, lines: Iterator[str]) -> tuple[list[str], Header | None, int]:
         """The lines that had to be read to know the header, the header, and how many of them lie above the rows."""
-        head, known, wanted, names = [], self.header, self.wanted, len(set(self.wanted) - {None})
+        head, known, wanted = [], self.header, [*dict.fromkeys(self.wanted)]
         for line in lines:
             head.append(line)
-            splits = [self._fields(line, separator) for separator in SEPARATORS]
-            if any(count_matches(fields, [*set(wanted)]) for fields in splits):
+            *splits, words = (self._fields(line, separator) for separator in SEPARATORS)
+            if any(count_matches(fields, wanted) for fields in (*splits, words)):
                 known = None
             # Words with spaces between them may be a title, and a comment may come before the true header.
-            if line[0] != "#" and any(
-                count_matches(f, [*set(wanted)]) == names <= len(f) - (None in wanted) for f in splits[:-1]
-            ):
+            whole = (f for f in splits if count_matches(f, wanted) + (None in wanted) == len(wanted) <= len(f))
+            if line[0] != "#" and any(whole) or any(map(_is_data, splits)) or _is_spaced_data(words):
                 break
-            if len(head) == HEADER_WITHIN or any(map(_is_data, splits[:-1])) or _is_spaced_data(splits[-1]):
+            if len(head) == HEADER_WITHIN:
                 break
         if known:
             return head, known, 0
@@ -105,6 +104,10 @@ class Lines:
     def _limit(self, unfinished: str | bytes) -> None:
         if len(unfinished) > LONGEST:
             raise DataError(f"{self.source}: a line is over the limit of {LONGEST // 10**6} MB. Is this a table?")
+
+
+def _repeats(fields: list[str], names: list[str]) -> bool:
+    return fields[1:] == names[1:] and [field.lstrip("\ufeff") for field in fields] == names
 
 
 def _is_data(fields: list[str]) -> bool:

@@ -11,10 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from zakai.laws import Integrated, Law, Point, Stationary
 from zakai.laws.paths import Continuous
+from zakai.model.equations import compact
 from zakai.model.model import Model
 from zakai.model.system import System, Values
 
@@ -45,13 +46,12 @@ def difference(saved: dict[str, Any], own: dict[str, Any]) -> str | None:
                 return f"other parameters: {name} was {value!r}, and is {own['parameters'][name]!r}"
     if saved["data"] != own["data"]:
         return "another model, whose [data] has another series, unit or start"
-    texts = {saved["formulas"], own["formulas"]} - {None}
-    alike = all(
-        saved[key].shape == own[key].shape and np.allclose(saved[key], own[key], rtol=1e-8, atol=0, equal_nan=True)
-        for key in ("ranges", "values")
-    )
-    same = alike and len(texts) < 2 and saved["parameters"] == own["parameters"]
-    return None if same else "another model, with other equations"
+    if saved["formulas"] and own["formulas"]:
+        alike = saved["formulas"] == own["formulas"]
+    else:
+        first, second = (np.append(each["ranges"], each["values"]) for each in (saved, own))
+        alike = first.shape == second.shape and np.allclose(first, second, rtol=1e-8, atol=0)
+    return None if alike and saved["parameters"] == own["parameters"] else "another model, with other equations"
 
 
 def _probes(model: Model) -> list[np.ndarray]:
@@ -77,22 +77,15 @@ def _values(system: System, params: Values, *probes: Array) -> Array:
 
     def at(x: Array, t: Array, inputs: Array, y: Array) -> Array:
         args = x, t, system.values(params, inputs)
-        root = system.diffusion(*args)
-        fields = [
-            system.drift(*args),
-            (root**2).sum(1),
-            root @ root.sum(0),
-            system.after_row(*args) if system.after_row else x,
-        ]
-        laws = [
-            *system.prior(*args),
-            *(system.next(*args) if system.next else ()),
-            *(law(*args) for _, law in system.observations),
-        ]
+        root = compact(system.diffusion)(*args)
+        noise = [root**2] * 2 if root.ndim == 1 else [(root**2).sum(1), root @ root.sum(0)]
+        fields = [system.drift(*args), *noise, system.after_row(*args) if system.after_row else x]
+        laws = [*system.prior(*args), *(system.next(*args) if system.next else ())]
+        laws += [law(*args) for _, law in system.observations]
         found = jnp.concatenate([*fields, *(_read(law, y) for law in laws)])
         return jnp.where(jnp.isfinite(found), found, 0)
 
-    found = jax.vmap(at)(*probes)
+    found = lax.map(lambda probe: at(*probe), probes)
     return (jnp.arcsinh(abs(found)) * (2 + jnp.sign(found)) * np.linspace(1, 2, PROBES)[:, None]).sum(0)
 
 

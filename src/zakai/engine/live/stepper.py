@@ -81,6 +81,7 @@ class Stepper:
         echo = len(anchors) > 1 and plan.name != "particle" and (any(plan.value[1:]) or len(plan.runs) == 1)
         self.problem, self.plan, self.name, self.echo = problem, plan, plan.name, int(echo)
         self.mix, runs = Mix.of(plan, problem.region, echo), (*plan.runs, *plan.runs[:echo])
+        runs = _unpadded(runs) if isinstance(runs[0].method, MovingGrid) else runs
         starts = [anchors[-(0 < k == len(runs) - 1)] if anchors else None for k in range(len(runs))]
         begun = (Origin(a, problem.region)(run.begin, problem.params) for a, run in zip(starts, runs, strict=True))
         self.runs, self.methods, states = zip(*(_lasting(*found) for found in begun), strict=True)
@@ -199,6 +200,16 @@ class Stepper:
         return [value for value, level in zip(values, self.levels, strict=True) for _ in level.runs] + [
             values[0]
         ] * self.echo
+
+
+def _unpadded(runs: tuple[Any, ...]) -> tuple[Run, ...]:
+    """A planner pads a lattice as far as a few rows can bear. A stream has many, and its runs share just one size."""
+    size = max(run.method.count for run in runs)
+    size = max(2 ** (size - 1).bit_length(), 64) if runs[0].method.system.dim == 1 else size
+    fitted = ((run, min(size, run.method.size)) for run in runs)
+    return tuple(
+        replace(run, method=replace(run.method, size=n, rule=take(run.method.rule, slice(n)))) for run, n in fitted
+    )
 
 
 def _lasting(run: Run, method: Method, state: Any) -> tuple[Run, Method, Any]:

@@ -238,16 +238,14 @@ class Track:
         tally, answer = stepper.mix.count(pace.tally, found, steps.doubt)
         if not self._miss(tally, answer, count, share, pace.slack) <= 1:
             raise Unfit
-        if tally.alarm > pace.vetted and (
-            tally.alarm > (stepper.spare if stepper.spare > pace.vetted else 2 * pace.vetted)
-            or tally.alarm > pace.vetted + 1
-            and _suspect(stepper, steps, found, tally)
-        ):
-            raise Unfit
+        if tally.alarm > pace.vetted:
+            spare = stepper.spare if stepper.spare > pace.vetted else 2 * pace.vetted
+            if tally.alarm > spare or _suspect(stepper, steps, found, tally):
+                raise Unfit
         return Pace(pace.basis, states, tally, pace.vetted, pace.slack), answer, found
 
     def _wasteful(self, pace: Pace, count: int) -> bool:
-        """Whether a cheaper plan may do: this one was made for few rows, or for a surprise that has left the history."""
+        """Whether a cheaper plan may do: this one was made for few rows, or for a surprise that is long past."""
         basis, task = pace.basis, self.task
         mesh = isinstance(basis.stepper.methods[0], FixedGrid)
         if count == task.settled:
@@ -284,7 +282,9 @@ class Track:
             miss, missed = self._miss(pace.tally, answer, count, share), problem.miss(attempt.estimate) > 1
             if miss <= 1 or missed and not basis.roomy:
                 break
-        if task.options.tol is None and (missed or 1 < miss < 100):
+        # Two anchors that differ by much may both be further off.
+        slight = max(pace.tally.sums.error, answer.error) < max(0.01, 4 * task.tol)
+        if task.options.tol is None and (missed or miss > 1 and slight):
             pace = pace._replace(slack=max(1, 3 * miss))
         if not self._miss(pace.tally, answer, count, share, pace.slack) <= 1:
             raise self._shortfall(basis, pace.tally, answer, missed)

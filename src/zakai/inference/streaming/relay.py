@@ -47,9 +47,7 @@ class Relay:
                     reading = stream.read(header.names, fields, line)
                 if not lines.ended:
                     return self._draft(header, fields, reading, told)
-                update = stream.take(reading)
-                notes.pop("draft", None)
-                self._tell(update, told)
+                self._tell(stream.take(reading), told)
         except ZakaiError:
             self._flush()
             raise
@@ -84,31 +82,30 @@ class Relay:
         """The lines of a run that was killed after it had saved their rows."""
         if self.outbox:
             self.outbox.seek(0)
-            text, saved = self.outbox.read(), False
+            text, saved = self.outbox.read().decode(errors="replace"), False
             with suppress(ValueError, LookupError, TypeError):
-                saved = text.endswith(b"\n") and json.loads(text.splitlines()[-1])["rows"] == self.stream.rows
-            self._send(text.decode() if saved else "")
+                saved = text.endswith("\n") and json.loads(text.splitlines()[-1])["rows"] == self.stream.rows
+            self._send(text if saved or text in self.stream.notes.get("draft", ())[3:] else "")
 
     def _draft(self, header: Header, fields: list[str], reading: Reading, told: bool) -> str:
         """A last line with no line break may be cut short. It is answered, but saved only as text."""
         self._flush()
-        self.stream.notes["draft"] = [header.separator, header.names, fields]
-        before = self.outbox and saving.contents(self.stream)
-        update = self.stream.take(reading)
-        if before and self.stream.path:
-            write_state(self.stream.path, before)
-        self.emit("" if told else _line(update))
+        before = saving.contents(self.stream) if self.outbox else {}
+        text = _line(self.stream.take(reading)) * (not told)
+        if self.outbox and self.stream.path:
+            self.outbox.write(text.encode())
+            write_state(self.stream.path, before | {"notes": {"header": header, "draft": [*header, fields, text]}})
+        self._send(text)
         return f"{self.stream.feed.source}, line {reading.line} has no line break, so it may have been cut short."
 
     def _settle(self, fields: list[str]) -> bool:
         """Deal with the last run's draft, given the first new row. Returns whether that is the draft, unchanged."""
-        stream, (separator, names, draft) = self.stream, self.stream.notes["draft"]
+        stream, (separator, names, draft, _) = self.stream, self.stream.notes["draft"]
         if fields[: len(draft) - 1] == draft[:-1] and "".join(fields[len(draft) - 1 :]).startswith(draft[-1]):
             return fields == draft
         stream.feed.separator, own = separator, stream.feed.separator
         reading, stream.feed.separator = stream.read(names, draft), own
         stream.take(reading)
-        del stream.notes["draft"]
         self.unsent.append("")
         return False
 

@@ -43,7 +43,7 @@ def contents(stream: "Stream") -> dict[str, Any]:
         "sums": stream.sums,
         "moment_error": stream.worst,
         "spelling": stream.feed.spelling._asdict(),
-        "notes": stream.notes,
+        "notes": dict(stream.notes),
         "series": [
             {
                 "label": label,
@@ -105,22 +105,12 @@ def _pace(pace: Pace) -> tuple[Any, ...]:
 
 def _options(task: Task) -> dict[str, Any]:
     """Those that are not at their default, so that a later release may add more."""
-    given = {field.name: getattr(task.options, field.name) for field in fields(task.options)}
-    changed = {
-        field.name: _plain(given[field.name])
-        for field in fields(task.options)
-        if _plain(given[field.name]) != field.default
-    }
+    given = ((field, _plain(getattr(task.options, field.name))) for field in fields(task.options))
+    changed = {field.name: value for field, value in given if value != field.default}
     return changed | {"method": task.name, "history": task.block}
 
 
 def _plain(option: Any) -> Any:
     """An object of the user's, such as a family, is known only by its kind."""
-    values = np.asarray(option) if not callable(option) else None
-    return (
-        option
-        if option is None
-        else values.tolist()
-        if values is not None and values.dtype != object
-        else type(option).__name__
-    )
+    values = np.asarray(option)
+    return values.tolist() if option is None or values.dtype != object else type(option).__name__

@@ -158,6 +158,7 @@ class Stream:
             answer = track.take((number, line, t, gap, *values), share, self._latest())
         series.count, series.last, series.behind = series.count + 1 if stamp == series.last else 1, stamp, False
         each[label] = each.pop(label, series)
+        self.notes.pop("draft", None)
         self.feed.spelling, self.rows, self.worst = spelling, number, max(self.worst, answer.error)
         self.sums = self.sums.plus(track.sums.minus(before)) if layout.series else track.sums
         errors = (None, None) if self.method in APPROXIMATE else (self.sums.error, self.worst)
