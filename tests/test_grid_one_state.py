@@ -426,3 +426,19 @@ def test_a_formula_may_be_undefined_where_there_is_no_mass():
 def test_a_tolerance_out_of_range_is_refused(tol):
     with pytest.raises(zk.InputError, match="from 1e-12 to 1"):
         zk.filter(OU, UNIT_GAPS, tol=tol)
+
+
+@pytest.mark.slow
+def test_a_far_mode_is_kept_where_the_noise_is_far_below_a_cell():
+    """The mode at -3 lies 37 nats down and 120 sds away, until the input tells the two apart."""
+    u, y = np.repeat([0, 1], [40, 11]), np.repeat([9, 6], [40, 11])
+    observations = {"y": lambda x, t, p: Normal(x[0] ** 2 + p.u * x[0], 2)}
+    model = zk.Model(
+        "x", diffusion=0.003, prior=Normal(3, 0.7), observations=observations, data=zk.Layout(inputs=["u"])
+    )
+    x, kernel = np.arange(-6, 8, 0.002), 0.002 * stats.norm.pdf(0.002 * np.arange(-20, 21), 0, 0.003)
+    masses = 0.002 * stats.norm.pdf(x, 3, 0.7)
+    for row in range(51):
+        masses = (np.convolve(masses, kernel, "same") if row else masses) * stats.norm.pdf(y[row], x**2 + u[row] * x, 2)
+    result = zk.filter(model, {"t": np.arange(51), "y": y, "u": u}, tol=6e-5)
+    assert abs(result.loglik - np.log(masses.sum())) < 6e-5

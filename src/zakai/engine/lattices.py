@@ -10,7 +10,7 @@ import numpy as np
 from zakai.engine.knots import most_steps, resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
 from zakai.engine.rungs import Design, Position, Setting
-from zakai.engine.signs import explodes, require_defined
+from zakai.engine.signs import explodes, needed_depth, require_defined
 from zakai.engine.sweep import Run
 from zakai.engine.traits import corner_count, heavy, heavy_observations, logarithmic, obstacle, spiky
 from zakai.errors import AccuracyError, ModelError
@@ -194,7 +194,17 @@ class Ladder:
             runs = tuple(self._run(setting, self._lasting_size(setting, design)) for setting in design.settings)
         plan = Plan("grid", runs, list(design.value), checks, problem.region.wrap)
         misses = [problem.miss(replace(plan, checks=[check]).combine(reports)) for check in checks]
-        return Attempt(plan, plan.combine(reports), _trouble(design.settings[0], misses)), misses
+        estimate = plan.combine(reports)
+        if checks and (risk := self._risk(reports[0])) > problem.tol:
+            # Both rungs may have lost the same mode, so their agreement says nothing. More nodes would keep it.
+            estimate, misses = estimate._replace(loglik_error=estimate.loglik_error + risk), [np.inf, *misses[1:]]
+        return Attempt(plan, estimate, _trouble(design.settings[0], misses)), misses
+
+    def _risk(self, report: Report) -> float:
+        """What the mass that one state's lattice left out could come to, where later rows fit the rest badly."""
+        gain = needed_depth(report, self.problem.system, whole=True) if self.problem.system.dim == 1 else 0
+        lost = np.nanmax(report.extra.lost - report.extra.escaped)
+        return float(lost * np.exp(min(gain, 700))) if gain > 8 and lost > 0 else 0.0
 
     def _explosion(self, row: int, setting: Setting) -> str:
         finer = setting._replace(nodes=8 * setting.nodes, pieces=6)

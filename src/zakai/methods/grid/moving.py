@@ -41,6 +41,7 @@ class Spread(NamedTuple):
     sharp: Array  # the coming observation needs nodes of its own
     owed: Array  # the noise still to be added if so: a variance for each axis, in cells
     gaussian: tuple[Array, Array]  # see `Kernel`
+    severed: Any = 0.0  # the mass of a far mode that the lattice had to leave out
 
 
 class Note(NamedTuple):
@@ -165,11 +166,11 @@ class MovingGrid(OnNodes):
     def _step(self, state: Cloud, row: Rows, transition: Any) -> Cloud:
         dim, nodes = self.system.dim, indices(self.size, self.system.dim)
         if self.motion.pointwise:
-            state, (box, masses, sharp, owed, gaussian) = self._scatter(state, row)
+            state, (box, masses, sharp, owed, gaussian, severed) = self._scatter(state, row)
         else:
             state = state.pruned(self.depth)
             state = state.carried(self.motion.before(state.x, row, transition))
-            box, masses, sharp, owed, gaussian = self._spread(state, row, transition)
+            box, masses, sharp, owed, gaussian, severed = self._spread(state, row, transition)
         masses = masses.where((nodes < self.count).all(1)).tidy()
 
         def onwards(u: Array) -> Flowed:
@@ -186,7 +187,7 @@ class MovingGrid(OnNodes):
             u, placed, peak = around_posterior()
         else:
             u, placed, peak = lax.cond(sharp, around_posterior, lambda: (nodes, masses, masses.log.max()))
-        state = Cloud(u, placed, peak, state.losses).pruned(self.depth)
+        state = Cloud(u, placed, peak, state.losses._replace(lost=state.losses.lost + severed)).pruned(self.depth)
         return state.carried(onwards(state.x))
 
     def _spread(self, state: Cloud, row: Rows, transition: Any) -> Spread:
@@ -199,7 +200,9 @@ class MovingGrid(OnNodes):
         frame, inverse, variances = whiten(x, weights, typical)
         z = (x - frame.centre) @ inverse.T
         local = variances if constant else jnp.einsum("ai,pij,aj->pa", inverse, noise, inverse)
-        box, low, cell, sharp = self._lattice(frame, *reach(z, state.masses, local, self.depth, self.count), row)
+        low, high = reach(z, state.masses, local, self.depth, self.count)
+        severed = _severed(z, weights, low, high) if self.system.dim == 1 else 0.0
+        box, low, cell, sharp = self._lattice(frame, low, high, row)
 
         points, variances = (z - low) / cell, variances / cell**2 * constant
         gaussian = -low / cell, self.tilted * cell**2
@@ -210,7 +213,7 @@ class MovingGrid(OnNodes):
             local = jnp.einsum("ai,pij,bj->pab", to_cells, self.motion.noise(box(nodes), row, transition), to_cells)
             values = diffuse(values, local * (nodes < self.count).all(1)[:, None, None], self.size, self.order)
             masses = Scaled(values, jnp.full(len(values), top))
-        return Spread(box, masses, sharp, variances / 2, gaussian)
+        return Spread(box, masses, sharp, variances / 2, gaussian, severed)
 
     def _scatter(self, state: Cloud, row: Rows) -> tuple[Cloud, Spread]:
         """Take a chain's step by reading each state's own density along its own axis."""
@@ -268,6 +271,12 @@ class MovingGrid(OnNodes):
         axes = range(1, points.ndim)
         squares = sum(jnp.diff(points, axis=a, append=lax.index_in_dim(points, -1, a)) ** 2 for a in axes)
         return jnp.clip(jnp.minimum(squares, 16).reshape(len(points), -1) @ weights, 1, 1 / SHARP)
+
+
+def _severed(z: Array, weights: Array, low: Array, high: Array) -> Array:
+    """The mass far outside the bounds, unless it is mere ripples, whose signs alternate."""
+    far = lax.stop_gradient(jnp.where(((z < 2 * low) | (z > 2 * high)).any(1), weights, 0))
+    return jnp.where(far.sum() > abs(far).sum() / 2, far.sum(), 0)
 
 
 def _bump(law: Law) -> Array:
