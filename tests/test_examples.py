@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import nbinom
+from scipy.stats import nbinom, norm
 
 import zakai as zk
 from zakai.engine.solve import choose
@@ -65,6 +65,24 @@ def test_a_switching_chain_has_the_likelihood_of_its_mixture():
     assert abs(found.loglik - np.log(mixture + 0.3 * Normal(3, 2**0.5).pdf(y)).sum()) < 4 * found.loglik_error
     with pytest.raises(zk.ModelError, match="Use the method particle"):
         zk.filter(model, {"t": [0, 1], "y": y}, method="grid")
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_particles_correct_a_fit_that_the_unscented_filter_gets_wrong():
+    """Independent states seen through their squares, so that the likelihood is a product of integrals."""
+    rng, law = np.random.default_rng(0), lambda x, t, p: Normal(0, p.s)
+    y = rng.normal(size=40) ** 2 + 0.5 * rng.normal(size=40)
+    observations, data = {"y": lambda x, t, p: Normal(x[0] ** 2, 0.5)}, {"t": np.arange(40), "y": y}
+    model = zk.Model("x", parameters={"s": zk.Parameter(1, min=0)}, prior=law, next=law, observations=observations)
+    x, s = np.linspace(-5, 5, 1001), np.linspace(0.4, 2, 801)
+    loglik = np.log(0.01 * norm.pdf(x, 0, s[:, None]) @ norm.pdf(y, x[:, None] ** 2, 0.5)).sum(1)
+    best, se = s[loglik.argmax()], 0.002 / np.sqrt(-np.diff(loglik, 2)[loglik.argmax() - 1])
+    rough = zk.fit(model, data, method="ukf")
+    found = zk.fit(model, data, method="particle", particles=65536, proposal="bootstrap")
+    assert rough.parameters["s"].se < 0.6 * se and rough.loglik < loglik.max() - 5
+    assert abs(found.parameters["s"].value - best) < 0.25 * se
+    assert found.parameters["s"].se == pytest.approx(se, rel=0.2)
+    assert abs(found.loglik - loglik.max()) < 4 * found.loglik_error
 
 
 def test_a_reading_that_is_also_an_input_cannot_run_ahead():

@@ -27,7 +27,7 @@ TOL = 0.15
 REACH = 1.5
 """The difference is measured so many standard errors to either side of the peak."""
 
-TRUST = 3.0
+TRUST = 4.0
 """A parabola levels out at so many times that reach."""
 
 ROUNDS = 6
@@ -46,6 +46,15 @@ class Patch(NamedTuple):
         with np.errstate(invalid="ignore"):
             return self.inverse @ np.nan_to_num(u - self.centre, posinf=1e9, neginf=-1e9)
 
+    def serves(self, u: np.ndarray, axes: np.ndarray) -> bool:
+        """Whether a peak at u with these axes lies among the points that were measured, and is not much wider."""
+        return bool(
+            np.linalg.norm(self.distances(u)) <= 1 and (np.linalg.norm(self.inverse @ axes.T, axis=0) < 1.4).all()
+        )
+
+    def times(self, factor: float) -> "Patch":
+        return self._replace(level=factor * self.level, slope=factor * self.slope, bend=factor * self.bend)
+
     def at(self, u: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and its gradient."""
         s, unit = np.tanh(self.distances(u) / TRUST), np.tanh(1 / TRUST)
@@ -59,6 +68,7 @@ class Corrected(Surface):
     def __init__(self, model: Model, table: Table, options: Options, ranges: Mapping[str, tuple[float, float]]) -> None:
         self._sampling, self._errors = replace(options, method="particle"), list[float]()
         self._patches: list[Patch] = []
+        self._weight = 1.0  # of the unscented filter's log-likelihood
         super().__init__(model, table, Options("ukf"), ranges)
 
     @property
@@ -74,11 +84,11 @@ class Corrected(Surface):
 
     def height(self, u: np.ndarray, floor: float = -np.inf) -> Height:
         correction = sum(patch.at(u)[0] for patch in self._patches)
-        value, error = super().height(u, floor - correction)
-        return Height(value + correction, error)
+        value, error = super().height(u, (floor - correction) / self._weight)
+        return Height(self._weight * value + correction, error)
 
     def slope(self, u: np.ndarray) -> np.ndarray:
-        return sum((patch.at(u)[1] for patch in self._patches), super().slope(u))
+        return sum((patch.at(u)[1] for patch in self._patches), self._weight * super().slope(u))
 
     def stated(self, error: float) -> float:
         return error
@@ -101,32 +111,33 @@ class Corrected(Surface):
 
     def revise(self, summit: Summit) -> bool:
         point = summit.point
-        if self._patches and np.linalg.norm(self._patches[-1].distances(point.u)) <= 1:
+        values, vectors = point.modes()
+        axes = (REACH * vectors * point.widths[:, None] / np.sqrt(np.maximum(values, 1e-12))).T
+        axes /= np.maximum(1, abs(axes / scales(self, point)).max(1, keepdims=True))
+        if self._patches and self._patches[-1].serves(point.u, axes):
             self._confirm_ends(summit)
             return False
         if len(self._patches) == ROUNDS:
             raise self._misled(point.u, f"the peak had not settled after {ROUNDS} corrections")
-        values, vectors = point.modes()
-        axes = (REACH * vectors * point.widths[:, None] / np.sqrt(np.maximum(values, 1e-12))).T
-        axes /= np.maximum(1, abs(axes / scales(self, point)).max(1, keepdims=True))
         stencil = [point.u, *(point.u + side * axis for side in (-1, 1) for axis in axes)]
-        differences, errors = np.array([self._difference(u) for u in stencil]).T
-        level, (behind, ahead) = differences[0], differences[1:].reshape(2, -1)
+        own, found, errors = np.array([self._measure(u) for u in stencil]).T
         noise = (errors[1:].reshape(2, -1) ** 2).sum(0) / 4
-        slope, bend = (
-            _shrunk((ahead - behind) / 2, noise),
-            _shrunk((ahead + behind) / 2 - level, noise + errors[0] ** 2),
-        )
+        (_, bend), (_, true_bend) = _parabolas(own), _parabolas(found)
+        # A peak that is too sharp is flattened first: a parabola that cancelled most of it would leave its skew.
+        sharp = (bend < -0.3) & (_significant(true_bend - bend, noise + errors[0] ** 2) > 0)
+        share = np.clip(np.min(true_bend[sharp] / bend[sharp], initial=1), 0.1, 1)
+        slope, bend = map(_significant, _parabolas(found - share * own), (noise, noise + errors[0] ** 2))
         inverse = np.linalg.inv(axes[:, point.free].T) @ np.eye(len(point.u))[point.free]
-        self._patches.append(Patch(point.u, inverse, level, slope, bend))
+        patch = Patch(point.u, inverse, found[0] - share * own[0], slope, bend)
+        self._weight *= share
+        self._patches = [*(old.times(share) for old in self._patches), patch]
         return True
 
-    def _difference(self, u: np.ndarray) -> tuple[float, float]:
-        """What the particle filter finds beyond this surface, and its error."""
+    def _measure(self, u: np.ndarray) -> tuple[float, float, float]:
+        """The height of this surface, what the particle filter finds, and its error."""
         if (own := self.height(u).value) == -np.inf:
             raise self._misled(u, "it breaks down close to the peak")
-        value, error = self.answer(u)
-        return value - own, error
+        return own, *self.answer(u)
 
     def _confirm_ends(self, summit: Summit) -> None:
         """A parameter that the search left at a limit, or found idle, must be no better elsewhere with particles."""
@@ -134,8 +145,8 @@ class Corrected(Surface):
         for i, side in summit.ends.items():
             assert summit.inner is not None
             for value in [summit.inner[i]] if side else u[i] + np.array([-1, 1]) * scales(self, summit.point)[i]:
-                difference, error = self._difference(np.where(np.arange(len(u)) == i, value, u))
-                if abs(difference) > 0.5 + 4 * error:
+                own, found, error = self._measure(np.where(np.arange(len(u)) == i, value, u))
+                if abs(found - own) > 0.5 + 4 * error:
                     raise self._misled(u, f"it does not see what the data say of {self.names[i]}")
 
     def _misled(self, u: np.ndarray, cause: str) -> AccuracyError:
@@ -148,6 +159,12 @@ class Corrected(Surface):
         return ", ".join(f"{name} = {x:.4g}" for name, x in zip(self.names, self.coordinates.numbers(u), strict=True))
 
 
-def _shrunk(estimates: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """To zero if within two standard errors of it, so that noise alone gives a ridge no peak."""
-    return estimates * (1 - 4 * variances / np.maximum(estimates**2, 4 * variances + 1e-300))
+def _parabolas(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each axis's slope and bend, from the values at the centre, then behind it, and then ahead."""
+    behind, ahead = values[1:].reshape(2, -1)
+    return (ahead - behind) / 2, (ahead + behind) / 2 - values[0]
+
+
+def _significant(estimates: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Zero if within two standard errors of it, so that noise alone gives a ridge no peak."""
+    return np.where(estimates**2 > 4 * variances, estimates, 0)
