@@ -46,7 +46,7 @@ def stream(
 
 
 def _read() -> bytes:
-    return sys.stdin.buffer.read1(2**16) if sys.stdin else b""  # type: ignore[attr-defined]
+    return sys.stdin.buffer.read1(2**16) if sys.stdin else b""  # type: ignore[union-attr]
 
 
 def _emit(text: str) -> None:

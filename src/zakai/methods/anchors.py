@@ -28,7 +28,7 @@ from zakai.numerics.elements import lobatto
 from zakai.numerics.lattice import Kernel, Scaled, indices, spread
 from zakai.numerics.matrices import Factor, parts
 
-Anchor = dict[str, np.ndarray]
+Anchor = dict[str, Any]
 
 
 def leave(method: Method, state: Any) -> Anchor:
@@ -140,7 +140,11 @@ def _onto_lattice(method: MovingGrid, x: Array, masses: Scaled) -> Cloud:
     points = (z - low) / cell
 
     lines = points.T.reshape(dim, *shape)
-    squares = jnp.stack([jnp.gradient(lines, axis=a + 1) ** 2 for a in range(len(shape))]).sum(0).reshape(dim, -1)
+    squares = (
+        jnp.stack([jnp.asarray(jnp.gradient(lines, axis=a + 1)) ** 2 for a in range(len(shape))])
+        .sum(0)
+        .reshape(dim, -1)
+    )
     coarseness = jnp.maximum(jnp.minimum(squares, method.count**2 / 100) @ abs(weights), 1)
     kernels = [Kernel.of(jnp.zeros(()), method.order, part) for part in coarseness]
     nodes = indices(method.size, dim)

@@ -50,7 +50,8 @@ class Recipe:
             cls(
                 float(gaps.min(initial=np.inf)),
                 float(longest),
-                *cuts,
+                cuts[0],
+                cuts[1],
                 _plain(run.rows.pivot),
                 getattr(run.method, "digits", None),
                 min(1e-9, 1e-4 * tol),

@@ -115,7 +115,7 @@ class Stepper:
 
     def planned(self) -> Iterator[Steps]:
         """The planner's own steps to each row of its table."""
-        lasts = [level.last for level in self.plan.levels] if isinstance(self.plan, Split) else [slice(None)]
+        lasts: list[Any] = [level.last for level in self.plan.levels] if isinstance(self.plan, Split) else [slice(None)]
         ends = [
             np.append(0, 1 + steps[last])
             for level, last in zip(self.levels, lasts, strict=True)

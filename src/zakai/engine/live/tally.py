@@ -2,7 +2,7 @@
 
 import math
 from operator import add, sub
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class Mix(NamedTuple):
     @classmethod
     def of(cls, plan: Plan, region: Region, echo: bool) -> "Mix":
         """An `echo` is one more run, which should agree with the first."""
-        weights, doubts = [plan.value, *plan.checks], [(0, 1.0)]
+        weights, doubts = list[Any]([plan.value, *plan.checks]), [(0, 1.0)]
         if isinstance(plan, Split):
             inner, doubts = [level.plan for level in plan.levels], []
             weights += [
@@ -89,7 +89,7 @@ class Mix(NamedTuple):
         changes = np.array([self._mixed([(k, 1.0)], found)[MOMENTS:] for k in range(len(found))])
         return len(found) - 1 - int(np.nan_to_num(abs(changes) / np.where(sd > 0, sd, np.inf)).max(1)[::-1].argmax())
 
-    def count(self, tally: Tally, found: Found, doubt: float) -> tuple[Tally, Answer]:
+    def added(self, tally: Tally, found: Found, doubt: float) -> tuple[Tally, Answer]:
         """Add a row. If a run broke down, an error is NaN or infinite."""
         lead = value = found[0]
         checks, dim = [self._mixed(weights, found) for weights in self.weights[1:]], (len(lead) - MOMENTS) // 2

@@ -9,7 +9,7 @@ the other serves to forget the anchor's error. Every decision depends on the row
 import math
 from array import array
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,141 +17,23 @@ import numpy as np
 
 from zakai.engine.live.programs import ODD, Found
 from zakai.engine.live.recipes import Unfit
-from zakai.engine.live.stepper import Origin, States, Stepper, Steps
+from zakai.engine.live.stepper import States, Stepper, Steps
 from zakai.engine.live.tally import Answer, Sums, Tally
-from zakai.engine.options import SMALLEST_TOL, Options
-from zakai.engine.plan import ROUNDING, Attempt, Problem
-from zakai.engine.solve import DEFAULT_TOL, Shortfall, choose, pose, solve
+from zakai.engine.live.task import Basis, Task
+from zakai.engine.options import SMALLEST_TOL
+from zakai.engine.plan import ROUNDING
 from zakai.errors import AccuracyError, DataError, ZakaiError
-from zakai.laws import Integrated, Law
+from zakai.laws import Law
 from zakai.methods.anchors import Anchor
 from zakai.methods.grid.fixed import FixedGrid
-from zakai.model import signals
 from zakai.model.checks import check
-from zakai.model.identity import identity
-from zakai.model.model import Model
-from zakai.model.table import Rows, Table
+from zakai.model.table import Table
 
 Entry = tuple[float, ...]
 """A row: its number in the stream, its line (0 if it has none), t, the gap, the observations and the inputs."""
 
-STRETCH = 1000
-"""`tol` bounds the error of any so many rows."""
-
-SETTLED = 64
-"""After so many rows, one state gets a mesh that is smaller and has room."""
-
 SUSPECT = 8.0
 """Rows that fit badly by so many nats may have favoured a mode that was dropped."""
-
-
-@dataclass(frozen=True)
-class Task:
-    """What all the series of a stream share."""
-
-    model: Model
-    options: Options
-    block: int
-    source: str
-
-    @cached_property
-    def name(self) -> str:
-        return choose(self.model, self.options.method, self.options.exacting)
-
-    @cached_property
-    def tol(self) -> float:
-        usual = DEFAULT_TOL[{"kalman": 1, "particle": 3}.get(self.name, min(self.model.system.dim, 3))]
-        return float(self.options.tol or usual)
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        return identity(self.model)
-
-    @cached_property
-    def paths(self) -> list[int]:
-        """The columns that sample a path, so that a row means nothing without the one before."""
-        return np.flatnonzero(signals.columns(self.model.system, self.model.values, Integrated)).tolist()
-
-    @cached_property
-    def shares(self) -> bool:
-        """Whether series may share a plan. Those that drew the same numbers would not be independent."""
-        return self.model.layout.series is not None and self.name not in ("particle", "enkf")
-
-    @cached_property
-    def settled(self) -> int:
-        return min(SETTLED, self.block)
-
-    @cached_property
-    def meshes(self) -> bool:
-        system = self.model.system
-        return self.name == "grid" and system.dim == 1 and not signals.columns(system, self.model.values).any()
-
-    def allowance(self, rows: int, least: float) -> float:
-        """For a block's error. Any STRETCH rows meet at most 1 + STRETCH / block blocks."""
-        share = min(1, max(rows / self.block, least)) * min(self.block / (STRETCH + self.block), 0.5)
-        return self.tol * (math.sqrt(share) if self.name == "particle" else share)
-
-    def table(self, entries: np.ndarray, anchored: bool) -> Table:
-        """If `anchored`, the first row has been used already, and only says where the others start from."""
-        (numbers, lines, t, gap), system = entries[:, :4].T.copy(), self.model.system
-        y, inputs = (part.copy() for part in np.split(entries[:, 4:], [len(system.columns)], 1))
-        first = np.arange(len(t)) == 0
-        if anchored:
-            gap[0], y[0, np.setdiff1d(np.arange(y.shape[1]), self.paths)] = 0, np.nan
-        rows = Rows(t, gap, first, first.copy(), np.ones(len(t), bool), y, inputs, inputs[np.arange(len(t)) - ~first])
-        rows = rows._replace(inserted=first.copy()) if anchored and system.after_row else rows
-        return Table(self.source, rows, "time", t, numbers.astype(int), lines.astype(int) if lines[-1] else None)
-
-    def plan(self, entries: np.ndarray, anchored: bool, anchor: Anchor | None, aim: float, roomy: bool) -> "Planned":
-        seed, number = self.options.seed, int(entries[0, 0]) + anchored
-        seed = seed if number == 1 else int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
-        table, options = self.table(entries, anchored), replace(self.options, method=self.name, seed=seed)
-        problem, planner = pose(self.model, table, options, repeated=roomy, roomy=roomy)
-        problem = replace(problem, tol=aim)
-        try:
-            return Planned(problem, Origin(anchor, problem.region)(solve, self.model, problem, planner), "")
-        except Shortfall as short:
-            if short.best is None:
-                raise AccuracyError(str(short)) from None
-            return Planned(problem, short.best, short.best.trouble)
-
-
-class Planned(NamedTuple):
-    problem: Problem
-    attempt: Attempt
-    trouble: str
-
-
-@dataclass(eq=False)
-class Basis:
-    """All that a plan was made from, so that the same one can be made again."""
-
-    task: Task
-    entries: np.ndarray
-    anchors: list[Anchor]
-    aim: float
-    roomy: bool
-    routine: bool  # no row called for it
-    stored: str | None = None  # the signature that its stepper had when it was saved
-
-    @cached_property
-    def planned(self) -> Planned:
-        return self.task.plan(self.entries, bool(self.anchors), next(iter(self.anchors), None), self.aim, self.roomy)
-
-    @cached_property
-    def stepper(self) -> Stepper:
-        return Stepper(self.planned.problem, self.planned.attempt.plan, self.anchors, self.task.shares)
-
-    @cached_property
-    def signature(self) -> str:
-        return self.stored or self.stepper.signature
-
-    @cached_property
-    def holds(self) -> bool:
-        """Another release or processor may plan otherwise, and then cannot use the states that were saved."""
-        with suppress(ZakaiError):
-            return self.stored is None or self.stored == self.stepper.signature
-        return False
 
 
 class Pace(NamedTuple):
@@ -235,7 +117,7 @@ class Track:
         states, found = stepper.advance(pace.states, steps)
         if found[0][ODD] or not before:
             check(task.model, table())
-        tally, answer = stepper.mix.count(pace.tally, found, steps.doubt)
+        tally, answer = stepper.mix.added(pace.tally, found, steps.doubt)
         if not self._miss(tally, answer, count, share, pace.slack) <= 1:
             raise Unfit
         if tally.alarm > pace.vetted:
@@ -295,10 +177,10 @@ class Track:
     def _replay(self, basis: Basis) -> tuple[Pace, Answer, Found, list[Anchor], Steps]:
         """Take the history by a new plan's own steps."""
         stepper, tally, vetted, marks = basis.stepper, Tally(), 0.0, []
-        states = stepper.first
+        states: States = stepper.first
         for count, steps in enumerate(stepper.planned(), 1):
             states, found = stepper.advance(states, steps)
-            tally, answer = stepper.mix.count(tally, found, 0.0)
+            tally, answer = stepper.mix.added(tally, found, 0.0)
             vetted = max(vetted, tally.alarm)
             if count == self.start:
                 tally, marks = tally.renewed(), stepper.anchors(states, found)

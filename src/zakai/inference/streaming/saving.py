@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zakai.engine.live.tally import Sums, Tally
-from zakai.engine.live.track import Basis, Pace, Task, Track
+from zakai.engine.live.task import Basis, Task
+from zakai.engine.live.track import Pace, Track
 from zakai.engine.options import METHODS, one_of
 from zakai.errors import InputError
 from zakai.inference.streaming.series import Series

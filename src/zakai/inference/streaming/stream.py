@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from zakai.engine.live.tally import Sums
-from zakai.engine.live.track import STRETCH, Basis, Task, Track
+from zakai.engine.live.task import STRETCH, Basis, Task
+from zakai.engine.live.track import Track
 from zakai.engine.options import APPROXIMATE, Options, whole
 from zakai.errors import DataError, InputError
 from zakai.inference.streaming import saving
@@ -161,9 +162,9 @@ class Stream:
         self.notes.pop("draft", None)
         self.feed.spelling, self.rows, self.worst = spelling, number, max(self.worst, answer.error)
         self.sums = self.sums.plus(track.sums.minus(before)) if layout.series else track.sums
-        errors = (None, None) if self.method in APPROXIMATE else (self.sums.error, self.worst)
+        error, worst = (None, None) if self.method in APPROXIMATE else (self.sums.error, self.worst)
         facts = self.model, self.method, number, len(each), label, time, answer.loglik, self.sums.loglik
-        return Update(*facts, *errors, (answer.mean, answer.sd))
+        return Update(*facts, error, worst, (answer.mean, answer.sd))
 
     @float64
     def law(self, label: Any = None) -> Law:
