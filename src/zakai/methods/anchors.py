@@ -106,6 +106,14 @@ def _off_mesh(method: FixedGrid, state: Any) -> tuple[np.ndarray, np.ndarray]:
     if state.atom is not None and np.isfinite(state.atom):
         return np.full((2, 1), state.atom), np.full(2, 0.5)
     mesh = method.mesh.unpadded(bool(method.region.circles[0]))
+    if mesh.stretch:
+        from scipy.interpolate import make_interp_spline
+
+        # One polynomial would spread its ripples into the tails, and the next mesh would have to follow them.
+        density, u = abs(mesh.densities(state.masses)[0]), np.linspace(-1, 1, 8 * mesh.degree + 1)[1::2]
+        logs = make_interp_spline(lobatto(mesh.degree)[0], np.log(density + 1e-40 * density.max()), k=5)
+        x, slope = mesh.place(u)
+        return x.T, np.exp(logs(u)) * slope[0]
     u, shares = _finer(mesh.degree)
     return mesh.place(u)[0].reshape(-1, 1), ((mesh.densities(state.masses) * mesh.geometry[1]) @ shares).ravel()
 
