@@ -29,6 +29,7 @@ SHAPES = ((1.5, 0.97), (2.2, 0.97), (1.0, 0.97), (1.5, 0.99), (2.2, 0.9), (4.0, 
 LOGARITHMIC = (0.0, 0.97)
 """The shape that spaces nodes evenly in the log of their distance from a state's only bound."""
 
+REACHES = np.linspace(0.1, 1, 16).tolist()
 COUNTS = range(24, 121, 2)
 MARGIN = 6
 """The fine mesh has so many more nodes than the coarse one, whose error is what the check sees."""
@@ -99,30 +100,41 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
         ends = np.where(touches(ends), walls + (tails - walls) * (abs(tails - walls) / middle) ** (power - 1), ends)
     shapes = (LOGARITHMIC,) * (len(walls) == 1) + SHAPES
 
-    def mesh(count: int, shape: tuple[float, float], room: float) -> Mesh:
+    def mesh(count: int, shape: tuple[float, float], room: float, reach: float) -> Mesh:
+        """It covers the share `reach` of the way from the tails to the ends, and then has `room` to spare."""
+        far = tails + reach * (ends - tails)
         if shape == LOGARITHMIC:
-            edges = walls + (ends - walls) * ((ends - walls) ** 2 / np.prod(bulk - walls)) ** (room / 2)
+            far = (tails - walls) * ((ends - walls) / (tails - walls)) ** reach
+            edges = walls + far * (far**2 / np.prod(bulk - walls)) ** (room / 2)
             return Mesh(edges, count - 1, stretch=Stretch(walls[0], 0.01 * abs(edges - walls).min(), shape[1]))
-        edges = ends + room * (ends - bulk.mean())
+        edges = far + room * (far - bulk.mean())
         return Mesh(edges, count - 1, stretch=Stretch(bulk.mean(), shape[0] * np.ptp(bulk) / 2, shape[1]))
 
     @cache
-    def holds(count: int, shape: tuple[float, float], room: float = 0.03, most: float = slack) -> bool:
-        tried = mesh(count, shape, room)
+    def miss(count: int, shape: tuple[float, float], room: float, reach: float) -> float:
+        tried = mesh(count, shape, room, reach)
         if ((tried.edges - bounds) * (1, -1) <= 0).any():
-            return False
+            return np.inf
         # Either way the program is one that is needed anyway: the fit's own, or that of the first glance.
         size = min(n for n in ROOMY if n >= count) if problem.roomy else NODES
         run = meshing.run(tried, size, watchful=not problem.roomy)
         reports: list[Report] = [reference, run.reports(problem.params)]
-        return problem.miss(Plan("grid", (run, run), (1, 0), [CHECK]).combine(reports)) <= min(most, slack)
+        return problem.miss(Plan("grid", (run, run), (1, 0), [CHECK]).combine(reports))
+
+    def holds(count: int, shape: tuple[float, float], room: float = 0.03, most: float = slack) -> bool:
+        return miss(count, shape, room, reach) <= min(most, slack)
+
+    # One long element has ripples up to its very ends, which hide where the mass stops.
+    reach, large = 1.0, ROOMY[0] if problem.roomy else COUNTS[-1]
+    if survey.mesh.stretch and ((ends - x[[8, -9]]) * (1, -1) <= 0).any():
+        reach = REACHES[bisect_left(REACHES[:-1], True, key=lambda r: miss(large, shapes[0], 0, r) <= slack / 2)]
 
     if problem.roomy:
         sizes = (size for size in ROOMY if size == ROOMY[0] or survey.mesh.stretch or 1.5 * size < survey.mesh.size)
         for size, room, shape in product(sizes, (0.4, 0.1), shapes[:3]):
             fine, coarse = (size, shape, room + 0.1), (size * 7 // 8, shape, room)
             if holds(*coarse) and holds(*fine, FLOOR):
-                return mesh(*fine), mesh(*coarse)
+                return mesh(*fine, reach), mesh(*coarse, reach)
         return None
 
     best = None
@@ -133,4 +145,4 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
     if best is None:
         return None
     finer = (count for count in range(best[0] + MARGIN, 129, 2) if holds(count, best[1], 0.1, FLOOR))
-    return next(((mesh(count, best[1], 0.1), mesh(*best, 0.03)) for count in finer), None)
+    return next(((mesh(count, best[1], 0.1, reach), mesh(*best, 0.03, reach)) for count in finer), None)
