@@ -97,7 +97,7 @@ def _batches(laws: RunLaws, observed: bool) -> Iterator[tuple[np.ndarray, int, l
             held, count = laws.steps[rows] - steps.start, min(size, end - start)
             forms: list[Linear | Points] = [Linear(notes.mean[held], take(notes.P, held))] if linear else []
             if own:
-                x, weights = method.nodes(take(notes, held))
+                x, weights = method.nodes(take(notes, held))  # type: ignore[attr-defined]
                 ripple = -2 * np.minimum(weights.min(1, keepdims=True), 0)
                 forms.append(Points(np.broadcast_to(x, (size, *x.shape)), weights * (weights > ripple)))
             elif not enough:

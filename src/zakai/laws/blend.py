@@ -68,7 +68,8 @@ class Blend(Named):
         def wide(bracket: tuple[Array, ...]) -> Array:
             return (bracket[1] - bracket[0] > 1 + 1e-15 * abs(bracket[0])) & (bracket[2] < np.inf)
 
-        return lax.while_loop(wide, narrow, (jnp.array(-1.0), jnp.array(np.inf), jnp.array(0.0)))[1]
+        start: tuple[Array, ...] = jnp.array(-1.0), jnp.array(np.inf), jnp.array(0.0)
+        return lax.while_loop(wide, narrow, start)[1]
 
     def _invalid(self) -> Any:
         return jnp.isnan(self.weights).any()

@@ -190,9 +190,10 @@ class Scalar(Named):
         return self._moment(1)
 
     def _moment(self, which: int) -> Any:
-        xp = namespace(self)
         with np.errstate(all="ignore"):
-            return xp.where(self._invalid(), np.nan, self._moments(xp)[which])[()]
+            # Under `jit`, a special function of constants is traced too.
+            value = self._moments(namespace(self))[which]
+            return namespace(self, value).where(self._invalid(), np.nan, value)[()]
 
     def faults(self) -> Iterator[Fault]:
         for domain, (name, value) in zip(self.domains, self.arguments(), strict=True):
