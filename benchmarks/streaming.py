@@ -44,25 +44,25 @@ def rows(method, irregular=False):
 
 
 def speed(folder, methods):
-    """Mean CPU time of rows 201 to 5200, with any planning, beside a jitted call that does nothing."""
+    """The median and mean CPU time of rows 201 to 5200, in batches of 200, beside a jitted call that does nothing."""
     idle, vector = jax.jit(lambda x: x + 1), np.zeros(8, np.float32)
     idle(vector)
     for method in methods:
         for irregular in (False, True):
             stream, feed = zk.Stream(zk.load_model(folder / method)), list(islice(rows(method, irregular), 5200))
             times = []
-            for part in (feed[:200], feed[200:]):
+            for first in range(0, len(feed), 200):
                 start = time.process_time()
-                for row in part:
+                for row in feed[first : first + 200]:
                     stream.update(row)
-                times.append(time.process_time() - start)
+                times.append((time.process_time() - start) / 0.2)
             start = time.process_time()
             for _ in range(5000):
                 np.asarray(idle(vector))
-            call = (time.process_time() - start) / 5
+            call, usual = (time.process_time() - start) / 5, np.median(times[1:])
             print(
-                f"{method}, {'irregular' if irregular else 'regular'} gaps: {times[1] / 5:.3f} ms a row, or "
-                f"{times[1] / 5 / call:.1f} idle calls. The first 200 rows took {times[0]:.1f} s."
+                f"{method}, {'irregular' if irregular else 'regular'} gaps: {usual:.3f} ms, or {usual / call:.1f} "
+                f"idle calls; {np.mean(times[1:]):.3f} ms with planning. The first 200 rows took {times[0] / 5:.1f} s."
             )
 
 
