@@ -31,7 +31,7 @@ LINEAR = zk.Model(  # a Python vector model: time-varying, a known start, inputs
 FILES = {
     "bounded": """
         parameters.a = { value = 1.5, min = 0 }
-        states.x = { drift = "a - x / 2", diffusion = "0.4 * sqrt(x)", min = 0, prior = "stationary" }
+        states.x = { drift = "a - x / 2", diffusion = "0.2 * sqrt(x)", min = 0, prior = "stationary" }
         observations = { y = "Censored(Normal(x, 0.8), 2, inf)", z = "Poisson(x)" }
     """,
     "circle": """
