@@ -24,7 +24,7 @@ progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress",
 """Called with (steps done, steps in all) during each pass over the data."""
 
 origin: ContextVar[Any] = ContextVar("origin", default=None)
-"""While a stream plans: an `engine.streams.Origin`, whose `resume` may put a stored law in place of the prior."""
+"""While a stream plans: an `engine.live.stepper.Origin`, whose `resume` may put a stored law in place of the prior."""
 
 crew: ContextVar[Any] = ContextVar("crew", default=None)
 """An `engine.shards.Crew`, while there are workers to share out the series among."""
