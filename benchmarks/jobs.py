@@ -135,12 +135,12 @@ def forecast(model, path, rows):
 
 
 def stream(model, path, _):
-    rows = list(zip(column(path, "t").tolist(), column(path, "y").tolist(), strict=True))
+    rows = list(zip(column(path, "time").tolist(), column(path, "y").tolist(), strict=True))
 
     def call():
         live = zk.Stream(model)
         for t, y in rows:
-            live.update(t=t, y=y)
+            live.update(time=t, y=y)
 
     return call
 

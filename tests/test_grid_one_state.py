@@ -410,7 +410,7 @@ def test_a_long_table_is_planned_on_its_start_and_right_throughout():
 )
 def test_refusals_name_their_cause(model, y, error, words):
     with pytest.raises(error, match=words):
-        zk.filter(model, {"t": [0, 1], "y": y})
+        zk.filter(model, {"t": [0, 1], "y": y}, method="grid")
 
 
 @pytest.mark.usefixtures("unoptimised")

@@ -26,6 +26,9 @@ SHARED = {1: (128, 448, 1536), 2: (32, 48, 64, 100), 3: (24, 32)}
 COMPILING = 1e11
 """Compiling for one more size takes about as long as so many floating-point operations."""
 
+SMOOTHING = 4
+"""A smoother's run costs about as much as so many of the filter's."""
+
 USES = 60
 """A fit costs about as much as so many runs."""
 
@@ -154,7 +157,7 @@ class Ladder:
             attempt, misses = self._attempt(design)
             yield attempt
             miss = problem.miss(attempt.estimate)
-            if np.isneginf(first.loglik).any() or self._crawls(miss, best):
+            if np.isneginf(first.loglik).any() or self._crawls(miss, best) or self._near_enough(miss):
                 return
             best = min(best, miss)
             if self.splits and at.level == 0:
@@ -162,6 +165,14 @@ class Ladder:
             space, time = misses[0], max(misses[1:], default=0)
             # An error in space shows in the check of time too, but not the reverse.
             at = at.climbed(space) if time <= max(0.5, 2 * space * (space > 0.5)) else at.quickened(time)
+
+    def _near_enough(self, miss: float) -> bool:
+        """Whether a long smoother should rest a little short of an aim that the user did not set.
+
+        Its worst row converges slowly, and each rung costs several times what the filter's does.
+        """
+        spent = SMOOTHING * sum(map(self._work, self.done))
+        return self.problem.smoothed and not self.problem.insist and miss < 3 and spent > WORK[False] / 4
 
     def _crawls(self, miss: float, best: float) -> bool:
         """Whether a wall slows the climb so much that the mesh should take over, or the answer so far should do."""
