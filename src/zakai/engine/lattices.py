@@ -10,7 +10,7 @@ import numpy as np
 from zakai.engine.knots import most_steps, resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
 from zakai.engine.rungs import Design, Position, Setting
-from zakai.engine.signs import explodes, needed_depth, require_defined
+from zakai.engine.signs import CHANCE, explodes, needed_depth, require_defined
 from zakai.engine.sweep import Run
 from zakai.engine.traits import corner_count, heavy, heavy_observations, logarithmic, obstacle, spiky
 from zakai.errors import AccuracyError, ModelError
@@ -213,7 +213,7 @@ class Ladder:
 
     def _risk(self, report: Report) -> float:
         """What the mass that one state's lattice left out could come to, where later rows fit the rest badly."""
-        gain = needed_depth(report, self.problem.system, whole=True) if self.problem.system.dim == 1 else 0
+        gain = needed_depth(report, self.problem.system, CHANCE[False]) if self.problem.system.dim == 1 else 0
         lost = np.nanmax(report.extra.lost - report.extra.escaped)
         return float(lost * np.exp(min(gain, 700))) if gain > 8 and lost > 0 else 0.0
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zakai.engine.signs import needed_depth
+from zakai.engine.signs import CHANCE, needed_depth
 from zakai.methods.method import Report
 from zakai.model.system import System
 from zakai.numerics.lattice import Range
@@ -90,7 +90,8 @@ class Position(NamedTuple):
     def deepened(self, report: Report, setting: Setting, system: System) -> "Position | None":
         """The position with the depth that this run asks for, if that is not the present one."""
         barren = bool(np.isneginf(report.loglik).any())
-        wanted = 10 * setting.depth if barren else 1.1 * max(needed_depth(report, system, whole=True) - 5, 0)
+        needed = needed_depth(report, system, CHANCE[self.power_law and self.dim > 1])
+        wanted = 10 * setting.depth if barren else 1.1 * max(needed - 5, 0)
         guessed = not np.nanmax(report.extra.surprise) < 0.85 * setting.depth
         # A run that broke down for want of nodes is surprised by everything.
         credible = barren or (guessed and system.dim == 1) or not self.extra or np.isfinite(report.doubt).all()

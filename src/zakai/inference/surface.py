@@ -173,7 +173,7 @@ class Surface:
             attempt = solve_all(model, replace(problem, roomy=True), planner)
         except Shortfall as short:
             raise AccuracyError(str(short)) from None
-        return _height(attempt.estimate)
+        return min(_height(attempt.estimate), found, key=lambda height: height.error)
 
 
 def _height(estimate: Estimate) -> Height:
