@@ -206,3 +206,19 @@ def test_four_states_are_refused():
 
     with pytest.raises(zk.ModelError, match="1 to 3 states"):
         zk.filter(model, {"t": T, "y": Y}, method="grid")
+
+
+def test_a_far_mode_that_gains_steadily_is_kept():
+    """Until u turns on, x and -x fit alike. Then each row gives 4 nats to -3, which the prior puts 37 nats down."""
+    model = zk.Model(
+        2,
+        prior=[Normal(3, 0.7), Normal(0, 1)],
+        observations={"y": lambda x, t, p: Normal(x[0] * (x[0] + p.u), 2)},
+        data=zk.Layout(inputs=("u",)),
+    )
+    t = np.arange(51)
+    u, y = 1.0 * (t >= 40), 9.0 - 3 * (t >= 40)
+    x, dx = np.linspace(-5, 5, 20001, retstep=True)
+    logs = stats.norm.logpdf(x, 3, 0.7) + stats.norm.logpdf(y[:, None], x * (x + u[:, None]), 2).sum(0)
+    found = zk.filter(model, {"t": t, "u": u, "y": y}, tol=1e-2)
+    assert found.loglik == pytest.approx(np.logaddexp.reduce(logs) + np.log(dx), abs=1e-2)

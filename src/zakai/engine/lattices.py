@@ -9,8 +9,9 @@ import numpy as np
 
 from zakai.engine.knots import most_steps, resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
+from zakai.engine.rivals import far_modes
 from zakai.engine.rungs import Design, Position, Setting
-from zakai.engine.signs import CHANCE, explodes, needed_depth, require_defined
+from zakai.engine.signs import explodes, needed_depth, require_defined
 from zakai.engine.sweep import Run
 from zakai.engine.traits import corner_count, heavy, heavy_observations, logarithmic, obstacle, spiky
 from zakai.errors import AccuracyError, ModelError
@@ -138,7 +139,7 @@ class Ladder:
             if tried and self._memory(fine) > MEMORY:
                 return
             first = self._report(fine)
-            piece, deeper = self._piece(first), at.deepened(first, fine, problem.system)
+            piece, deeper = self._piece(first), at.deepened(first, fine, self._needed(fine))
             if piece or deeper:
                 # This run shows that the plan is unfit, whatever its checks would say.
                 plan, estimate, _ = self._attempt(Design([fine], [1.0], []))[0]
@@ -165,6 +166,14 @@ class Ladder:
             space, time = misses[0], max(misses[1:], default=0)
             # An error in space shows in the check of time too, but not the reverse.
             at = at.climbed(space) if time <= max(0.5, 2 * space * (space > 0.5)) else at.quickened(time)
+
+    def _needed(self, setting: Setting) -> float:
+        """The depth that a run asks for. With several states it is dear, so the worst case needs a place for a mode."""
+        (run, report), problem = self.done[setting], self.problem
+        least, most = (needed_depth(report, problem.system, whole) for whole in (False, True))
+        if most == least or problem.system.dim == 1 or far_modes(problem, report.mean[run.real], report.sd[run.real]):
+            return most
+        return least
 
     def _near_enough(self, miss: float) -> bool:
         """Whether a long smoother should rest a little short of an aim that the user did not set.
@@ -213,7 +222,7 @@ class Ladder:
 
     def _risk(self, report: Report) -> float:
         """What the mass that one state's lattice left out could come to, where later rows fit the rest badly."""
-        gain = needed_depth(report, self.problem.system, CHANCE[False]) if self.problem.system.dim == 1 else 0
+        gain = needed_depth(report, self.problem.system, whole=True) if self.problem.system.dim == 1 else 0
         lost = np.nanmax(report.extra.lost - report.extra.escaped)
         return float(lost * np.exp(min(gain, 700))) if gain > 8 and lost > 0 else 0.0
 

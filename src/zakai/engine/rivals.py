@@ -29,9 +29,24 @@ BATCH = 64
 
 def rival(problem: Problem, mean: np.ndarray, sd: np.ndarray, misfit: np.ndarray) -> np.ndarray:
     """The log of the particles that each row calls for. Its surprise is its `misfit` plus its best log-likelihood."""
-    rows, region, dim = problem.table.rows, problem.region, problem.system.dim
     if problem.structure.gaussian_observations:
         return np.zeros(len(mean))
+    best, distance, other = _survey(problem, mean, sd)
+    excess = np.cumsum(np.maximum(best + misfit, 0) - 1 - (~np.isnan(problem.table.rows.y)).sum(1))
+    gain = excess - np.minimum.accumulate(np.minimum(excess, 0))
+    cost = gain if heavy(problem) else distance**2 / 2
+    unseen = np.where(heavy_observations(problem) & (cost < gain + 5), np.minimum(gain, cost) + 3, 0)
+    return np.maximum(other * (gain - 3), unseen)
+
+
+def far_modes(problem: Problem, mean: np.ndarray, sd: np.ndarray) -> bool:
+    """Whether some row's likelihood has another mode, far from the law."""
+    return not problem.structure.gaussian_observations and bool(_survey(problem, mean, sd)[2].any())
+
+
+def _survey(problem: Problem, mean: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each row: its best log-likelihood, how many sds away that is, and whether it has another mode."""
+    rows, region, dim = problem.table.rows, problem.region, problem.system.dim
     mean, sd = np.nan_to_num(mean, posinf=0), np.nan_to_num(sd, posinf=0) * ~region.circles
     best, distance, other = np.zeros(len(mean)), np.zeros(len(mean)), np.zeros(len(mean), bool)
     for start in range(0, len(mean), BATCH):
@@ -43,11 +58,7 @@ def rival(problem: Problem, mean: np.ndarray, sd: np.ndarray, misfit: np.ndarray
         values, tops = take(jax.device_get(_along(*args, np.concatenate([lines, -lines], 1))), slice(len(mean[part])))
         other[part] = ((REACH > 6) & rises_again(values)).any((1, 2))
         best[part], distance[part] = tops.max(1), REACH[values.max(1).argmax(1)]
-    excess = np.cumsum(np.maximum(best + misfit, 0) - 1 - (~np.isnan(rows.y)).sum(1))
-    gain = excess - np.minimum.accumulate(np.minimum(excess, 0))
-    cost = gain if heavy(problem) else distance**2 / 2
-    unseen = np.where(heavy_observations(problem) & (cost < gain + 5), np.minimum(gain, cost) + 3, 0)
-    return np.maximum(other * (gain - 3), unseen)
+    return best, distance, other
 
 
 @partial(jax.jit, static_argnums=(0, 1))

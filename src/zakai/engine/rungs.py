@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zakai.engine.signs import CHANCE, needed_depth
 from zakai.methods.method import Report
-from zakai.model.system import System
 from zakai.numerics.lattice import Range
 
 COUNTS = {
@@ -87,19 +85,18 @@ class Position(NamedTuple):
         time = np.pad(_extrapolation(pieces[:-1]), (0, 2)) - np.pad(_extrapolation(pieces[1:]), 1)
         return Design(settings, np.pad(_extrapolation(pieces), (0, 1)), [space, 1.5 * time])
 
-    def deepened(self, report: Report, setting: Setting, system: System) -> "Position | None":
-        """The position with the depth that this run asks for, if that is not the present one."""
+    def deepened(self, report: Report, setting: Setting, needed: float) -> "Position | None":
+        """The position with the depth that this run has shown to be `needed`, if that is not the present one."""
         barren = bool(np.isneginf(report.loglik).any())
-        needed = needed_depth(report, system, CHANCE[self.power_law and self.dim > 1])
         wanted = 10 * setting.depth if barren else 1.1 * max(needed - 5, 0)
         guessed = not np.nanmax(report.extra.surprise) < 0.85 * setting.depth
         # A run that broke down for want of nodes is surprised by everything.
-        credible = barren or (guessed and system.dim == 1) or not self.extra or np.isfinite(report.doubt).all()
+        credible = barren or (guessed and self.dim == 1) or not self.extra or np.isfinite(report.doubt).all()
         if credible and wanted > self.extra + 0.1 * self.base and self.extra < DEEPEST:
             # A guess stops short of the depth that would need the slowest arithmetic.
             most = 0.85 * Range.DOUBLE.value if wanted < 0.8 * Range.DOUBLE.value else DEEPEST
             return self._replace(
-                extra=min(wanted * (1.05 + guessed * (1.2 if system.dim == 1 else 0.5)), most),
+                extra=min(wanted * (1.05 + guessed * (1.2 if self.dim == 1 else 0.5)), most),
                 guessed=guessed,
                 barren=barren,
             )

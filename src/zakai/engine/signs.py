@@ -9,9 +9,6 @@ from zakai.engine.sweep import Run
 from zakai.methods.method import Report
 from zakai.model.system import System
 
-CHANCE = {False: 7.0, True: 20.0}
-"""The excess surprise that well-fitting rows may show, without and with heavy tails in their readings."""
-
 
 def _agreed(runs: Sequence[Run], reports: Sequence[Report], sign: str) -> np.ndarray:
     """For each row of the data, a mass that the finest and the coarsest run both found."""
@@ -35,18 +32,18 @@ def explodes(runs: Sequence[Run], reports: Sequence[Report], tol: float) -> int 
     return int(np.argmax(mass > 0.1 * mass.max())) if mass.sum() > tol else None
 
 
-def needed_depth(report: Report, system: System, chance: float = np.inf) -> float:
+def needed_depth(report: Report, system: System, whole: bool = False) -> float:
     """The most nats by which any stretch of rows favours states that were unlikely, beyond what chance explains.
 
     A mode that is dropped while it is faint can win only if later rows fit what was kept badly, by as much. It gains
-    what chance was allowed too, so a stretch whose excess is over `chance` counts in full, up to fourfold.
+    what chance was allowed too, so with `whole` a stretch that chance does not explain counts in full, up to fourfold.
     """
     informative = np.isfinite(report.extra.surprise) & (abs(report.loglik) > 1e-3)
     allowance = 1 + (system.dim + len(system.columns)) / 2
     total = np.cumsum(np.append(0, report.extra.surprise[informative] - allowance))
     excess, steps = total - np.minimum.accumulate(total), np.arange(len(total))
     length = steps - np.maximum.accumulate(steps * (excess == 0))
-    return float((excess + (excess > chance) * np.minimum(allowance * length, 3 * excess)).max())
+    return float((excess + whole * (excess > 7) * np.minimum(allowance * length, 3 * excess)).max())
 
 
 def rises_again(values: np.ndarray) -> np.ndarray:
