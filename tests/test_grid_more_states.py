@@ -10,6 +10,7 @@ from generated import case
 from scipy import stats
 
 import zakai as zk
+from zakai.engine.signs import rises_again
 from zakai.laws import Gamma, LogNormal, MultiNormal, Normal, Poisson, Uniform, VonMises
 
 
@@ -222,3 +223,8 @@ def test_a_far_mode_that_gains_steadily_is_kept():
     logs = stats.norm.logpdf(x, 3, 0.7) + stats.norm.logpdf(y[:, None], x * (x + u[:, None]), 2).sum(0)
     found = zk.filter(model, {"t": t, "u": u, "y": y}, tol=1e-2)
     assert found.loglik == pytest.approx(np.logaddexp.reduce(logs) + np.log(dx), abs=1e-2)
+
+
+def test_a_likelihood_that_overflows_has_no_second_mode():
+    assert not rises_again(np.array([0, -1, -1e305, -1e300])).any()
+    assert rises_again(np.array([0, -5, -1]))[-1]

@@ -48,5 +48,6 @@ def needed_depth(report: Report, system: System, whole: bool = False) -> float:
 
 def rises_again(values: np.ndarray) -> np.ndarray:
     """Where log-likelihoods, read outwards from a law along the last axis, have climbed out of a valley."""
+    values = np.maximum(values, -1e200)  # lest a stand-in for -inf seem higher than a number below it
     valley = np.where(values < np.maximum.accumulate(values, -1) - 0.5, values, np.inf)
     return values > np.minimum.accumulate(valley, -1) + 1
