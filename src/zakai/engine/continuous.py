@@ -17,7 +17,7 @@ from jax import Array
 
 from zakai.engine.options import APPROXIMATE, SMALLEST_TOL
 from zakai.engine.plan import Attempt, Estimate, Plan, Planner, Problem, Undefined, best_of
-from zakai.engine.sweep import CHUNKS, join, origin, pad, take
+from zakai.engine.sweep import CHUNKS, join, pad, take
 from zakai.methods.method import Report
 from zakai.model import signals
 from zakai.model.structure import structure
@@ -126,7 +126,7 @@ class Ladder:
                     yield attempt._replace(trouble=done[0].trouble if stuck else TOO_SHARP)
                     return
                 del attempt
-            if not (problem.repeated or origin.get()):
+            if not (problem.repeated or problem.origin):
                 # Only the finest level's runs are needed again, and a long table's are large.
                 done[0] = done[0]._replace(level=done[0].level._replace(plan=Plan("", (), ())), table=problem.table)
 

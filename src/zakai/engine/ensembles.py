@@ -58,7 +58,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     rows = controlled_steps(problem, 1e-4) if system.dim <= SMALL else problem.table.rows
     entries = system.dim * max(method.size, system.dim * method.exact)
     longest = max((n for n in CHUNKS[:-1] if n * entries <= CHUNK_ENTRIES), default=CHUNKS[0])
-    run = Run(method, rows, longest, problem.smoothed)
+    run = Run(method, rows, longest, problem.smoothed, problem.origin)
     report = run.reports(params)
     if method.together and np.isnan(report.loglik).any():
         # Beside readings far sharper than the law, their joint covariance may be singular to rounding.

@@ -12,6 +12,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 
 from zakai.model.table import Rows
+from zakai.numerics.precision import on_cpu
 
 
 class Backend(NamedTuple):
@@ -32,8 +33,7 @@ AXES = Rows(*[1] * len(Rows._fields))._replace(first=None)
 
 def backend() -> Backend:
     """That of JAX's default device."""
-    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
-    return CPU if getattr(device, "platform", device) == "cpu" else ACCELERATOR
+    return CPU if on_cpu() else ACCELERATOR
 
 
 def cuts(first: np.ndarray, size: float) -> list[slice]:

@@ -258,7 +258,7 @@ class Ladder:
         method = replace(method, size=size, count=nodes, depth=depth, span=self._span(depth), stride=stride)
         method = replace(method, tilted=float(depth > Range.SINGLE.value and self.gaussian_tails))
         longest = 64 if size**dim < 2**14 and len(self.rows.t) > 16 else 8
-        return Run(method, rows, longest, self.problem.smoothed)
+        return Run(method, rows, longest, self.problem.smoothed, self.problem.origin)
 
     def _size(self, setting: Setting) -> int:
         """A size to pad the lattice to. Idle nodes are put up with until they have cost as much as compiling."""

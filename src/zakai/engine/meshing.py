@@ -20,7 +20,7 @@ from zakai.engine.knots import resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
 from zakai.engine.score import Scored
 from zakai.engine.signs import require_defined
-from zakai.engine.sweep import Run, origin, take
+from zakai.engine.sweep import Run, take
 from zakai.errors import ModelError
 from zakai.laws import Point, Stationary
 from zakai.methods.grid.common import Region, extent
@@ -91,10 +91,10 @@ class Meshing:
             rounding=1e-13 + (digits.blur(self.rows.gap) if digits else 0),
         )
         longest = 64 if problem.structure.varies else 4096 if size <= 336 else 512
-        fitting = problem.roomy and not watchful and not origin.get()
+        fitting = problem.roomy and not watchful and not problem.origin
         cheap = fitting and len(self.rows.t) * size**2 * (digits.places if digits else 1) < SCORED
         kind = Scored if cheap else Surveyed if watchful and len(self.rows.t) <= 4096 else Run
-        return kind(method, self.rows, longest, problem.smoothed)
+        return kind(method, self.rows, longest, problem.smoothed, problem.origin)
 
     def rate(self, operators: Operators) -> float:
         """The norm of the generator."""
@@ -180,8 +180,8 @@ def _show_priors(rows: Rows) -> Rows:
 
 def starting_range(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where the priors lie; points that must stay on the mesh; and points where the priors are not smooth."""
-    if (held := origin.get()) and held.span is not None:
-        return held.span, np.zeros(0), np.zeros(0)
+    if problem.origin and (span := problem.origin.span) is not None:
+        return span, np.zeros(0), np.zeros(0)
     region, rows = problem.region, problem.table.rows
     firsts = take(rows, np.flatnonzero(rows.first))
     centres, scales, ends = jax.device_get(_priors(problem.system, region, problem.params, firsts))

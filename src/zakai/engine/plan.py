@@ -35,6 +35,7 @@ class Problem:
     smoothed: bool = False  # the laws, and so the moments that are checked, are those given all rows
     wanted: Any = None  # if only some rows' laws matter, which: a planner may then estimate those alone, to save memory
     unlike: bool = False  # the series could be planned apart, so nodes that they share need not grow for long
+    origin: Any = None  # in a stream, a `live.stepper.Origin`, which may put a stored law in place of the prior
 
     @cached_property
     def structure(self) -> Structure:

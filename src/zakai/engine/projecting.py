@@ -73,7 +73,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
                 doubt=np.float64(GRAIN / len(rows.t) if problem.roomy and options.tol is None else 0),
                 negligible=np.float64(options.tol or 1e-4),
             )
-            known[level, parts] = _found(problem, Run(method, rows, 512))
+            known[level, parts] = _found(problem, Run(method, rows, 512, origin=problem.origin))
         return known[level, parts]
 
     level, finest = 0, len(NODES[dim]) - 1

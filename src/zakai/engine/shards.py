@@ -140,7 +140,7 @@ class Crew:
         pairs = () if known.issuperset(shard.names) else zip(shard.names, shard.parcels(), strict=True)
         parcels = {name: parcel for name, parcel in pairs if name not in known}
         # Dask would look inside any other argument, and take two equal tasks for one.
-        order = job, params, (run.longest, run.smoothed, run.like), shard.names, parcels, uuid.uuid4()
+        order = job, params, (run.longest, run.smoothed, None, run.like), shard.names, parcels, uuid.uuid4()
         return self.executor.submit(_serve, pickle.dumps(order))
 
     def _finished(self, waiting: Any) -> set[Future[Any]]:
@@ -165,7 +165,7 @@ def _split(run: Run) -> list[Shard]:
     for piece in pieces:
         rows = take(run.rows, piece)
         like = longest if longest <= 4 * len(rows.t) else len(rows.t)
-        shards.append(Shard(piece, Run(method, rows, run.longest, run.smoothed, like)))
+        shards.append(Shard(piece, Run(method, rows, run.longest, run.smoothed, like=like)))
         method = method.after(rows)
     return shards
 

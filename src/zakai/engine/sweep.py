@@ -23,9 +23,6 @@ from zakai.model.table import Rows
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 """Called with (steps done, steps in all) during each pass over the data."""
 
-origin: ContextVar[Any] = ContextVar("origin", default=None)
-"""While a stream plans: an `engine.live.stepper.Origin`, whose `resume` may put a stored law in place of the prior."""
-
 crew: ContextVar[Any] = ContextVar("crew", default=None)
 """An `engine.shards.Crew`, while there are workers to share out the series among."""
 
@@ -54,6 +51,7 @@ class Run:
     rows: Rows
     longest: int = 4096  # steps in a chunk, which bounds memory
     smoothed: bool = False  # moments and notes are those of the law given all rows
+    origin: Any = None  # that of a stream's `Problem`
     like: int = 0  # `stacked` is padded as for so many steps, so that the shards of a run share their programs
 
     @cached_property
@@ -78,7 +76,7 @@ class Run:
         if self.rows.inserted is None:  # so that a forecast runs the filter's programs
             self = replace(self, rows=self.rows._replace(inserted=np.zeros(len(self.rows.t), bool)))
         found: Any = self, *programs.begin(self.method, params, take(self.rows, 0), count)
-        return held.resume(*found) if (held := origin.get()) else found
+        return self.origin.resume(*found) if self.origin else found
 
     def chunks(self, params: Values, notes: bool = False) -> Iterator[Chunk]:
         """Sweep from the host: forwards for the filter, and from the last chunk to the first for the smoother."""

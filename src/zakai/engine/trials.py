@@ -131,7 +131,7 @@ class Search:
                 enough=16 / problem.tol**2,
             )
             longest = 64 if 64 * 8 * job.size * (problem.system.dim + 2) <= MEMORY else 8
-            run = Run(method, rows, longest, job.smoothed)
+            run = Run(method, rows, longest, job.smoothed, problem.origin)
             report = run.reports(problem.params)
             first = np.flatnonzero(rows.pivot.reported) if self.guided else np.arange(len(rows.t))
             self._done[job] = Outcome(run, report, first, take(report, first))

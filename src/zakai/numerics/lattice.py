@@ -17,6 +17,7 @@ from jax import Array, lax
 from numpy.polynomial import hermite_e
 
 from zakai.numerics.guarded import until
+from zakai.numerics.precision import on_cpu
 
 _product = partial(jnp.matmul, precision="highest")
 """Left to itself, a GPU keeps three digits of a float32."""
@@ -24,7 +25,7 @@ _product = partial(jnp.matmul, precision="highest")
 
 def _batch() -> int:
     """Numbers to work on at once: what stays in a CPU's cache, or what fills a GPU."""
-    return 2**18 if jax.default_backend() == "cpu" else 2**25
+    return 2**18 if on_cpu() else 2**25
 
 
 class Scaled(NamedTuple):

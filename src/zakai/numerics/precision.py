@@ -23,6 +23,12 @@ def float64(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def on_cpu() -> bool:
+    """Whether JAX's default device is one."""
+    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    return getattr(device, "platform", device) == "cpu"
+
+
 def traced(*trees: Any) -> bool:
     """Whether any leaf is being traced."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))

@@ -23,6 +23,7 @@ from zakai.methods.method import Method, Report
 from zakai.methods.particles import Particles
 from zakai.methods.projection.filter import Projection
 from zakai.model.table import Rows
+from zakai.numerics.precision import on_cpu
 
 LOGLIK, DOUBT, ALARM, ODD, VARIANCE, NOISE, MOMENTS = range(7)
 """What a step finds. The first four add up over steps. Means and then sds start at MOMENTS."""
@@ -136,7 +137,7 @@ def _handed_over() -> bool:
     It does not if the program could call back into Python, so one gets a callback that is never reached. The price is
     that it cannot be kept in the compilation cache.
     """
-    return jax.default_backend() == "cpu" and jax.config.values.get("jax_cpu_enable_async_dispatch", True)
+    return on_cpu() and jax.config.values.get("jax_cpu_enable_async_dispatch", True)
 
 
 def advance(method: Method, state: Any, row: Rows, restarts: bool = False) -> tuple[Any, Report, Any]:

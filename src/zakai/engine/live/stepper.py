@@ -16,7 +16,7 @@ from zakai.engine.live.tally import Mix
 from zakai.engine.paths import resolved
 from zakai.engine.plan import Plan, Problem
 from zakai.engine.rivals import rival
-from zakai.engine.sweep import Run, origin, take
+from zakai.engine.sweep import Run, take
 from zakai.engine.trials import Sampled
 from zakai.laws import Law
 from zakai.methods.anchors import Anchor, enter, leave, weighted
@@ -38,13 +38,6 @@ class Origin(NamedTuple):
 
     anchor: Anchor | None
     region: Region
-
-    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
-        token = origin.set(self)
-        try:
-            return function(*args)
-        finally:
-            origin.reset(token)
 
     @property
     def span(self) -> np.ndarray | None:
@@ -83,7 +76,10 @@ class Stepper:
         self.mix, runs = Mix.of(plan, problem.region, echo), (*plan.runs, *plan.runs[:echo])
         runs = _unpadded(runs) if isinstance(runs[0].method, MovingGrid) else runs
         starts = [anchors[-(0 < k == len(runs) - 1)] if anchors else None for k in range(len(runs))]
-        begun = (Origin(a, problem.region)(run.begin, problem.params) for a, run in zip(starts, runs, strict=True))
+        begun = (
+            replace(run, origin=Origin(anchor, problem.region)).begin(problem.params)
+            for anchor, run in zip(starts, runs, strict=True)
+        )
         self.runs, self.methods, states = zip(*(_lasting(*found) for found in begun), strict=True)
         self.levels = [level.plan for level in plan.levels] if isinstance(plan, Split) else [plan]
         self.recipes = [Recipe.each(level.runs, problem.tol) for level in self.levels]

@@ -89,9 +89,9 @@ class Task:
         seed = seed if number == 1 else int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
         table, options = self.table(entries, anchored), replace(self.options, method=self.name, seed=seed)
         problem, planner = pose(self.model, table, options, repeated=roomy, roomy=roomy)
-        problem = replace(problem, tol=aim)
+        problem = replace(problem, tol=aim, origin=Origin(anchor, problem.region))
         try:
-            return Planned(problem, Origin(anchor, problem.region)(solve, self.model, problem, planner), "")
+            return Planned(problem, solve(self.model, problem, planner), "")
         except Shortfall as short:
             if short.best is None:
                 raise AccuracyError(str(short)) from None
