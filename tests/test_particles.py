@@ -1,5 +1,7 @@
 """The particle filter, against the Kalman filter and the grid. Bounds are multiples of its own standard error."""
 
+from contextlib import suppress
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,6 +85,19 @@ def test_the_standard_error_is_honest_however_often_it_resamples(resample):
     truth, options = zk.filter(OU, data).loglik, dict(method="particle", particles=2048, resample=resample)
     found = [zk.filter(OU, data, seed=seed, **options) for seed in range(60)]
     assert 0.7 < np.sqrt(np.mean([((result.loglik - truth) / result.loglik_error) ** 2 for result in found])) < 1.4
+
+
+@pytest.mark.parametrize("y, fewest", [(5.4, 15), (6.0, 0)])
+def test_a_run_that_rests_on_a_few_lineages_is_honest_or_refused(y, fewest):
+    # The state hardly moves, and the rows draw it into the prior's tail one by one, so that none of them collapses.
+    model, data, ratios = OU.with_parameters(r=1.0), table([y] * 20, gap=1e-5), []
+    truth = zk.filter(model, data)
+    for seed in range(30):
+        with suppress(zk.AccuracyError):
+            found = zk.filter(model, data, method="particle", particles=2048, proposal="bootstrap", seed=seed)
+            moved = abs((found.mean - truth.mean) / truth.sd).max()
+            ratios.append([(found.loglik - truth.loglik) / found.loglik_error, moved / found.moment_error])
+    assert len(ratios) >= fewest and np.all(np.square(ratios).sum(0) <= 1.4**2 * len(ratios))
 
 
 @pytest.mark.parametrize("run", [zk.filter, zk.smooth])

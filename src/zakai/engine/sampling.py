@@ -13,7 +13,7 @@ from zakai.engine.plan import Attempt, Problem, Undefined
 from zakai.engine.rivals import rival
 from zakai.engine.sweep import take
 from zakai.engine.traits import require_drawable
-from zakai.engine.trials import ENTRIES, PILOT, RATIO, Job, Search, rung
+from zakai.engine.trials import ENTRIES, PILOT, RATIO, SOUND, Job, Search, rung
 from zakai.errors import InputError
 
 AIM = 0.75
@@ -49,7 +49,8 @@ class Tuner:
         self.shortened = 0  # how often the steps have been
 
     def attempt(self) -> Attempt:
-        remedies = self._cross, self._guide, self._survive, self._quieten, self._steady, self._unbias, self._outnumber
+        remedies = [self._cross, self._guide, self._survive, self._quieten, self._steady, self._unbias]
+        remedies += [self._outnumber, self._confirm]
         job = Job(self.least, RATIO if self.stepped else self.problem.options.substeps or 1)
         try:
             for _ in range(ROUNDS):
@@ -144,6 +145,19 @@ class Tuner:
             raise Hopeless(steps[depths.argmax()], trouble)
         return job._replace(size=rung(np.exp(depths.max())))
 
+    def _confirm(self, job: Job) -> Job | None:
+        """Copies, of a run whose error is too large to be taken on its word but might yet be accepted."""
+        if self._noise(job) > (self.problem.tol if self.problem.insist else 1):
+            return None
+        laws, search = job._replace(smoothed=self.problem.smoothed), self.search
+        # The variance falls again where later rows undo what earlier ones favoured, but lost lineages stay lost.
+        doubted = {job} if search.outcome(job).found.extra.variance.max() > SOUND.variance else set()
+        if not self.problem.repeated and (doubted or search.noise(laws).moments.max() > SOUND.moments):
+            doubted.add(laws)
+        for each in (doubted := doubted - set(search.confirmed)):
+            search.confirm(each)
+        return job if doubted else None
+
     def _substeps(self, job: Job, count: int) -> int:
         """For the noise of so many particles.
 
@@ -158,9 +172,8 @@ class Tuner:
         return Job(size, job.substeps // RATIO) if self.stepped else None
 
     def _noise(self, job: Job) -> float:
-        laws = self.search.outcome(job._replace(smoothed=self.problem.smoothed)).report
-        variance = self.search.outcome(job).found.extra.variance[-1]
-        return float(max(np.sqrt(variance), 0 if self.problem.repeated else laws.extra.error.max()))
+        moments = self.search.noise(job._replace(smoothed=self.problem.smoothed)).moments.max()
+        return float(max(np.sqrt(self.search.noise(job).variance), 0 if self.problem.repeated else moments))
 
     def _needed(self, job: Job) -> float:
         return job.size * (self._noise(job) / (AIM * self.problem.tol)) ** 2

@@ -1,4 +1,8 @@
-"""Runs of the particle filter on one problem, what they cost, and how they combine into an answer and its error."""
+"""Runs of the particle filter on one problem, what they cost, and how they combine into an answer and its error.
+
+A run estimates its own error, which is sound while that is small. A large one comes from a few lineages, and a run that
+lacks them is too low and has no sign of it. So a large error is measured again, from the spread of independent copies.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,6 +34,8 @@ WORK = 5e9
 ENTRIES = 2**23
 """The most particles × states."""
 
+COPIES = 8
+
 
 class Job(NamedTuple):
     """One run."""
@@ -37,6 +43,21 @@ class Job(NamedTuple):
     size: int
     substeps: int
     smoothed: bool = False
+    copy: int = 0
+
+
+class Noise(NamedTuple):
+    """Of a run."""
+
+    variance: Any = 0.0  # of the log-likelihood
+    moments: Any = 0.0  # (rows,) the largest standard error of a mean or an sd, in sds
+
+    def at_least(self, other: "Noise", xp: Any = np) -> "Noise":
+        return Noise(*map(xp.maximum, self, other))
+
+
+SOUND = Noise(0.1, 0.125)
+"""The most that is taken on a run's own word. Its 32 tribes cannot show a moment's error much above 32^(-1/2)."""
 
 
 class Outcome(NamedTuple):
@@ -56,16 +77,17 @@ class Outcome(NamedTuple):
 class Sampled(Plan):
     """The first run gives the moments, and the one that `value` picks the log-likelihood. A check is a bias.
 
-    `steps` are each run's steps that stand for the table's rows.
+    `steps` are each run's steps that stand for the table's rows, and `least` is the noise that copies showed.
     """
 
     steps: tuple[np.ndarray, ...] = ()
+    least: Noise = Noise()
 
     def combine(self, reports: Sequence[Report], xp: Any = np) -> Estimate:
         rows, main = [take(*pair) for pair in zip(reports, self.steps, strict=True)], list(self.value).index(1)
         laws, (loglik, mean, sd, _, signs) = rows[0], rows[main]
-        variance, lost, moments = reports[main].extra.variance[-1], reports[main].doubt.sum(), laws.extra.error
-        bias = self.bias(reports)
+        variance, moments = Noise(reports[main].extra.variance[-1], laws.extra.error).at_least(self.least, xp)
+        lost, bias = reports[main].doubt.sum(), self.bias(reports)
         for check in self.checks:
             shift = (self.wrap or np.positive)(mean - rows[-1].mean)
             change = xp.maximum(abs(shift), abs(sd - rows[-1].sd)) / xp.where(sd > 0, sd, np.inf)
@@ -99,6 +121,7 @@ class Search:
     guided: bool = False
     detours: dict[int, lookahead.Detour] = field(default_factory=dict)
     spent: float = 0.0
+    confirmed: dict[Job, Noise] = field(default_factory=dict)
     _done: dict[Job, Outcome] = field(default_factory=dict)
 
     @cached_property
@@ -125,7 +148,7 @@ class Search:
                 count=job.size,
                 guided=self.guided,
                 # Runs that are compared must be independent.
-                seed=np.random.SeedSequence([problem.options.seed, *job[:2]]).generate_state(1)[0],
+                seed=np.random.SeedSequence([problem.options.seed, *job[:2]]).generate_state(job.copy + 1)[-1],
                 substeps=job.substeps,
                 resample=float(problem.options.resample),
                 enough=16 / problem.tol**2,
@@ -137,6 +160,22 @@ class Search:
             self._done[job] = Outcome(run, report, first, take(report, first))
             self.spent += job.size * self._cost(job)
         return self._done[job]
+
+    def noise(self, job: Job) -> Noise:
+        signs = self.outcome(job).found.extra
+        return Noise(signs.variance[-1], signs.error[self.rows.real]).at_least(self.confirmed.get(job, Noise()))
+
+    def confirm(self, job: Job) -> None:
+        """Measure a run's noise from copies. Unless they are cheap they are smaller, and so cost as much in all."""
+        cheap = COPIES * job.size * self._cost(job) < WORK / 20
+        size = job.size if cheap else min(job.size, rung(job.size / COPIES))
+        copies = [self.outcome(job._replace(size=size, copy=k + 1)).found for k in range(COPIES)]
+        loglik, mean, sd = (np.array([copy[i][self.rows.real] for copy in copies]) for i in range(3))
+        # The spread of so few is rough. Their own estimates steady it, and owe nothing to the luck of the run itself.
+        variance = (loglik.sum(1).var(ddof=1) + np.mean([copy.extra.variance[-1] for copy in copies])) / 2
+        spread = np.maximum(*(a.var(0, ddof=1) for a in (np.asarray(self.problem.region.wrap(mean - mean[0])), sd)))
+        moments = np.nan_to_num(spread / (sd**2).mean(0), posinf=0).max(1)
+        self.confirmed[job] = Noise(variance * size / job.size, np.sqrt(moments * size / job.size))
 
     def affordable(self, job: Job) -> int:
         """How many particles the next run may have, if it is like this one."""
@@ -160,7 +199,8 @@ class Search:
         value = [float(job == fine) for job in jobs]
         checks = [[((job == fine) - (job == coarse)) / (RATIO**order - 1) for job in jobs]] if coarse else []
         picked, wrap = np.searchsorted(runs[0].real, steps[0]), self.problem.region.wrap
-        return Sampled("particle", runs, value, checks, wrap, picked, steps=steps), list(reports)
+        least = Noise(self.confirmed.get(fine, Noise()).variance, self.confirmed.get(smoother, Noise()).moments)
+        return Sampled("particle", runs, value, checks, wrap, picked, steps=steps, least=least), list(reports)
 
     def help(self, job: Job) -> bool:
         """Guide the particles, or look ahead to outliers, if this run shows that to be worth it."""
@@ -182,7 +222,7 @@ class Search:
                 return False
             self.detours |= new
         if self.guided:
-            self._done.clear()
+            self._done, self.confirmed = {}, {}
         return self.guided
 
 
