@@ -145,6 +145,17 @@ def test_a_stray_cell_far_away_is_refused(tmp_path, monkeypatch):
         read_table(workbook(tmp_path, one=[["t", "y"], *[[]] * 50, [0]]), Layout(), ["y"])
 
 
+@pytest.mark.parametrize("cell, words", [("CA1000000", "1,000,000 rows and 79"), ("XFD1048576", "16,384 columns")])
+def test_a_stray_cell_is_found_before_the_sheet_is_loaded(cell, words, tmp_path):
+    """Loading would take 3 GB, or be called damage. A far cell that has only a format is no value."""
+    book = openpyxl.load_workbook(path := workbook(tmp_path, stray=[["t", "y"], [0, 1]], plain=[["t", "y"], [0, 2]]))
+    book["stray"][cell], book["plain"][cell].number_format = "note", "0.0"
+    book.save(path)
+    with pytest.raises(DataError, match=f"'stray' spans .*{words}"):
+        read_table(path, Layout(), ["y"])
+    assert read_table(path, Layout(sheet="plain"), ["y"]).rows.y.item() == 2
+
+
 def test_typed_cells_are_never_read_again_as_text(tmp_path):
     rows = [["t", "y", "z", "w"], [dt.datetime(2024, 2, 1), 1.125, "1.500", "0,5"]]
     layout = Layout(unit="day", dates="%m/%d/%Y", decimal=",")

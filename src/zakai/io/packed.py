@@ -1,10 +1,14 @@
 """Workbooks, Parquet and netCDF. They are compressed, so what they unpack to is weighed before it is unpacked."""
 
 import io
+import posixpath
+import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import reduce
 from typing import Any
+from xml.etree.ElementTree import fromstring
 
 from zakai.errors import DataError
 from zakai.io.frames import read_frame
@@ -14,27 +18,50 @@ from zakai.model.names import suggest
 MAX_CELLS = 25_000_000
 """In the rectangle that a sheet's values span, since all of it is held in memory."""
 
+_RELATION = "{http://schemas.openxmlformats.org/officeDocument/2006/relationships}id"
+
 
 def sheets(raw: bytes, name: str | None, source: str) -> Iterator[Any]:
     """A workbook's named sheet, or else each in turn, the hidden ones last."""
     from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
     with _opening("a workbook", source):
-        if raw.startswith(b"PK"):
-            _weigh(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(raw)).infolist()), source)
+        archive = zipfile.ZipFile(io.BytesIO(raw)) if raw.startswith(b"PK") else None
+        _weigh(sum(part.file_size for part in archive.infolist()) if archive else 0, source)
         book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
         names = [tab.name for tab in sorted(book.sheets_metadata, key=lambda t: t.visible != SheetVisibleEnum.Visible)]
         chosen = [own for own in names if name is None or own.strip().casefold() == name.strip().casefold()]
         if name is not None and not chosen:
             raise DataError(f"{source}: [data] sheet is {quoted(name)}, but there is none such. {suggest(name, names)}")
         for own in chosen:
+            with suppress(LookupError):  # it is no .xlsx
+                _require_compact(_last_cell(archive, own) if archive else None, own, source)
             sheet = book.get_sheet_by_name(own, load_merged_cells=False)
-            if sheet.end and (sheet.end[0] + 1) * sheet.width > MAX_CELLS:
-                raise DataError(
-                    f"{source}: the sheet {quoted(own)} spans {sheet.end[0] + 1:,} rows and {sheet.width:,} columns, "
-                    f"over the limit of {MAX_CELLS:,} cells. Delete any stray cells, or name another in [data] sheet."
-                )
+            _require_compact(sheet.end, own, source)
             yield sheet
+
+
+def _last_cell(archive: zipfile.ZipFile, name: str) -> tuple[int, int]:
+    """The last row and column that hold a value, from 0, without the rectangle that loading the sheet would fill.
+
+    A column of one letter counts as the first, which saves matching every cell.
+    """
+    book, links = (fromstring(archive.read(f"xl/{part}")) for part in ("workbook.xml", "_rels/workbook.xml.rels"))
+    keys = {tab.get("name"): tab.get(_RELATION) for tab in book.iterfind(".//{*}sheet")}
+    target = {link.get("Id"): link.attrib["Target"] for link in links}[keys[name]]
+    xml = archive.read(posixpath.join("/xl", target)[1:])
+    cell = xml.rfind(b'<c r="', 0, max(xml.rfind(b"</v>"), xml.rfind(b"</is>"), 0))
+    letters = set(re.findall(rb'<c r="([A-Z]{2,3})\d+"[^>]*+(?<!/)>(?!</c>)', xml))
+    columns = (reduce(lambda number, letter: 26 * number + letter - 64, own, 0) for own in letters)
+    return int(re.findall(rb"\d+", xml[cell : cell + 20])[0]) - 1, max(columns, default=1) - 1
+
+
+def _require_compact(end: tuple[int, int] | None, name: str, source: str) -> None:
+    if end and (end[0] + 1) * (end[1] + 1) > MAX_CELLS:
+        raise DataError(
+            f"{source}: the sheet {quoted(name)} spans {end[0] + 1:,} rows and {end[1] + 1:,} columns, over the limit "
+            f"of {MAX_CELLS:,} cells. Delete any stray cells, or name another in [data] sheet."
+        )
 
 
 def read_parquet(raw: bytes, wanted: Wanted, source: str) -> Sheet:
