@@ -205,7 +205,7 @@ PATH = [{"t": k / 8, "y": y} for k, y in enumerate(np.random.default_rng(2).norm
         pytest.param(OU.replace("* x", "* x + exp(-((t - 2.1) / 0.001)^2) * 500"), record(14), {}, 1e-6, marks=slow),
         pytest.param(PENDULUM, record(14), {"method": "ekf"}, 1e-5, marks=slow),
         pytest.param(PENDULUM, record(14), {"method": "ukf", "tol": 1e-4}, 1e-4, marks=slow),
-        pytest.param(PENDULUM, record(14, gaps=(0.25, 1)), {"tol": 1}, 1e-2, marks=slow),
+        pytest.param(PENDULUM, record(14, gaps=(0.25, 1)), {"tol": 0.03}, None, marks=slow),
         pytest.param(OU, record(14), {"method": "enkf"}, 0.2, marks=slow),
         pytest.param(OU.replace("* x", "* x^3"), record(14), {"method": "projection"}, 1e-3, marks=slow),
         pytest.param(
@@ -215,13 +215,14 @@ PATH = [{"t": k / 8, "y": y} for k, y in enumerate(np.random.default_rng(2).norm
     ids=["counts", "continuous", "pulse", "ekf", "ukf", "lattice", "enkf", "projection", "corners"],
 )
 def test_a_method_goes_on_from_its_anchor(text, rows, options, tol, tmp_path, monkeypatch):
-    model, result = load(text), zk.filter(load(text), pd.DataFrame(rows), **options)
+    """With no `tol` here, the errors must be within those that the stream claims. Four rows get 1/251 of its own."""
+    model, result = load(text), zk.filter(load(text), pd.DataFrame(rows), **(options if tol else {"tol": 1e-5}))
     stream = zk.Stream(model, tmp_path / "s", history=4, **options)
     updates = list(map(stream.update, rows[:-2]))
     stream.save()
     monkeypatch.setattr(saving, "LAYOUT", -1)  # as in a release that cannot use the method's own state
     updates += map(zk.Stream(model, tmp_path / "s", history=4, **options).update, rows[-2:])
-    # Four rows are too few to forget the error of a record's anchor, which must then be owned.
+    # Four rows are too few to forget the error of an anchor, which must then be owned.
     require_like(updates, result, tol or max(updates[-1].moment_error, updates[-1].loglik_error))
     assert tol or updates[-1].moment_error < 1e-3
 
@@ -370,6 +371,43 @@ def test_a_last_line_with_no_break_is_provisional(cut, then, printed, command):
     status, lines, message = command("t,y\n1,1\n" + cut, "--state", "s")
     assert (status, len(lines)) == (0, 2) and "line 3 has no line break" in message
     assert command("t,y\n" + then, "--state", "s")[1] == command("t,y\n1,1\n2,0.45\n3,0\n")[1][-printed:]
+
+
+@pytest.mark.parametrize("then", [[(3, 0)], [(1, 1), (2, 0.5), (3, 0)]])
+def test_python_goes_on_from_a_provisional_line(then, command):
+    command("t,y\n1,1\n2,0.50", "--state", "s")
+    stream = zk.Stream(load(OU), "s")
+    last = [stream.update(t=t, y=y) for t, y in then][-1]
+    assert last.loglik == pytest.approx(zk.filter(load(OU), {"t": [1, 2, 3], "y": [1, 0.5, 0]}).loglik, abs=1e-12)
+
+
+def test_more_rows_at_one_time_than_the_history_holds_are_not_counted_again(command):
+    text, options = as_csv([{"t": 0, "y": k / 10} for k in range(12)]), ("--state", "s", "--history", "2")
+    command(text, *options)
+    assert [line["rows"] for line in command(text + "0,5\n", *options)[1]] == [13]
+
+
+def test_a_feed_with_no_header_is_answered_at_once(command, monkeypatch, capsys):
+    """Its first line has one figure only, and a series that is named like a column."""
+    model = '[data]\ntime = "day"\nunit = "day"\nseries = "who"' + OU
+    command("who,day,y\ny,Feb 13 2024,1\n", "--state", "s", model=model)
+    blocks = iter([b"y,Feb 14 2024,2\n", b"", b""])
+    printed = []
+    monkeypatch.setattr(streaming, "_read", lambda: printed.append(capsys.readouterr().out) or next(blocks))
+    assert run(["stream", "m", "--state", "s"]) == 0
+    assert json.loads(printed[1])["time"] == "2024-02-14"
+
+
+def test_a_label_is_the_same_wherever_a_block_ends(command):
+    text = "t,who,y\n1,Bärbel,1\n2,Bärbel,2\n".encode("cp1252")
+    lines = command(text, model='[data]\nseries = "who"' + OU, block=14)[1]
+    assert [line["label"] for line in lines] == ["Bärbel"] * 2
+
+
+def test_a_law_is_found_by_the_label_that_its_row_had():
+    stream = zk.Stream(load('[data]\nseries = "who"' + OU))
+    stream.update(t=0, who=7.0, y=1)
+    assert stream.law(7.0).mean == pytest.approx(0.8)
 
 
 class Killed(BaseException):

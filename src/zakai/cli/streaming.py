@@ -1,7 +1,7 @@
 """The command `stream`."""
 
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +13,7 @@ from zakai.io.outputs import check_output
 
 STATE = "Resume from this file if it exists, and keep it up to date. Rows that it has used are passed over."
 HISTORY = "Keep N to 2N rows of each series to recover from. By default 1000."
-TUNING = [name for name in FILTERING if name not in ("out", "plot", "scheduler", "workers")]
+TUNING = [name for name in FILTERING if name not in ("out", "plot")]
 
 
 @command("Filter rows as they arrive.", TUNING)
@@ -34,8 +34,7 @@ def stream(
     from zakai.inference.streaming.relay import Relay
     from zakai.io.states import claimed
 
-    with suppress(AttributeError):
-        jax.config.update("jax_cpu_enable_async_dispatch", False)  # every step is waited for at once
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # every step is waited for at once
     progress.set(None)  # a bar would stay among the lines for good
     if state:
         check_output(state, (), [Path(model.source)])

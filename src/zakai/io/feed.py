@@ -2,7 +2,6 @@
 
 import datetime as dt
 import math
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Context, Decimal
@@ -12,7 +11,7 @@ import numpy as np
 
 from zakai.errors import DataError
 from zakai.io.numbers import looks_numeric, read_numbers, shown_mark
-from zakai.io.sheet import TEXT, BadCell, Notation, Sheet, as_cell, as_text, locate, quoted, refuse
+from zakai.io.sheet import TEXT, BadCell, Notation, Sheet, as_cell, as_label, locate, quoted, refuse
 from zakai.io.tables import require_time_first
 from zakai.io.times import SECONDS, read_clock
 from zakai.model.model import Layout
@@ -49,27 +48,29 @@ class Feed:
 
     def __init__(self, layout: Layout, columns: Sequence[str], source: str) -> None:
         self.layout, self.columns, self.source = layout, columns, source
-        self.spelling, self.separator = Spelling(mark=layout.decimal), ","
+        self.spelling = Spelling(mark=layout.decimal)
         self.wanted = [layout.time, *filter(None, [layout.series]), *columns, *layout.inputs]
         self._header: Sequence[Any] = ()
 
-    def read(self, header: Sequence[Any], cells: Sequence[Any], number: int, line: int = 0) -> Reading:
+    def read(self, header: Sequence[Any], cells: Sequence[Any], number: int, line: int, separator: str) -> Reading:
         """The cells are text as in a file, or Python's values."""
         if header != self._header:
             self._locate(header, cells)
-        self._at, own, spelling = (number, line), [cells[i] for i in self._places], self.spelling
+        self._at, self._separator = (number, line), separator
+        own, spelling = [cells[i] for i in self._places], self.spelling
         label = self._label(own.pop(1)) if self.layout.series else None
         if spelling.mark is None and str in map(type, own):
             marked = (np.array([cell.strip()], TEXT) for cell in own if type(cell) is str and {*cell} & {*".,"})
             spelling = spelling._replace(mark=shown_mark(marked))
-        points = spelling.mark == "." or spelling.mark is None and self.separator == ","
+        points = spelling.mark == "." or spelling.mark is None and separator == ","
 
         if spelling.dated is False and _plain(own[0], points) is not None:
             stamp = _EXACT.create_decimal(str(own[0]).strip())
             time = own[0] if type(own[0]) is not str else _shown(stamp)
-        elif spelling.dated and type(own[0]) is dt.datetime and own[0].tzinfo is None:
-            stamp = Decimal((own[0] - _EPOCH) // dt.timedelta(microseconds=1)).scaleb(-6, _EXACT)
-            time = np.datetime64(own[0])
+        elif spelling.dated and isinstance(own[0], dt.datetime) and not getattr(own[0], "nanosecond", 0):
+            naive = dt.datetime.combine(own[0].date(), own[0].time())
+            ticks = (naive - _EPOCH - (own[0].utcoffset() or dt.timedelta())) // dt.timedelta(microseconds=1)
+            stamp, time = Decimal(ticks).scaleb(-6, _EXACT), np.datetime64(ticks, "us")
         else:
             stamp, time, spelling = self._time(own[0], spelling)
         values = []
@@ -103,7 +104,7 @@ class Feed:
     def _sheet(self, name: str | None, cells: np.ndarray, spelling: Spelling, zoned: bool = False) -> Sheet:
         """One column, whose every fault is told of the row that is being read."""
         numbers, lines = (np.full(len(cells), place) for place in self._at)
-        notation, zones = Notation(self.separator, spelling.mark), frozenset([name] * zoned)
+        notation, zones = Notation(self._separator, spelling.mark), frozenset([name] * zoned)
         found = Sheet(self.source, {name: cells}, self._first, notation=notation, zoned=zones, numbers=numbers)
         return replace(found, lines=lines) if self._at[1] else found
 
@@ -136,18 +137,21 @@ class Feed:
         return stamps[0], shown[0] if dated else shown[0].item(), spelling
 
     def _label(self, cell: Any) -> str:
-        if not (label := "" if _missing(cell) else as_text(cell).strip()):
+        if not (label := "" if _missing(cell) else as_label(cell)):
             with self._sheet(self.layout.series, np.zeros(1), self.spelling).reading(self.layout.series):
                 raise BadCell(0, "the series is missing. Name it on every row.")
-        return unicodedata.normalize("NFC", label).replace("\u00a0", " ")
+        return label
 
     def _number(self, k: int, cell: Any, spelling: Spelling) -> float:
         """`k` counts back from the end of the wanted columns."""
+        needed = -k <= len(self.layout.inputs)
+        if _missing(cell) and not needed:
+            return math.nan
         if not isinstance(cell, str):
             spelling = spelling._replace(mark=".")
         with self._sheet(self.wanted[k], _text(cell), spelling).reading(self.wanted[k]) as cells:
-            values = read_numbers(cells, Notation(self.separator, spelling.mark))[0]
-            if -k <= len(self.layout.inputs):
+            values = read_numbers(cells, Notation(self._separator, spelling.mark))[0]
+            if needed:
                 refuse(np.isnan(values), cells, "an input cannot be missing. Write its value on every row, 0 included.")
         return float(values[0])
 

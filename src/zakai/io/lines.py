@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
@@ -23,33 +24,39 @@ class Header(NamedTuple):
     names: list[str]
 
 
+@dataclass
 class Lines:
-    """`read` gives the next bytes, and none at the end. A `header` from before serves a feed that sends none."""
+    """`read` gives the next bytes, and none at the end. A `header` from before serves a feed that sends none.
 
-    def __init__(
-        self, read: Callable[[], bytes], wanted: Wanted, source: str, code_page: str | None, header: Header | None
-    ) -> None:
-        self.read, self.wanted, self.source, self.code_page, self.header = read, wanted, source, code_page, header
-        self.ended = True  # the latest line had its line break
+    `readable` tells whether some fields are a row under that header.
+    """
+
+    read: Callable[[], bytes]
+    wanted: Wanted
+    source: str
+    code_page: str | None
+    header: Header | None
+    readable: Callable[[Header, list[str]], bool]
+    ended: bool = True  # the latest line had its line break
 
     def __iter__(self) -> Iterator[tuple[Header, list[str], int]]:
         """Each row's header, fields and line."""
         lines = self._lines()
         head, header, skip = self._head(lines)
-        if header is None:
-            return
-        self.header, width = header, len(header.names)
+        width = len(header.names)
         reading = records(chain(head, lines), header.separator, self.source, skip)
         # Files that are sent one after another each bring the header, perhaps after a byte-order mark.
         below = (row for row in reading if not _repeats(row[1][:width], header.names))
         for number, fields in data_rows(below, width, self.source, header.separator):
             yield header, fields, number
 
-    def _head(self, lines: Iterator[str]) -> tuple[list[str], Header | None, int]:
+    def _head(self, lines: Iterator[str]) -> tuple[list[str], Header, int]:
         """The lines that had to be read to know the header, the header, and how many of them lie above the rows."""
         head, known, wanted = [], self.header, [*dict.fromkeys(self.wanted)]
         for line in lines:
             head.append(line)
+            if known and self.readable(known, self._fields(line, known.separator)):
+                break
             *splits, words = (self._fields(line, separator) for separator in SEPARATORS)
             if any(count_matches(fields, wanted) for fields in (*splits, words)):
                 known = None
@@ -76,7 +83,7 @@ class Lines:
 
     def _lines(self) -> Iterator[str]:
         rest, broken = "", False
-        for text in self._text():
+        for text in filter(None, self._text()):
             rest += text.removeprefix("\n") if broken else text
             broken, end = rest.endswith("\r"), max(rest.rfind("\n"), rest.rfind("\r")) + 1
             yield from _LINE.findall(rest, 0, end)
@@ -90,14 +97,13 @@ class Lines:
         raw = b""
         while block := self.read():
             raw += block
-            if raw.isascii() and b"\0" not in raw:
-                yield raw.decode()
-                raw = b""
-            elif end := max(raw.rfind(b"\n"), raw.rfind(b"\r")) + 1:
+            whole = raw[: max(raw.rfind(b"\n"), raw.rfind(b"\r")) + 1]
+            if not whole.isascii() or b"\0" in whole:
                 break
-            self._limit(raw)
+            yield whole.decode()
+            self._limit(raw := raw[len(whole) :])
         if raw:
-            sample = raw[: len(raw) // 4 * 4] if b"\0" in raw else raw[:end] if block else raw
+            sample = raw[: len(raw) // 4 * 4] if b"\0" in raw else whole if block else raw
             blocks = chain([raw], iter(self.read, b"") if block else ())
             yield from codecs.iterdecode(blocks, encoding_of(sample, self.source, self.code_page), "backslashreplace")
 

@@ -105,6 +105,11 @@ def as_cell(value: object) -> str:
     return text + "0" if text[-4:-3] == "." and not isinstance(value, str) and text[-3:].isdigit() else text
 
 
+def as_label(cell: object) -> str:
+    """Labels that look the same are the same: an accent may be a character of its own, and a space may not break."""
+    return unicodedata.normalize("NFC", as_text(cell).strip()).replace("\u00a0", " ")
+
+
 def count_matches(header: Sequence[str], wanted: Wanted) -> int:
     """How many of the wanted names a row holds."""
     folded = set(map(_fold, header))

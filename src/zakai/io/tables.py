@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from zakai.errors import DataError
 from zakai.io.files import read_file
 from zakai.io.frames import read_frame
 from zakai.io.numbers import read_numbers, shown_mark
-from zakai.io.sheet import TEXT, BadCells, Notation, Sheet, locate, quoted, refuse
+from zakai.io.sheet import TEXT, BadCells, Notation, Sheet, as_label, locate, quoted, refuse
 from zakai.io.times import Clock, read_clock
 from zakai.model.model import Layout
 from zakai.model.table import Rows, Table
@@ -140,11 +139,9 @@ def _series(sheet: Sheet, layout: Layout) -> tuple[np.ndarray | None, np.ndarray
         refuse(cells == "" if text else np.isnan(cells), cells, "the series is missing. Name it on every row.")
     if not text:
         return cells, np.unique(cells, return_inverse=True)[1]
-    # Labels that look the same are the same: an accent may be a character of its own, and a space may not break.
     seen: dict[str, int] = {}
     changes = np.append(True, cells[1:] != cells[:-1])
-    plain = (unicodedata.normalize("NFC", cell).replace("\u00a0", " ") for cell in cells[changes])
-    codes = np.array([seen.setdefault(label, len(seen)) for label in plain])[np.cumsum(changes) - 1]
+    codes = np.array([seen.setdefault(as_label(cell), len(seen)) for cell in cells[changes]])[np.cumsum(changes) - 1]
     whole = all(label.isdecimal() and len(label) < 19 and str(int(label)) == label for label in seen)
     return np.array(list(map(int, seen)) if whole else list(seen), int if whole else object)[codes], codes
 

@@ -1,9 +1,9 @@
 """The steps that a run takes to a new row, read off those that its planner gave it for the earlier ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import product
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from zakai.engine.knots import subdivide
 from zakai.engine.lattices import gauss_steps
-from zakai.engine.live.programs import pack_steps
+from zakai.engine.live.programs import pack
 from zakai.engine.sweep import Run, take
 from zakai.methods.grid.moving import MovingGrid
 from zakai.methods.particles import Cue
@@ -25,15 +25,19 @@ class Unfit(Exception):
     """The plan does not hold for this row."""
 
 
+Line = tuple[float, ...]
+"""A step's fields of `Rows`, end to end."""
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """A gap is cut into equal parts no longer than `longest`, each into `pieces`, and each of those at `points`."""
+    """A gap is cut into equal parts no longer than `longest`, and each of those into the same `steps`."""
 
     shortest: float  # of the gaps that were planned for; inf if there were none
     longest: float
-    pieces: int
-    points: int  # of Gauss; 0 where drift and noise are not split
-    pivot: Any  # otherwise, that of every step
+    steps: list[list[float]]  # in a part that ends at 0 and has length 1: each one's t, gap and pivot
+    pivot: Any  # that of a step of which the planner asks nothing
+    columns: int
     digits: Any  # a mesh's, which can write only some gaps
     slack: float  # the part of a gap that they may leave out
 
@@ -50,20 +54,14 @@ class Recipe:
             cls(
                 float(gaps.min(initial=np.inf)),
                 float(longest),
-                cuts[0],
-                cuts[1],
+                _unit_steps(run.rows, *cuts),
                 _plain(run.rows.pivot),
+                run.rows.y.shape[1],
                 getattr(run.method, "digits", None),
                 min(1e-9, 1e-4 * tol),
             )
             for run, gaps, *cuts in zip(runs, moving, pieces, points, strict=True)
         ]
-
-    @cached_property
-    def tail(self) -> tuple[float, ...] | None:
-        """What follows a row's own fields in its line, if a row can be a single step."""
-        whole = self.pieces == 1 and not self.points
-        return (*(float(x) for leaf in jax.tree.leaves(self.pivot) for x in np.ravel(leaf)), 0.0) if whole else None
 
     def parts(self, gap: float) -> tuple[int, float]:
         """How many equal parts a gap takes, and the share of it that they leave out."""
@@ -86,14 +84,33 @@ class Recipe:
             raise Unfit
         return max(math.ceil(count), 1), slip
 
-    def steps(self, rows: Rows) -> tuple[np.ndarray, float]:
-        """The lines of the steps through some rows, and the share of their gaps that is left out."""
-        counts, slips = np.transpose([self.parts(gap) for gap in rows.gap.tolist()])
-        rows = subdivide(rows, counts * self.pieces)
-        if self.points:
-            return pack_steps(gauss_steps(rows, self.points)), slips.max()
-        pivot = jax.tree.map(lambda a: np.repeat(np.asarray(a)[None], len(rows.t), 0), self.pivot)
-        return pack_steps(rows._replace(pivot=pivot)), slips.max()
+    def through(self, rows: Iterable[Line]) -> tuple[list[Line], float]:
+        """The steps through rows that have no pivots, and the greatest share of a gap that is left out.
+
+        It is plain Python, since NumPy is slower on so few numbers.
+        """
+        lines, worst = list[Line](), 0.0
+        for t, gap, first, opening, real, *cells, inserted in rows:
+            count, slip = self.parts(gap)
+            length, worst = gap / count, max(worst, slip)
+            if gap and count * len(self.steps) > 1:
+                held = cells[(len(cells) + self.columns) // 2 :]
+                idle = [math.nan] * self.columns + held + held
+                for later, (end, share, *pivot) in list(product(range(count)[::-1], self.steps))[:-1]:
+                    step = t + (end - later) * length, share * length, first, opening, 0.0
+                    lines.append((*step, *idle, *pivot, inserted))
+                    first = 0.0
+            _, share, *pivot = self.steps[-1]
+            lines.append((t, share * length, first, opening, real, *cells, *pivot, inserted))
+        return lines, worst
+
+
+def _unit_steps(rows: Rows, pieces: int, points: int) -> list[list[float]]:
+    """So many equal pieces, each split at so many of Gauss's `points`, if any."""
+    unit = subdivide(take(rows, slice(1))._replace(t=np.zeros(1), gap=np.ones(1)), pieces)
+    unit = gauss_steps(unit, points) if points else unit
+    pivots = unit.pivot[:, None] if points else np.tile(pack(_plain(rows.pivot)), (pieces, 1))
+    return np.column_stack([unit.t, unit.gap, pivots]).tolist()
 
 
 def _splits(run: Run) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from zakai.engine.continuous import Ladder, Split
 from zakai.engine.live.programs import LOGLIK, MOMENTS, Found, Program, advance, bare, pack_steps
-from zakai.engine.live.recipes import Recipe, Unfit
+from zakai.engine.live.recipes import Line, Recipe, Unfit
 from zakai.engine.live.tally import Mix
 from zakai.engine.paths import resolved
 from zakai.engine.plan import Plan, Problem
@@ -83,11 +83,9 @@ class Stepper:
         self.runs, self.methods, states = zip(*(_lasting(*found) for found in begun), strict=True)
         self.levels = [level.plan for level in plan.levels] if isinstance(plan, Split) else [plan]
         self.recipes = [Recipe.each(level.runs, problem.tol) for level in self.levels]
-        count, tail = len(runs), self.recipes[0][0].tail
-        whole = not isinstance(plan, Split) and all(recipe.tail for recipe in self.recipes[0])
-        self.tail = tail if whole and not problem.structure.timed else None
+        whole = not isinstance(plan, Split) and all(len(recipe.steps) == 1 for recipe in self.recipes[0])
         # A mesh's runs are so quick that a call for each would double their cost.
-        size = count if whole and isinstance(self.methods[0], FixedGrid) else 1
+        size, count = len(runs) if whole and isinstance(self.methods[0], FixedGrid) else 1, len(runs)
         self.leads = range(0, count, size)
         self.programs = [
             Program(self.methods[k : k + size], states[k : k + size], self.runs[k].rows, restarts) for k in self.leads
@@ -123,25 +121,22 @@ class Stepper:
             own = [steps[end[row] : end[row + 1]] for steps, end in lines]
             yield Steps(own, noise and self._each_run(noise))
 
-    def steps(self, line: tuple[float, ...], table: Callable[[], Table]) -> Steps:
+    def steps(self, line: Line, table: Callable[[], Table]) -> Steps:
         """To a new row: `line` has its fields, and `table` gives it after the row before, if there is one."""
-        if self.tail is not None:
-            parts, slip = self.recipes[0][0].parts(line[1])
-            if parts == 1:
-                return Steps([[line + self.tail]] * len(self.leads), None, slip)
-        finer, noise = [take(table().rows, slice(-1, None))], None
+        finer: Any = [[line]]
+        noise = None
         if isinstance(self.plan, Split):
-            finer, noise = zip(*self._readings(table()), strict=True)  # type: ignore[assignment]
-        problem, lines, slips = self.problem, [], []
-        for rows, level, recipes in zip(finer, self.levels, self.recipes, strict=True):
-            fixed = None if self.name in ("kalman", "grid") else problem.options.substeps
-            sampler = Sampler(level.runs[0].method.system, problem.structure, problem.region, substeps=fixed)
-            rows = resolved(sampler, problem.params, rows, min(1e-7, 1e-3 * problem.tol))
+            readings, noise = zip(*self._readings(table()), strict=True)
+            finer = map(self._resolved, self.levels, readings)
+        elif self.problem.structure.timed:
+            finer = [self._resolved(self.plan, take(table().rows, slice(-1, None)))]
+        lines, worst = [], 0.0
+        for rows, recipes in zip(finer, self.recipes, strict=True):
             for recipe in recipes[:: self.leads.step]:
-                steps, slip = recipe.steps(rows)
+                steps, slip = recipe.through(rows)
                 lines.append(steps)
-                slips.append(slip)
-        return Steps(lines + lines[: self.echo * (len(self.leads) > 1)], noise and self._each_run(noise), max(slips))
+                worst = max(worst, slip)
+        return Steps(lines + lines[: self.echo * (len(self.leads) > 1)], noise and self._each_run(noise), worst)
 
     def advance(self, states: States, steps: Steps) -> tuple[States, Found]:
         """The states after a row, and what each run found."""
@@ -178,6 +173,13 @@ class Stepper:
         mean, sd = np.reshape(found[0][MOMENTS:], (2, 1, -1))
         return bool(rival(problem, mean, sd, np.array([alarm - found[0][LOGLIK]])).max() > 0)
 
+    def _resolved(self, level: Plan, rows: Rows) -> list[Line]:
+        """With such steps between them that the dynamics are smooth in time on each."""
+        problem = self.problem
+        fixed = None if self.name in ("kalman", "grid") else problem.options.substeps
+        sampler = Sampler(level.runs[0].method.system, problem.structure, problem.region, substeps=fixed)
+        return pack_steps(resolved(sampler, problem.params, rows, min(1e-7, 1e-3 * problem.tol))).tolist()
+
     def _unpacked(self, states: States) -> list[Any]:
         pairs = zip(self.programs, states, strict=True)
         return [state for program, packed in pairs for state in program.shapes.states.unpack(np.frombuffer(packed))]
@@ -193,9 +195,8 @@ class Stepper:
             yield take(rows, owner == owner[-1]), noise[-1]
 
     def _each_run(self, values: Sequence[float]) -> list[float]:
-        return [value for value, level in zip(values, self.levels, strict=True) for _ in level.runs] + [
-            values[0]
-        ] * self.echo
+        own = [value for value, level in zip(values, self.levels, strict=True) for _ in level.runs]
+        return own + own[: self.echo]
 
 
 def _unpadded(runs: tuple[Any, ...]) -> tuple[Run, ...]:

@@ -11,7 +11,7 @@ from array import array
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,15 @@ class Pace(NamedTuple):
     slack: float = 1.0  # by which the tolerance is widened, where the user set none and the planner missed its aim
 
 
+class Outcome(NamedTuple):
+    """After a row."""
+
+    pace: Pace
+    answer: Answer
+    found: Found
+    marks: list[Anchor]
+
+
 @dataclass(eq=False)
 class Track:
     task: Task
@@ -66,7 +75,7 @@ class Track:
 
     def take(self, entry: Entry, share: float, other: Basis | None) -> Answer:
         """Use a row or, on any error, stay as before. `share` is of the allowance, and `other` another series' plan."""
-        task, count, marks = self.task, len(self.history) // self.width + 1, self.marks
+        task, count = self.task, len(self.history) // self.width + 1
         for column in task.paths:
             if entry[4 + column] != entry[4 + column]:
                 raise DataError(
@@ -75,15 +84,16 @@ class Track:
                     "later ones. Leave the row out, or use filter."
                 )
         try:
-            pace, answer, found = self._step(self.pace, tuple(self.history[-self.width :]), entry, count, share)
+            outcome = self._step(self.pace, tuple(self.history[-self.width :]), entry, count, share)
         except Unfit:
-            pace = None
-        if pace is None:
-            pace, answer, found, marks = self._recover(self.entries(entry), share, other)
-        elif count in (task.settled, self.start + 1) and self._wasteful(pace, count):
+            outcome = None
+        if outcome is None:
+            outcome = self._recover(self.entries(entry), share, other)
+        elif count in (task.settled, self.start + 1) and self._wasteful(outcome.pace, count):
             with suppress(AccuracyError):
-                pace, answer, found, marks = self._recover(self.entries(entry), share, other, routine=True)
+                outcome = self._recover(self.entries(entry), share, other, routine=True)
 
+        pace, answer, found, marks = outcome
         self.history.extend(entry)
         self.pace, self.marks, self.sums = pace, marks, self.closed.plus(pace.tally.sums)
         if count - self.start >= task.block:
@@ -96,16 +106,11 @@ class Track:
     def law(self) -> Law:
         pace, entries = self.pace, self.entries()
         if pace is None or not pace.basis.holds:
-            pace = self._recover(entries, 1.0, None)[0]
+            pace = self._recover(entries, 1.0, None).pace
         return pace.basis.stepper.law(pace.states, entries[-1, 2])
 
-    def line(self, before: Entry, entry: Entry) -> tuple[float, ...]:
-        """A row's fields of `Rows`, end to end."""
-        inputs, first = len(self.task.model.system.inputs), not before
-        return (*entry[2:4], first, first, 1.0, *entry[4:], *(before or entry)[self.width - inputs :])
-
-    def _step(self, pace: Pace | None, before: Entry, entry: Entry, count: int, share: float) -> tuple[Any, ...]:
-        """By the plan in use: the pace after the row, the answer, and what each run found."""
+    def _step(self, pace: Pace | None, before: Entry, entry: Entry, count: int, share: float) -> Outcome:
+        """By the plan in use."""
         if pace is None or not pace.basis.holds:
             raise Unfit
         task, stepper = self.task, pace.basis.stepper
@@ -113,7 +118,8 @@ class Track:
         def table() -> Table:
             return task.table(np.array([before, entry] if before else [entry]), bool(before))
 
-        steps = stepper.steps(self.line(before, entry), table)
+        first, held = not before, (before or entry)[self.width - len(task.model.system.inputs) :]
+        steps = stepper.steps((*entry[2:4], first, first, True, *entry[4:], *held, False), table)
         states, found = stepper.advance(pace.states, steps)
         if found[0][ODD] or not before:
             check(task.model, table())
@@ -124,7 +130,7 @@ class Track:
             spare = stepper.spare if stepper.spare > pace.vetted else 2 * pace.vetted
             if tally.alarm > spare or _suspect(stepper, steps, found, tally):
                 raise Unfit
-        return Pace(pace.basis, states, tally, pace.vetted, pace.slack), answer, found
+        return Outcome(Pace(pace.basis, states, tally, pace.vetted, pace.slack), answer, found, self.marks)
 
     def _wasteful(self, pace: Pace, count: int) -> bool:
         """Whether a cheaper plan may do: this one was made for few rows, or for a surprise that is long past."""
@@ -140,10 +146,8 @@ class Track:
         allowed = min(slack * self.task.allowance(count, share), 1) + ROUNDING * abs(tally.sums.loglik)
         return max(tally.sums.error / allowed, answer.error / min(slack * self.task.tol, 1))
 
-    def _recover(
-        self, entries: np.ndarray, share: float, other: Basis | None, routine: bool = False
-    ) -> tuple[Any, ...]:
-        """`_step` and the marks, by another plan."""
+    def _recover(self, entries: np.ndarray, share: float, other: Basis | None, routine: bool = False) -> Outcome:
+        """By another plan."""
         task, count = self.task, len(entries)
         roomy = task.meshes and count >= task.settled
         untried = other and task.shares and not self.start and other is not (self.pace and self.pace.basis)
@@ -151,8 +155,8 @@ class Track:
             with suppress(Unfit):
                 pace, rows = Pace(other, other.stepper.first, Tally()), list(map(tuple, entries.tolist()))
                 for before, entry in zip([(), *rows], rows, strict=False):
-                    pace, answer, found = self._step(pace, before, entry, count, share)
-                return pace, answer, found, []
+                    pace = (outcome := self._step(pace, before, entry, count, share)).pace
+                return outcome
 
         # With one state, accuracy is so cheap that a plan should last. Otherwise the stream may end before it pays.
         cheap = task.model.system.dim == 1 and task.name != "particle"
@@ -172,7 +176,7 @@ class Track:
             raise self._shortfall(basis, pace.tally, answer, missed)
         if self.anchors and _suspect(basis.stepper, steps, found, pace.tally):
             self._require_forgotten(basis, pace, answer)
-        return pace, answer, found, marks
+        return Outcome(pace, answer, found, marks)
 
     def _replay(self, basis: Basis) -> tuple[Pace, Answer, Found, list[Anchor], Steps]:
         """Take the history by a new plan's own steps."""

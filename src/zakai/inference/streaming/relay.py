@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
 
-from zakai.errors import ZakaiError
+from zakai.errors import DataError, ZakaiError
 from zakai.inference.streaming import saving
 from zakai.inference.streaming.stream import Stream, Update
 from zakai.io.feed import Reading
@@ -35,16 +35,14 @@ class Relay:
         stream, notes = self.stream, self.stream.notes
         self._resend()
         known = Header(*notes["header"]) if "header" in notes else None
-        lines = Lines(self._waited, stream.feed.wanted, stream.feed.source, stream.model.layout.encoding, known)
+        feed = stream.feed
+        lines = Lines(self._waited, feed.wanted, feed.source, feed.layout.encoding, known, self._readable)
         try:
             for header, fields, line in lines:
-                notes["header"], stream.feed.separator = header, header.separator
-                if stream.recognises(reading := stream.read(header.names, fields, line)):
+                notes["header"] = header
+                reading, told = stream.admit(header.names, fields, line, header.separator)
+                if reading is None:
                     continue
-                told = False
-                if "draft" in notes:
-                    told = self._settle(fields)
-                    reading = stream.read(header.names, fields, line)
                 if not lines.ended:
                     return self._draft(header, fields, reading, told)
                 self._tell(stream.take(reading), told)
@@ -53,6 +51,13 @@ class Relay:
             raise
         self._flush()
         return None
+
+    def _readable(self, header: Header, fields: list[str]) -> bool:
+        with suppress(DataError):
+            return len(fields) == len(header.names) and bool(
+                self.stream.feed.read(header.names, fields, 0, 0, header.separator)
+            )
+        return False
 
     def _waited(self) -> bytes:
         self._flush()
@@ -97,17 +102,6 @@ class Relay:
             write_state(self.stream.path, before | {"notes": {"header": header, "draft": [*header, fields, text]}})
         self._send(text)
         return f"{self.stream.feed.source}, line {reading.line} has no line break, so it may have been cut short."
-
-    def _settle(self, fields: list[str]) -> bool:
-        """Deal with the last run's draft, given the first new row. Returns whether that is the draft, unchanged."""
-        stream, (separator, names, draft, _) = self.stream, self.stream.notes["draft"]
-        if fields[: len(draft) - 1] == draft[:-1] and "".join(fields[len(draft) - 1 :]).startswith(draft[-1]):
-            return fields == draft
-        stream.feed.separator, own = separator, stream.feed.separator
-        reading, stream.feed.separator = stream.read(names, draft), own
-        stream.take(reading)
-        self.unsent.append("")
-        return False
 
 
 def _line(update: Update) -> str:

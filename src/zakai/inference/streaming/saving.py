@@ -51,6 +51,7 @@ def contents(stream: "Stream") -> dict[str, Any]:
                 "first": str(series.first),
                 "last": str(series.last),
                 "count": series.count,
+                "opener": None if series.opener is None else np.array(series.opener),
                 "history": track.entries(),
                 "start": track.start,
                 "anchors": track.anchors,
@@ -69,13 +70,12 @@ def contents(stream: "Stream") -> dict[str, Any]:
 
 def restore(stream: "Stream", path: Path) -> None:
     state, task = read_state(path), stream.task
-    own = task.identity
     with unless_damaged(path):
-        if state["auto"] and task.options.method == "auto" and not difference(state["model"], own):
+        cause = difference(state["model"], task.identity)
+        if state["auto"] and task.options.method == "auto" and not cause:
             # The release that began the stream made the choice.
             vars(task)["name"] = stream.method = one_of("method", state["options"]["method"], METHODS)
         asked = _options(task)
-        cause = difference(state["model"], own)
         for name in sorted(state["options"].keys() | asked.keys(), key=lambda name: (name != "method", name)):
             if not cause and state["options"].get(name) != asked.get(name):
                 was, now = (given.get(name, "its default") for given in (state["options"], asked))
@@ -89,7 +89,7 @@ def restore(stream: "Stream", path: Path) -> None:
             track = Track(task, array("d", saved["history"].ravel()), int(saved["start"]), list(saved["anchors"]))
             track.closed, track.sums = Sums(*saved["closed"]), Sums(*saved["sums"])
             stamps = Decimal(saved["first"]), Decimal(saved["last"])
-            stream.each[saved["label"]] = Series(track, *stamps, int(saved["count"]), behind=True)
+            stream.each[saved["label"]] = Series(track, *stamps, int(saved["count"]), saved.get("opener"), behind=True)
 
         if (shortcut := state["shortcut"])["layout"] == LAYOUT:
             bases = [Basis(task, *saved) for saved in shortcut["bases"]]

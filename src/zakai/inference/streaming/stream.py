@@ -15,10 +15,10 @@ from zakai.engine.live.track import Track
 from zakai.engine.options import APPROXIMATE, Options, whole
 from zakai.errors import DataError, InputError
 from zakai.inference.streaming import saving
-from zakai.inference.streaming.series import Series
+from zakai.inference.streaming.series import Series, alike
 from zakai.io.feed import Feed, Reading
 from zakai.io.outputs import check_output
-from zakai.io.sheet import quoted
+from zakai.io.sheet import as_label, as_text, quoted
 from zakai.io.states import write_state
 from zakai.laws import Law
 from zakai.model.model import Model
@@ -124,22 +124,33 @@ class Stream:
 
         Returns None if the stream was resumed and had used this row. After any error the stream is as it was.
         """
-        reading = self.read(*_named(cells if row is None else row, cells))
-        return None if self.recognises(reading) else self.take(reading)
+        reading, _ = self.admit(*_named(cells if row is None else row, cells))
+        return reading and self.take(reading)
 
-    def read(self, header: Sequence[Any], cells: Sequence[Any], line: int = 0) -> Reading:
-        """The first part of `update`, which changes nothing."""
-        return self.feed.read(header, cells, self.rows + 1, line)
+    def admit(
+        self, header: Sequence[Any], cells: Sequence[Any], line: int = 0, separator: str = ","
+    ) -> tuple[Reading | None, bool]:
+        """The first half of `update`: the row unless it has been used, and whether it was answered as a draft.
 
-    def recognises(self, reading: Reading) -> bool:
-        """The second: whether the row was used before the stream was resumed."""
+        A draft is the command's last line, if that had no line break. It is used now unless this row completes it.
+        """
+        reading = self.feed.read(header, cells, self.rows + 1, line, separator)
         series = self.each.get(reading.label)
-        return bool(
-            series and series.behind and series.recognises(reading.stamp, self._t(reading, series), reading.values)
-        )
+        if series and series.behind and series.recognises(reading.stamp, self._t(reading, series), reading.values):
+            return None, False
+        if "draft" not in self.notes:
+            return reading, False
+        mark, names, fields, _ = self.notes["draft"]
+        draft = self.feed.read(names, fields, self.rows + 1, 0, mark)
+        if (draft.label, draft.stamp) == (reading.label, reading.stamp) and alike(draft.values, reading.values):
+            return reading, True
+        if "\n".join(map(as_text, cells)).startswith("\n".join(fields)):
+            return reading, False
+        self.take(draft)
+        return self.admit(header, cells, line, separator)
 
     def take(self, reading: Reading) -> Update:
-        """The third: use the row."""
+        """The second half: use the row."""
         number, line, label, stamp, time, values, spelling = reading
         each, layout = self.each, self.model.layout
         series = each.get(label) or Series(Track(self.task), stamp, Decimal(spelling.start or stamp))
@@ -157,7 +168,7 @@ class Stream:
         share = 1 / (4 * (len(each) + (label not in each))) if layout.series else 1.0
         with jax.enable_x64(True):
             answer = track.take((number, line, t, gap, *values), share, self._latest())
-        series.count, series.last, series.behind = series.count + 1 if stamp == series.last else 1, stamp, False
+        series.add(stamp, values)
         each[label] = each.pop(label, series)
         self.notes.pop("draft", None)
         self.feed.spelling, self.rows, self.worst = spelling, number, max(self.worst, answer.error)
@@ -171,9 +182,9 @@ class Stream:
         """The whole law now, once any `after_row` has applied: of the series with this label, or of the latest."""
         if not self.each:
             raise InputError("The stream has had no row yet.")
-        if label is not None and str(label) not in self.each:
+        if label is not None and as_label(label) not in self.each:
             raise InputError(f"The stream has had no series {quoted(label)}.")
-        return self.each[next(reversed(self.each)) if label is None else str(label)].track.law()
+        return self.each[next(reversed(self.each)) if label is None else as_label(label)].track.law()
 
     def save(self, path: str | os.PathLike[str] | None = None) -> None:
         """Write the state atomically, by default to the file that was given as `state`."""
