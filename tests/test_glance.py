@@ -64,7 +64,7 @@ def test_it_agrees_with_the_mesh_within_its_own_error(family, cases, monkeypatch
             except GaveWay:
                 continue
         with monkeypatch.context() as patch:
-            patch.setattr(glance, "applies", lambda _: False)
+            patch.setattr(glance, "applies", lambda *_: False)
             truth = zk.filter(model, data, tol=1e-7)
         answered += 1
         assert stretched(found) and not stretched(truth)

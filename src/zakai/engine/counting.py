@@ -49,7 +49,7 @@ def _run(problem: Problem, low: np.ndarray, high: np.ndarray, size: int) -> Run:
     x = low + np.indices((high - low + 1).astype(int)).reshape(len(low), -1).T
     padded, active = np.concatenate([x, np.tile(x[0], (size - len(x), 1))]), np.arange(size) < len(x)
     method = Counts(system=problem.system, structure=problem.structure, region=problem.region, x=padded, active=active)
-    return Run(method, problem.table.rows, 512, problem.smoothed, problem.origin)
+    return problem.run(method, problem.table.rows, 512)
 
 
 def _priors(problem: Problem) -> np.ndarray:

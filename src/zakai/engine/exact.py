@@ -75,7 +75,7 @@ def _run(problem: Problem, method: Kalman, rows: Rows) -> Run:
     if method.structure.timed:
         size *= method.stages
     longest = max((n for n in CHUNKS[:-1] if n * size**2 <= CHUNK_ENTRIES), default=CHUNKS[0])
-    return Run(method, rows, longest, problem.smoothed, problem.origin)
+    return problem.run(method, rows, longest)
 
 
 def _tabulated(method: Kalman, params: Values, rows: Rows) -> Kalman:

@@ -52,7 +52,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         method = replace(_method(problem, level, checks), accuracy=np.float64(accuracy))
         size = max(problem.system.dim, len(problem.system.columns))
         longest = max((n for n in CHUNKS[:-1] if n * size**2 <= exact.CHUNK_ENTRIES), default=CHUNKS[0])
-        return Run(method, rows, longest, problem.smoothed, problem.origin)
+        return problem.run(method, rows, longest)
 
     def attempt(*runs: Run) -> Attempt:
         runs = tuple(_limited(run, params) for run in runs) if problem.repeated else runs

@@ -6,7 +6,8 @@ It serves a smooth law that keeps off any wall and fits its rows. It has no answ
 import numpy as np
 
 from zakai.engine.edges import Survey
-from zakai.engine.meshing import INNER, Meshing, Round, has_kinks, starting_range
+from zakai.engine.meshing import INNER, Meshing, Round
+from zakai.engine.outset import Outset
 from zakai.engine.plan import Attempt, Problem
 from zakai.engine.traits import heavy, logarithmic
 from zakai.model.table import Rows
@@ -19,18 +20,16 @@ REACH = 12
 """Tails longer than so many half-widths of the bulk may be power laws, whose ends two like meshes cannot check."""
 
 
-def applies(problem: Problem) -> bool:
+def applies(problem: Problem, outset: Outset) -> bool:
     """Whether nothing that is known beforehand speaks against it."""
-    if problem.structure.varies or problem.region.circles[0] or len(_walls(problem)) > 1 or heavy(problem):
-        return False
-    _, kept, pins = starting_range(problem)
-    return not (kept.size or np.setdiff1d(pins, _walls(problem)).size or has_kinks(problem))
+    walls = problem.region.walls
+    smooth = not (outset.kinked or outset.kept.size or np.setdiff1d(outset.pins, walls).size)
+    return smooth and len(walls) < 2 and not (problem.structure.varies or problem.region.circles[0] or heavy(problem))
 
 
-def glance(problem: Problem, rows: Rows) -> Round | None:
-    """A round that meets the tolerance, if a few runs find one."""
-    walls, side = _walls(problem), 1 if np.isfinite(problem.region.low[0]) else -1
-    core = starting_range(problem)[0]
+def glance(problem: Problem, rows: Rows, core: np.ndarray) -> Round | None:
+    """A round that meets the tolerance, if a few runs find one. The priors lie within `core`."""
+    walls, side = problem.region.walls, 1 if np.isfinite(problem.region.low[0]) else -1
     if np.isin(walls, core).any() and not (problem.system.next or any(logarithmic(problem))):
         return None  # the law starts beside a wall that the noise can reach
 
@@ -75,8 +74,3 @@ def glance(problem: Problem, rows: Rows) -> Round | None:
             return None
         mesh = stretched(bulk, ends)
     return None
-
-
-def _walls(problem: Problem) -> np.ndarray:
-    limits = np.append(problem.region.low, problem.region.high)
-    return limits[np.isfinite(limits)]

@@ -6,23 +6,19 @@ moving lattice follows a law that travels or narrows, keeps far tails, and integ
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
-import jax
 import numpy as np
-from jax import Array
 
 from zakai.engine import counting, glance, lattices
 from zakai.engine.lean import economise
 from zakai.engine.meshing import Round, refine
+from zakai.engine.outset import Outset
 from zakai.engine.pilot import telling
 from zakai.engine.plan import Attempt, Problem, Undefined
-from zakai.engine.signs import needed_depth, rises_again
+from zakai.engine.rivals import along, needed_depth, rises_again
 from zakai.engine.solve import Crowded, Mixed
 from zakai.engine.sweep import take
 from zakai.engine.traits import counts
-from zakai.methods.grid.common import likelihood_at
-from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.elements import Mesh
 
@@ -48,7 +44,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     awkward = ladder.template.corners or problem.structure.noiseless and problem.system.next is None
     if awkward or ladder.suits and problem.structure.varies:
         yield from moving
-    rounds = _rounds(problem, not ladder.template.corners and glance.applies(problem))
+    rounds = _rounds(problem, ladder.template.corners > 0)
     nearest = np.inf
     for coming, attempt in rounds:
         if attempt:
@@ -63,14 +59,16 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         yield from moving
 
 
-def _rounds(problem: Problem, smooth: bool) -> Iterator[tuple[float, Attempt | None]]:
+def _rounds(problem: Problem, corners: bool) -> Iterator[tuple[float, Attempt | None]]:
     """The mesh's attempts, each with the size of the mesh that would follow it."""
     rows, start = problem.table.rows, None
 
     def meshes(problem: Problem, rows: Rows, start: Mesh | None = None) -> Iterator[Round]:
-        if smooth and (found := glance.glance(problem, rows)) and not _blind(problem, found):
+        outset = Outset.of(problem)
+        smooth = not corners and glance.applies(problem, outset)
+        if smooth and (found := glance.glance(problem, rows, outset.core)) and not _blind(problem, found):
             yield found
-        yield from refine(problem, rows, start, hard=smooth)
+        yield from refine(problem, rows, outset, start, hard=smooth)
 
     if len(rows.t) > LONG and not problem.structure.varies:
         order = telling(rows, PILOT)
@@ -105,13 +103,8 @@ def _blind(problem: Problem, found: Round) -> bool:
     if not mesh.open.any() or needed_depth(report, problem.system) < 8:
         return False
     steps = np.resize(np.argsort(-np.nan_to_num(report.extra.surprise)), 16)
-    outwards = np.outer((-1, 1), np.ptp(mesh.edges) * np.geomspace(1e-4, 1e6, 2048))
-    x = np.clip(np.nan_to_num(report.mean[steps, :, None]) + outwards, problem.region.low, problem.region.high)
-    rows = take(found.attempt.plan.runs[0].rows, steps)
-    values = np.nan_to_num(_likelihoods(problem.system, problem.params, rows, x), nan=-1e300, neginf=-1e300)
+    centres, lines = np.nan_to_num(report.mean[steps]), np.resize([-1, 1], (len(steps), 2, 1)) * np.ptp(mesh.edges)
+    reach = np.geomspace(1e-4, 1e6, 2048)
+    values, _ = along(problem, take(found.attempt.plan.runs[0].rows, steps), centres, lines, reach)
+    x = np.clip(centres[..., None] + lines * reach, problem.region.low, problem.region.high)
     return bool((((x < mesh.edges[0]) | (x > mesh.edges[-1])) & rises_again(values)).any())
-
-
-@partial(jax.jit, static_argnums=0)
-def _likelihoods(system: System, params: Values, rows: Rows, x: Array) -> Array:
-    return jax.vmap(lambda row, x: jax.vmap(jax.vmap(likelihood_at(system, params, row)))(x[..., None]))(rows, x)

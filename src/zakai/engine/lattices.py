@@ -9,9 +9,9 @@ import numpy as np
 
 from zakai.engine.knots import most_steps, resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
-from zakai.engine.rivals import far_modes
+from zakai.engine.rivals import far_modes, needed_depth
 from zakai.engine.rungs import Design, Position, Setting
-from zakai.engine.signs import explodes, needed_depth, require_defined
+from zakai.engine.signs import explodes, require_defined
 from zakai.engine.sweep import Run
 from zakai.engine.traits import corner_count, heavy, heavy_observations, logarithmic, obstacle, spiky
 from zakai.errors import AccuracyError, ModelError
@@ -158,7 +158,7 @@ class Ladder:
             attempt, misses = self._attempt(design)
             yield attempt
             miss = problem.miss(attempt.estimate)
-            if np.isneginf(first.loglik).any() or self._crawls(miss, best) or self._near_enough(miss):
+            if np.isneginf(first.loglik).any() or self._rests(miss, best):
                 return
             best = min(best, miss)
             if self.splits and at.level == 0:
@@ -175,21 +175,15 @@ class Ladder:
             return most
         return least
 
-    def _near_enough(self, miss: float) -> bool:
-        """Whether a long smoother should rest a little short of an aim that the user did not set.
-
-        Its worst row converges slowly, and each rung costs several times what the filter's does.
-        """
-        spent = SMOOTHING * sum(map(self._work, self.done))
-        return self.problem.smoothed and not self.problem.insist and miss < 3 and spent > WORK[False] / 4
-
-    def _crawls(self, miss: float, best: float) -> bool:
-        """Whether a wall slows the climb so much that the mesh should take over, or the answer so far should do."""
-        if not (self.walled and max(4, best / 3) < miss < np.inf):
-            return False
-        spent = sum(map(self._work, self.done)) + self.compiling * len(self.wasted)
-        content = not self.problem.insist and spent > WORK[False] * 0.6 and min(miss, best) * self.problem.tol < 0.5
-        return content or (self.before_mesh and not self.template.corners)
+    def _rests(self, miss: float, best: float) -> bool:
+        """Whether to stop short. Without a tol of the user's, a dear climb does once it is near its aim or crawls."""
+        problem, crawls = self.problem, self.walled and max(4, best / 3) < miss < np.inf
+        if crawls and self.before_mesh and not self.template.corners:
+            return True
+        runs = sum(map(self._work, self.done)) * (SMOOTHING if problem.smoothed else 1)
+        near = miss < 3 and runs > WORK[False] / 4
+        stuck = crawls and runs + self.compiling * len(self.wasted) > 0.6 * WORK[False]
+        return not problem.insist and (near or stuck) and min(miss, best) * problem.tol < 0.5
 
     def _piece(self, report: Report) -> float | None:
         """A shorter length for the pieces, if the drift is too fast for them."""
@@ -258,7 +252,7 @@ class Ladder:
         method = replace(method, size=size, count=nodes, depth=depth, span=self._span(depth), stride=stride)
         method = replace(method, tilted=float(depth > Range.SINGLE.value and self.gaussian_tails))
         longest = 64 if size**dim < 2**14 and len(self.rows.t) > 16 else 8
-        return Run(method, rows, longest, self.problem.smoothed, self.problem.origin)
+        return self.problem.run(method, rows, longest)
 
     def _size(self, setting: Setting) -> int:
         """A size to pad the lattice to. Idle nodes are put up with until they have cost as much as compiling."""

@@ -79,7 +79,7 @@ def _trimmed(meshing: Meshing, mesh: Mesh, coarse: bool) -> Run:
 def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh] | None:
     """A fine and a coarse mesh of one element, if the model allows them and they pay."""
     assert found.attempt is not None
-    survey, bounds = found.survey, np.append(problem.region.low, problem.region.high)
+    survey, region = found.survey, problem.region
     if problem.structure.varies or survey.mesh.circle or survey.report.sd[0, 0] == 0:
         return None
     reference = take(survey.report._replace(extra=()), found.attempt.plan.runs[0].real)
@@ -89,7 +89,7 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
     def touches(ends: np.ndarray) -> np.ndarray:
         return np.array(survey.mesh.walls) & ((ends - x[[2, -3]]) * (1, -1) <= 0)
 
-    faint, walls = 0.1 * slack * problem.tol / mass, bounds[np.isfinite(bounds)]
+    faint, walls = 0.1 * slack * problem.tol / mass, region.walls
     bulk, tails, ends = (span(share * mass) for share in (0.01, 1e-5, faint))
     if touches(tails if len(walls) == 1 else ends).any():
         return None
@@ -113,7 +113,7 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
     @cache
     def miss(count: int, shape: tuple[float, float], room: float, reach: float) -> float:
         tried = mesh(count, shape, room, reach)
-        if ((tried.edges - bounds) * (1, -1) <= 0).any():
+        if not region.low[0] < tried.edges[0] < tried.edges[1] < region.high[0]:
             return np.inf
         # Either way the program is one that is needed anyway: the fit's own, or that of the first glance.
         size = min(n for n in ROOMY if n >= count) if problem.roomy else NODES

@@ -8,30 +8,24 @@ roughness of the laws evenly over its elements, and reaches as far as they have 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from zakai.engine.edges import DEGREE, Survey, fitted_mesh
 from zakai.engine.knots import resolve_time, subdivide
+from zakai.engine.outset import Outset, kinks
 from zakai.engine.plan import Attempt, Plan, Problem
 from zakai.engine.score import Scored
 from zakai.engine.signs import require_defined
 from zakai.engine.sweep import Run, take
-from zakai.errors import ModelError
-from zakai.laws import Point, Stationary
-from zakai.methods.grid.common import Region, extent
-from zakai.methods.grid.fixed import FixedGrid, coefficients, prior_law
+from zakai.methods.grid.fixed import FixedGrid, coefficients
 from zakai.methods.method import Report
-from zakai.model.structure import structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.elements import Mesh, Operators
-from zakai.numerics.jaxprs import switches
-from zakai.numerics.quadrature import crossings
 from zakai.numerics.semigroup import choose_digits
 
 COARSE = 12
@@ -94,7 +88,7 @@ class Meshing:
         fitting = problem.roomy and not watchful and not problem.origin
         cheap = fitting and len(self.rows.t) * size**2 * (digits.places if digits else 1) < SCORED
         kind = Scored if cheap else Surveyed if watchful and len(self.rows.t) <= 4096 else Run
-        return kind(method, self.rows, longest, problem.smoothed, problem.origin)
+        return problem.run(method, self.rows, longest, kind)
 
     def rate(self, operators: Operators) -> float:
         """The norm of the generator."""
@@ -126,10 +120,10 @@ class Round(NamedTuple):
     coming: int  # nodes in the next round's mesh
 
 
-def refine(problem: Problem, rows: Rows, start: Mesh | None = None, hard: bool = False) -> Iterator[Round]:
+def refine(problem: Problem, rows: Rows, outset: Outset, start: Mesh | None, hard: bool) -> Iterator[Round]:
     """Ever better meshes for these rows, until the limits of size and work. `hard` expects a large one."""
     system, params, tol = problem.system, problem.params, problem.tol
-    core, kept, pins = starting_range(problem)
+    core, kept, pins, kinked = outset
     mesh, rows = start or fitted_mesh(np.linspace(core[0], core[1], 8), problem.region, pins), _show_priors(rows)
     if problem.structure.timed and not system.next:
         rows = resolve_time(system, params, rows, mesh.edges[1:-1, None], 1e-3 * tol)
@@ -155,8 +149,8 @@ def refine(problem: Problem, rows: Rows, start: Mesh | None = None, hard: bool =
             if ready and space > 0.5:
                 rough, faint, waited = rough / 30, faint / 10, 7
 
-        if has_kinks(problem):
-            pins = np.union1d(pins, _kinks(problem, mesh))
+        if kinked:
+            pins = np.union1d(pins, kinks(problem, mesh))
         mesh = fitted_mesh(survey.next_edges(rough, faint, kept, 1 if attempt else 0.7), problem.region, pins)
         yield Round(now, survey, attempt, mesh.size)
         runs_away = count > 8 and signs.lost.max() > 0.01
@@ -178,61 +172,6 @@ def _show_priors(rows: Rows) -> Rows:
     )
 
 
-def starting_range(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where the priors lie; points that must stay on the mesh; and points where the priors are not smooth."""
-    if problem.origin and (span := problem.origin.span) is not None:
-        return span, np.zeros(0), np.zeros(0)
-    region, rows = problem.region, problem.table.rows
-    firsts = take(rows, np.flatnonzero(rows.first))
-    centres, scales, ends = jax.device_get(_priors(problem.system, region, problem.params, firsts))
-    if not np.isfinite(centres + scales).all():
-        raise ModelError("The state has no stationary law at these parameter values: give it another prior.")
-    centres, reach = np.clip(centres, region.low, region.high), np.sqrt(2 * np.log(1e3 / problem.tol)) + 1
-    core = np.clip([(centres - reach * scales).min(), (centres + reach * scales).max()], region.low, region.high)
-    if region.circles[0]:
-        core = np.array([-0.5, 0.5]) * region.period
-    pins = np.unique(ends[np.isfinite(ends)])
-    kept = np.unique(centres) if centres.shape[1] > 1 or (ends[:, 0] == ends[:, 1]).all() else np.zeros(0)
-    return core, kept, pins if len(pins) <= 4 else pins[:0]
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _priors(system: System, region: Region, params: Values, firsts: Rows) -> Any:
-    """The centres and widths of each series' prior, and the ends of its support."""
-
-    def one(row: Rows) -> tuple[Array, Array, Array]:
-        law = prior_law(system, structure(system, params), region, params, row)
-        if isinstance(law, Stationary):
-            return jnp.zeros(1), jnp.ones(1), jnp.array([-jnp.inf, jnp.inf])
-        if isinstance(law, Point):
-            x = jnp.reshape(law.value, 1)
-            drift, variance = coefficients(system, x[0], row.t, system.values(params, row.held))
-            scale = jnp.sqrt(variance) + abs(drift) + 0.1 * abs(x)
-            return x, jnp.where(scale > 0, scale, 1) / 8, jnp.tile(x, 2)
-        return *law.landmarks(), jnp.stack(extent(law)).ravel()
-
-    return jax.vmap(one)(firsts)
-
-
 @partial(jax.jit, static_argnums=0)
 def _coefficients(system: System, params: Values, row: Rows, x: Array) -> tuple[Array, Array]:
     return jax.vmap(lambda x: coefficients(system, x, row.t, system.values(params, row.held)))(x)
-
-
-def has_kinks(problem: Problem) -> bool:
-    """Whether the coefficients may jump or kink anywhere."""
-    return _roots.eval_shape(problem.system, problem.params, take(problem.table.rows, 0), np.zeros(512)) is not None
-
-
-def _kinks(problem: Problem, mesh: Mesh) -> np.ndarray:
-    """Where the coefficients jump or kink."""
-    x = mesh.nodes
-    probes = np.interp(np.linspace(0, len(x) - 1, 512), np.arange(len(x)), x)
-    roots = np.asarray(_roots(problem.system, problem.params, take(problem.table.rows, 0), probes))
-    return roots[roots > probes[0]]
-
-
-@partial(jax.jit, static_argnums=0)
-def _roots(system: System, params: Values, row: Rows, probes: Array) -> Array | None:
-    corners = switches(lambda x: coefficients(system, x, row.t, system.values(params, row.held)))
-    return crossings(jax.vmap(jax.vmap(corners)), probes[None], 16)[0] if corners(probes[0]).size else None

@@ -11,10 +11,10 @@ import numpy as np
 from zakai.engine.options import Options
 from zakai.engine.sweep import Run, take
 from zakai.methods.grid.common import Region
-from zakai.methods.method import Report
+from zakai.methods.method import Method, Report
 from zakai.model.structure import Structure, structure
 from zakai.model.system import System, Values
-from zakai.model.table import Table
+from zakai.model.table import Rows, Table
 
 ROUNDING = 1e-12
 """Every result may be off by this fraction of its size, beyond the tolerance."""
@@ -44,6 +44,9 @@ class Problem:
     @cached_property
     def region(self) -> Region:
         return Region.of(self.system, self.params)
+
+    def run(self, method: Method, rows: Rows, longest: int, kind: type[Run] = Run) -> Run:
+        return kind(method, rows, longest, self.smoothed, self.origin)
 
     def miss(self, estimate: "Estimate") -> float:
         """The error as a multiple of what is allowed."""

@@ -18,7 +18,6 @@ from zakai.methods import affine
 from zakai.methods.gaussian.filter import Gaussian
 from zakai.methods.gaussian.sensors import linear_reading
 from zakai.methods.grid.common import Region
-from zakai.methods.grid.fixed import FixedGrid
 from zakai.methods.kalman import Kalman
 from zakai.model.structure import structure
 from zakai.model.system import System, Values
@@ -67,39 +66,35 @@ class Points(NamedTuple):
 
 
 @float64
-def ask(laws: RunLaws, question: Question, numbers: Any) -> np.ndarray:
+def ask(laws: RunLaws, question: Question, numbers: Any, observed: bool = False) -> np.ndarray:
     """Put the question to each column at each row. `numbers` broadcasts to rows × columns × any length.
 
+    If they are the values `observed`, the run has had to resolve their likelihood, and fewer points may do.
     The answers are rows × columns × their length, and NaN for a column whose law has no distribution function.
     """
     system, answers = laws.run.method.system, []
     numbers = np.broadcast_to(numbers, (len(laws.steps), len(system.columns), np.shape(numbers)[-1]))
-    for rows, count, states in _batches(laws, question is met):
+    for rows, count, states in _batches(laws, observed):
         found = _answer(system, question, laws.params, states, take(laws.run.rows, laws.steps[rows]), numbers[rows])
         answers.append(np.asarray(found)[:count])
     return np.concatenate(answers)
 
 
 def _batches(laws: RunLaws, observed: bool) -> Iterator[tuple[np.ndarray, int, list[Linear | Points]]]:
-    """Rows padded to a fixed number, how many of them count, and the forms of the state's law at each, best first.
-
-    A smooth mesh resolves the likelihood of what was `observed`, so its own few nodes integrate questions about that.
-    """
+    """Rows padded to a fixed number, how many of them count, and the forms of the state's law at each, best first."""
     system = laws.run.method.system
     linear = isinstance(laws.run.method, Kalman | Gaussian) and not Region.of(system, laws.params).circles.any()
     enough = linear and structure(system, laws.params).gaussian_observations
     for steps, method, _, notes, _ in laws.run.in_order(laws.params, laws.steps[0]):
         first, end = np.searchsorted(laws.steps, (steps.start, steps.stop))
-        own = observed and isinstance(method, FixedGrid) and method.lean and notes.posterior.min() > -1e-6
+        own = method.own_points(notes) if observed else None
         size = 512 if enough else 32 if own else 4
         for start in range(first, end, size):
             rows = np.minimum(start + np.arange(size), end - 1)
             held, count = laws.steps[rows] - steps.start, min(size, end - start)
             forms: list[Linear | Points] = [Linear(notes.mean[held], take(notes.P, held))] if linear else []
             if own:
-                x, weights = method.nodes(take(notes, held))  # type: ignore[attr-defined]
-                ripple = -2 * np.minimum(weights.min(1, keepdims=True), 0)
-                forms.append(Points(np.broadcast_to(x, (size, *x.shape)), weights * (weights > ripple)))
+                forms.append(Points(*take(own, held)))
             elif not enough:
                 found = (method.points(take(notes, step)) for step in held)
                 forms.append(Points(*map(np.stack, zip(*found, strict=True))))

@@ -1,8 +1,8 @@
-"""Whether a mode that particles did not follow, as it was negligible, may have won since.
+"""Whether a mode that a grid or particles did not follow, as it was negligible, may have won since.
 
-It can gain only on rows that fit the law badly, and no run shows its loss. So a stretch of such rows calls for as many
-particles as would have followed it, if there is a place for it to be: another mode of the likelihood far from the law,
-or the only one where the likelihood's tails are too long to draw the law there.
+It can gain only on rows that fit the law badly, and no run shows its loss. So a stretch of such rows calls for the
+depth, or the particles, that would have followed it. Where that is dear, there must also be a place for it to be:
+another mode of the likelihood far from the law, or the only one where its tails are too long to draw the law there.
 """
 
 from functools import partial
@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array
 
 from zakai.engine.plan import Problem
-from zakai.engine.signs import rises_again
 from zakai.engine.sweep import pad, take
 from zakai.engine.traits import heavy, heavy_observations
 from zakai.methods.grid.common import Region, likelihood_at
+from zakai.methods.method import Report
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
 
@@ -27,13 +27,26 @@ REACH = np.append(0, np.geomspace(0.02, 1e7, 127))
 BATCH = 64
 
 
+def needed_depth(report: Report, system: System, whole: bool = False) -> float:
+    """The most nats by which any stretch of a grid's rows favours unlikely states, beyond what chance explains.
+
+    A rival gains what chance was allowed too, so with `whole` a stretch that chance does not explain counts in full,
+    up to fourfold.
+    """
+    informative = np.isfinite(report.extra.surprise) & (abs(report.loglik) > 1e-3)
+    allowance = 1 + (system.dim + len(system.columns)) / 2
+    excess = _stretches(np.append(0, report.extra.surprise[informative] - allowance))
+    steps = np.arange(len(excess))
+    length = steps - np.maximum.accumulate(steps * (excess == 0))
+    return float((excess + whole * (excess > 7) * np.minimum(allowance * length, 3 * excess)).max())
+
+
 def rival(problem: Problem, mean: np.ndarray, sd: np.ndarray, misfit: np.ndarray) -> np.ndarray:
     """The log of the particles that each row calls for. Its surprise is its `misfit` plus its best log-likelihood."""
     if problem.structure.gaussian_observations:
         return np.zeros(len(mean))
     best, distance, other = _survey(problem, mean, sd)
-    excess = np.cumsum(np.maximum(best + misfit, 0) - 1 - (~np.isnan(problem.table.rows.y)).sum(1))
-    gain = excess - np.minimum.accumulate(np.minimum(excess, 0))
+    gain = _stretches(np.maximum(best + misfit, 0) - 1 - (~np.isnan(problem.table.rows.y)).sum(1))
     cost = gain if heavy(problem) else distance**2 / 2
     unseen = np.where(heavy_observations(problem) & (cost < gain + 5), np.minimum(gain, cost) + 3, 0)
     return np.maximum(other * (gain - 3), unseen)
@@ -42,6 +55,24 @@ def rival(problem: Problem, mean: np.ndarray, sd: np.ndarray, misfit: np.ndarray
 def far_modes(problem: Problem, mean: np.ndarray, sd: np.ndarray) -> bool:
     """Whether some row's likelihood has another mode, far from the law."""
     return not problem.structure.gaussian_observations and bool(_survey(problem, mean, sd)[2].any())
+
+
+def rises_again(values: np.ndarray) -> np.ndarray:
+    """Where log-likelihoods, read outwards from a law along the last axis, have climbed out of a valley."""
+    values = np.maximum(values, -1e200)  # lest a stand-in for -inf seem higher than a number below it
+    valley = np.where(values < np.maximum.accumulate(values, -1) - 0.5, values, np.inf)
+    return values > np.minimum.accumulate(valley, -1) + 1
+
+
+def along(problem: Problem, rows: Rows, centres: np.ndarray, lines: np.ndarray, reach: np.ndarray) -> Any:
+    """Each row's log-likelihood at its centre plus `reach` times each of its lines, and the top of each line."""
+    return jax.device_get(_along(problem.system, problem.region, problem.params, rows, centres, lines, reach))
+
+
+def _stretches(terms: np.ndarray) -> np.ndarray:
+    """At each term, the greatest sum of any stretch that ends there, or 0."""
+    total = np.cumsum(terms)
+    return total - np.minimum.accumulate(np.minimum(total, 0))
 
 
 def _survey(problem: Problem, mean: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -54,23 +85,23 @@ def _survey(problem: Problem, mean: np.ndarray, sd: np.ndarray) -> tuple[np.ndar
         centre, unit = (np.resize(a[part], (BATCH, dim)) for a in (mean, sd))
         radial = np.nan_to_num(centre / np.linalg.norm(np.nan_to_num(centre / unit), axis=1, keepdims=True))
         lines = np.concatenate([unit[:, None] * np.eye(dim)[:16], radial[:, None][:, : dim - 1] * ~region.circles], 1)
-        args = problem.system, region, problem.params, pad(take(rows, part), BATCH), centre
-        values, tops = take(jax.device_get(_along(*args, np.concatenate([lines, -lines], 1))), slice(len(mean[part])))
+        found = along(problem, pad(take(rows, part), BATCH), centre, np.concatenate([lines, -lines], 1), REACH)
+        values, tops = take(found, slice(len(mean[part])))
         other[part] = ((REACH > 6) & rises_again(values)).any((1, 2))
         best[part], distance[part] = tops.max(1), REACH[values.max(1).argmax(1)]
     return best, distance, other
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _along(system: System, region: Region, params: Values, rows: Rows, centres: Array, lines: Array) -> Any:
-    """Each row's log-likelihood at `REACH` along each of its lines, and the top of each line."""
-
+def _along(
+    system: System, region: Region, params: Values, rows: Rows, centres: Array, lines: Array, reach: Array
+) -> Any:
     def scan(row: Rows, centre: Array, line: Array) -> tuple[Array, Array]:
         def read(reach: Any) -> Array:
             values = jax.vmap(likelihood_at(system, params, row))(region.clamp(centre + reach[:, None] * line))
             return jnp.where(jnp.isfinite(values), values, -1e300)
 
-        values = read(REACH)
-        return values, read(jnp.asarray(REACH)[values.argmax()] * np.linspace(0.85, 1.18, 128)).max()
+        values = read(reach)
+        return values, read(reach[values.argmax()] * np.linspace(0.85, 1.18, 128)).max()
 
     return jax.vmap(jax.vmap(scan, (None, None, 0)))(rows, centres, lines)

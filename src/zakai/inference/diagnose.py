@@ -141,7 +141,7 @@ def diagnose(
     y, rng = table.rows.y, np.random.default_rng(whole("seed", seed, 0))
 
     def finish(laws: RunLaws, row_loglik: np.ndarray, **fields: Any) -> Diagnosis:
-        logs = predictive.ask(laws.pick(slice(0, None, 2)), predictive.met, y[..., None])
+        logs = predictive.ask(laws.pick(slice(0, None, 2)), predictive.met, y[..., None], observed=True)
         if (continuous := signals.columns(model.system, model.values)).any():
             scores = _innovations(model, table, laws.pick(slice(1, None, 2)))[..., None]
             logs = np.where(continuous[:, None], Normal(0, 1).logcdf(scores * [1, 1, -1, -1]), logs)

@@ -120,6 +120,10 @@ class Method:
         """A quadrature rule for `law(note)`, on the host: nodes (n, states) and weights, with one n for all steps."""
         raise NotImplementedError
 
+    def own_points(self, notes: Any) -> tuple[np.ndarray, np.ndarray] | None:
+        """Fewer `points` for several steps, if the method has any that resolve the likelihood of what was observed."""
+        return None
+
     def quantiles(self, notes: Any, levels: np.ndarray) -> np.ndarray:
         """Steps × states × levels, on the host, from the stacked notes of several steps."""
         laws = (self.law(jax.tree.map(itemgetter(i), notes)) for i in range(len(jax.tree.leaves(notes)[0])))

@@ -30,6 +30,12 @@ class Region(NamedTuple):
         return np.isfinite(self.low) | np.isfinite(self.high)
 
     @property
+    def walls(self) -> np.ndarray:
+        """The finite limits, the lower ones first."""
+        limits = np.append(self.low, self.high)
+        return limits[np.isfinite(limits)]
+
+    @property
     def circles(self) -> np.ndarray:
         return np.isfinite(self.period)
 

@@ -208,6 +208,13 @@ class FixedGrid(OnNodes):
     def nodes(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
         return np.asarray(self.mesh.x)[:, None], note.posterior
 
+    def own_points(self, notes: Note) -> tuple[np.ndarray, np.ndarray] | None:
+        if not (self.lean and notes.posterior.min() > -1e-6):
+            return None
+        x, weights = self.nodes(notes)
+        ripple = -2 * np.minimum(weights.min(1, keepdims=True), 0)
+        return np.broadcast_to(x, (len(weights), *x.shape)), weights * (weights > ripple)
+
     def law(self, note: Note) -> Law:
         if note.atom is not None and np.isfinite(note.atom):
             return Point(float(note.atom))

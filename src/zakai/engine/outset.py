@@ -1,0 +1,80 @@
+"""What is known of a model with one state before any mesh has run: where its priors lie, and where it is not smooth."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from zakai.engine.plan import Problem
+from zakai.engine.sweep import take
+from zakai.errors import ModelError
+from zakai.laws import Point, Stationary
+from zakai.methods.grid.common import Region, extent
+from zakai.methods.grid.fixed import coefficients, prior_law
+from zakai.model.structure import structure
+from zakai.model.system import System, Values
+from zakai.model.table import Rows
+from zakai.numerics.elements import Mesh
+from zakai.numerics.jaxprs import switches
+from zakai.numerics.quadrature import crossings
+
+PROBES = 512
+
+
+class Outset(NamedTuple):
+    core: np.ndarray  # the ends of where the priors lie
+    kept: np.ndarray  # points that must stay on the mesh
+    pins: np.ndarray  # points where the priors are not smooth
+    kinked: bool  # the coefficients may jump or kink
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Outset":
+        system, params, region, rows = problem.system, problem.params, problem.region, problem.table.rows
+        none, kinked = np.zeros(0), _roots.eval_shape(system, params, take(rows, 0), np.zeros(PROBES)) is not None
+        if problem.origin and (span := problem.origin.span) is not None:
+            return cls(span, none, none, kinked)
+        centres, scales, ends = jax.device_get(_priors(system, region, params, take(rows, np.flatnonzero(rows.first))))
+        if not np.isfinite(centres + scales).all():
+            raise ModelError("The state has no stationary law at these parameter values: give it another prior.")
+        centres, reach = np.clip(centres, region.low, region.high), np.sqrt(2 * np.log(1e3 / problem.tol)) + 1
+        core = np.clip([(centres - reach * scales).min(), (centres + reach * scales).max()], region.low, region.high)
+        if region.circles[0]:
+            core = np.array([-0.5, 0.5]) * region.period
+        pins = np.unique(ends[np.isfinite(ends)])
+        kept = np.unique(centres) if centres.shape[1] > 1 or (ends[:, 0] == ends[:, 1]).all() else none
+        return cls(core, kept, pins if len(pins) <= 4 else none, kinked)
+
+
+def kinks(problem: Problem, mesh: Mesh) -> np.ndarray:
+    """Where on the mesh the coefficients jump or kink."""
+    x = mesh.nodes
+    probes = np.interp(np.linspace(0, len(x) - 1, PROBES), np.arange(len(x)), x)
+    roots = np.asarray(_roots(problem.system, problem.params, take(problem.table.rows, 0), probes))
+    return roots[roots > probes[0]]
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _priors(system: System, region: Region, params: Values, firsts: Rows) -> Any:
+    """The centres and widths of each series' prior, and the ends of its support."""
+
+    def one(row: Rows) -> tuple[Array, Array, Array]:
+        law = prior_law(system, structure(system, params), region, params, row)
+        if isinstance(law, Stationary):
+            return jnp.zeros(1), jnp.ones(1), jnp.array([-jnp.inf, jnp.inf])
+        if isinstance(law, Point):
+            x = jnp.reshape(law.value, 1)
+            drift, variance = coefficients(system, x[0], row.t, system.values(params, row.held))
+            scale = jnp.sqrt(variance) + abs(drift) + 0.1 * abs(x)
+            return x, jnp.where(scale > 0, scale, 1) / 8, jnp.tile(x, 2)
+        return *law.landmarks(), jnp.stack(extent(law)).ravel()
+
+    return jax.vmap(one)(firsts)
+
+
+@partial(jax.jit, static_argnums=0)
+def _roots(system: System, params: Values, row: Rows, probes: Array) -> Array | None:
+    corners = switches(lambda x: coefficients(system, x, row.t, system.values(params, row.held)))
+    return crossings(jax.vmap(jax.vmap(corners)), probes[None], 16)[0] if corners(probes[0]).size else None
