@@ -50,6 +50,25 @@ def test_the_model_and_the_data_still_give_the_stored_result(tmp_path):
     assert_allclose([old.attrs["loglik"], printed["loglik"]], result.loglik, rtol=1e-12)
 
 
+def test_a_bayesian_fits_draws_open_as_a_tree_with_arvizs_groups():
+    tree = xr.load_datatree(STORED / "posterior.nc")
+    assert [tree[group].attrs["format_version"] for group in ("/", "posterior", "sample_stats")] == [1, 1, 1]
+    speed, stats = tree["posterior/speed"], tree["sample_stats"]
+    assert speed.sizes == stats["lp"].sizes == {"chain": 2, "draw": 20} and stats["diverging"].dtype == bool
+    assert ((speed > 0) & (speed < 4 * np.pi)).all() and np.unique(speed).size > 20
+
+
+@pytest.mark.slow
+def test_a_bayesian_fit_still_writes_all_that_the_stored_one_has(tmp_path):
+    fit = zk.fit(zk.load_model(STORED / "start.toml"), STORED / "data.csv", bayes=True, draws=200, chains=2)
+    fit.save(tmp_path / "new.nc")
+    old, new = (xr.load_datatree(path) for path in (STORED / "posterior.nc", tmp_path / "new.nc"))
+    for group in old.groups:
+        assert new[group].attrs.keys() >= old[group].attrs.keys() and set(new[group]) >= set(old[group])
+    speed = fit.parameters["speed"]
+    assert abs(old["posterior/speed"].mean() - speed.value) < 4 * speed.se / 30**0.5  # it has 31 effective draws
+
+
 def test_a_fitted_model_file_has_the_fitted_values():
     values = pd.read_parquet(STORED / "fit.parquet").set_index("parameter")["value"]
     assert zk.load_model(STORED / "fit.toml").values == dict(values)
