@@ -293,6 +293,15 @@ def test_rows_as_python_holds_them():
         assert [u.loglik for u in map(zk.Stream(model).update, rows)] == wanted
 
 
+def test_an_index_of_dates_is_the_time_as_in_filter():
+    model, days = load('[data]\nunit = "day"' + OU), pd.date_range("2024-03-29", periods=4, tz="Europe/Paris")
+    frame = pd.DataFrame({"depth": [1.0, 5, 6, 9], "y": [0.3, 1, None, -1]}, days)
+    for rows in (frame.itertuples(), (row for _, row in frame.iterrows())):
+        require_like(list(map((stream := zk.Stream(model)).update, rows)), zk.filter(model, frame), 1e-12)
+    with pytest.raises(zk.DataError, match="only one of them has a time zone"):
+        stream.update(Index=dt.datetime(2024, 5, 1), y=1)
+
+
 # The command and its text
 
 

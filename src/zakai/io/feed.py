@@ -29,6 +29,7 @@ class Spelling(NamedTuple):
     mark: str | None = None  # of decimals
     examples: Sequence[str] = ()  # dates: the first, and the first whose day cannot be a month
     start: str | None = None  # the stamp of [data] start
+    zoned: bool | None = None  # whether Python's dates have a time zone
 
 
 class Reading(NamedTuple):
@@ -67,7 +68,7 @@ class Feed:
         if spelling.dated is False and _plain(own[0], points) is not None:
             stamp = _EXACT.create_decimal(str(own[0]).strip())
             time = own[0] if type(own[0]) is not str else _shown(stamp)
-        elif spelling.dated and isinstance(own[0], dt.datetime) and not getattr(own[0], "nanosecond", 0):
+        elif _plain_date(own[0], spelling.zoned):
             naive = dt.datetime.combine(own[0].date(), own[0].time())
             ticks = (naive - _EPOCH - (own[0].utcoffset() or dt.timedelta())) // dt.timedelta(microseconds=1)
             stamp, time = Decimal(ticks).scaleb(-6, _EXACT), np.datetime64(ticks, "us")
@@ -120,11 +121,14 @@ class Feed:
             if spelling.dated not in (None, dated):
                 kinds = ("a number", "dates") if spelling.dated else ("a date", "numbers")
                 raise BadCell(0, f"{quoted(cell)} is {kinds[0]}, but the times before it are {kinds[1]}.")
+            if not text and spelling.zoned not in (None, zoned):
+                raise BadCell(0, f"{quoted(cell)} and the first time differ: only one of them has a time zone.")
             if not (dated or self._first):
                 raise BadCell(0, "it has no name, so it may hold row numbers. Name the time column in [data] time.")
         if dated:
             places = 9 if shown.dtype == "datetime64[ns]" else 6
             stamps = [Decimal(ticks).scaleb(-places, _EXACT) for ticks in shown.astype(np.int64).tolist()]
+            spelling = spelling if text else spelling._replace(zoned=zoned)
             late = len(spelling.examples) == 1 and shown[0].astype("M8[D]").item().day > 12
             if text and (late or not spelling.examples):
                 spelling = spelling._replace(examples=(*spelling.examples, str(cells[-1])))
@@ -168,6 +172,11 @@ def _plain(cell: Any, points: bool) -> float | None:
     except (ValueError, OverflowError):
         return None
     return value if math.isfinite(value) else None
+
+
+def _plain_date(cell: Any, zoned: bool | None) -> bool:
+    """Whether it is a Python date in whole microseconds, with a zone if those before it had one."""
+    return isinstance(cell, dt.datetime) and not getattr(cell, "nanosecond", 0) and zoned == (cell.tzinfo is not None)
 
 
 def _shown(stamp: Decimal) -> int | float:

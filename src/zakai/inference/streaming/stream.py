@@ -1,5 +1,6 @@
 """The filter of rows that arrive one at a time."""
 
+import datetime as dt
 import os
 from collections.abc import Sequence
 from decimal import Decimal
@@ -211,6 +212,8 @@ def _named(row: Any, cells: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any,
     if hasattr(row, "_asdict"):
         # pandas puts its own row numbers first.
         row = {name: cell for name, cell in row._asdict().items() if name != "Index" or not isinstance(cell, int)}
+    elif isinstance(getattr(row, "name", None), dt.date | dt.timedelta):  # a pandas row, from such an index
+        row = {"Index": row.name, **row}
     if not hasattr(row, "items"):
         raise DataError(f"A row must be a dict, a named tuple or a row of a pandas frame, not {type(row).__name__}.")
     named = row if type(row) is dict and (row is cells or not cells) else dict(row.items()) | cells
