@@ -106,10 +106,10 @@ def fit(
     )
     with connected(scheduler) as client:
         result = zakai.fit(model, data, level=level, executor=client, **effort, **options)
+        _write(result, out, None)
         if plot is not None:
             options.pop("tol", None)
             zakai.filter(result.model, data, executor=client, **options).plot(plot)
-    _write(result, out, None)
     return result
 
 

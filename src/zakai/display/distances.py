@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from matplotlib.figure import Figure
 
-from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, Picture, positions, style
+from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, positions, style, titled
 
 if TYPE_CHECKING:
     from zakai.inference.checked import Check
@@ -19,7 +19,7 @@ def draw_check(check: "Check") -> Figure:
     x = np.arange(len(table), dtype=float) if several else positions(table.times)
     worst = int(np.nan_to_num(check.shift**2).sum(0).argmax())
     mean, sd, shift = (a[:, worst] for a in (result.mean, result.sd, check.shift))
-    figure = Picture((11, 9), dpi=150, layout="constrained", facecolor="white")
+    figure = titled(textwrap.fill(check.verdict, 125), 9, size=12)
     axes = top, middle, lower, bottom = figure.subplots(4, height_ratios=(2, 1, 1.3, 1))
     dots = DOTS | {"markersize": 3 if len(x) < 500 else 2, "rasterized": True}
     top.fill_between(
@@ -40,5 +40,4 @@ def draw_check(check: "Check") -> Figure:
         style(ax, x, table.times.dtype.kind == "M" and not several, name, last=ax is bottom)
         ax.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=3, frameon=False, fontsize=9, labelcolor=GREY)
     bottom.set_xlabel("row" if several else table.time_name, color=GREY, parse_math=False)
-    figure.suptitle(textwrap.fill(check.verdict, 125), x=0.008, ha="left", fontsize=12, color=INK, parse_math=False)
     return figure

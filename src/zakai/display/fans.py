@@ -7,8 +7,20 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, MOST_COLUMNS, MOST_STATES, Picture, positions, style
-from zakai.io.inserting import series_spans
+from zakai.display.plot import (
+    BAND,
+    DATA_COLOURS,
+    DOTS,
+    GREY,
+    INK,
+    MOST_COLUMNS,
+    MOST_STATES,
+    name_series,
+    positions,
+    style,
+    titled,
+)
+from zakai.io.inserting import by_series
 
 if TYPE_CHECKING:
     from zakai.inference.prediction import Forecast
@@ -21,12 +33,13 @@ def draw_forecast(forecast: "Forecast", rows: np.ndarray) -> Figure:
     """A column of panels for each series."""
     table, past = forecast.table, forecast.history
     states, columns = forecast.states[:MOST_STATES], forecast.columns[:MOST_COLUMNS]
-    spans = [own for span in series_spans(table) if len(own := rows[(rows >= span.start) & (rows < span.stop)])]
+    spans = by_series(table, rows)
     bands = np.concatenate(
         [forecast.quantiles(LEVELS)[:, : len(states)], forecast.observation_quantiles(LEVELS)[:, : len(columns)]], 1
     )
     filtered = np.zeros(0) if past is None else past.quantiles(LEVELS)
-    figure = Picture((11, 1.2 + 2.3 * bands.shape[1]), dpi=150, layout="constrained", facecolor="white")
+    cut = f", first {MOST_SERIES} of {len(spans):,} series" * (len(spans) > MOST_SERIES)
+    figure = titled(f"Predicted law: {Path(table.source).name}{cut}", 1.2 + 2.3 * bands.shape[1])
     grid = figure.subplots(bands.shape[1], min(len(spans), MOST_SERIES), squeeze=False)
     for axes, span in zip(grid.T, spans, strict=False):
         x = shown = positions(table.times[span])
@@ -44,12 +57,7 @@ def draw_forecast(forecast: "Forecast", rows: np.ndarray) -> Figure:
             _fan(ax, x, bands[span, j], BAND, INK, "predicted")
             style(ax, shown, table.times.dtype.kind == "M", name, last=ax is axes[-1])
         axes[-1].set_xlabel(table.time_name, color=GREY, parse_math=False)
-        if table.series is not None:
-            title = f"{table.series_name} {table.series[span[0]]}"
-            axes[0].set_title(title, loc="left", fontsize=9, color=GREY, parse_math=False)
-    cut = f", first {MOST_SERIES} of {len(spans):,} series" * (len(spans) > MOST_SERIES)
-    title = f"Predicted law: {Path(table.source).name}{cut}"
-    figure.suptitle(title, x=0.008, ha="left", fontsize=13, color=INK, parse_math=False)
+        name_series(axes[0], table, span[0])
     handles = {line.get_label(): line for ax in grid[:, 0] for line in ax.lines}
     figure.legend(handles=list(handles.values()), loc="outside lower center", ncols=3, frameon=False, labelcolor=GREY)
     return figure

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from zakai.display.summary import _to_error, printable, written
+from zakai.display.summary import printable, to_error, written
 
 if TYPE_CHECKING:
     from zakai.inference.checked import Check
@@ -102,7 +102,7 @@ def _states(report: "Report") -> Finding:
     last = []
     for name, mean, sd in zip(map(short, result.states), result.mean[-1], result.sd[-1], strict=True):
         if math.isfinite(mean + sd):
-            last.append(f"{name} is {_to_error(mean, sd / 10)} " + (f"± {_to_error(sd, sd / 10)}" if sd else "exactly"))
+            last.append(f"{name} is {to_error(mean, sd / 10)} " + (f"± {to_error(sd, sd / 10)}" if sd else "exactly"))
         else:
             last.append(f"{name} has tails too heavy for {'an sd' if math.isfinite(mean) else 'a mean'}")
     text = f"At the last row ({series}{short(table.time_name)} = {written(table.times[-1:])[0]}), {_some(last)}."

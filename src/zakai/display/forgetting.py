@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from zakai.display.plot import BAND, DATA_COLOURS, GREY, INK, MOST_SERIES, Picture, positions, style
+from zakai.display.plot import BAND, DATA_COLOURS, GREY, INK, MOST_SERIES, positions, style, titled
 from zakai.io.inserting import series_spans
 from zakai.model.table import Table
 
@@ -22,7 +22,7 @@ def draw_stability(found: "Stability", table: Table) -> Figure:
     pairs = {name: pair for name, pair in (("two priors", found.priors), ("wrong model", found.wrong)) if pair}
     accounts = found.wrong and found.wrong.accounts
     count, x, spans = 1 + len(pairs) + 2 * bool(accounts), positions(table.times), series_spans(table)[:MOST_SERIES]
-    figure = Picture((11, 1.6 + 2.3 * count), dpi=150, layout="constrained", facecolor="white")
+    figure = titled(f"Forgetting: {Path(table.source).name}", 1.6 + 2.3 * count)
     axes = iter(figure.subplots(count, squeeze=False)[:, 0])
 
     def panel(name: str, curves: dict[str, tuple[Any, str, str]], log: bool = False) -> Axes:
@@ -65,9 +65,6 @@ def draw_stability(found: "Stability", table: Table) -> Figure:
         }
         panel("KL + loglik lost", totals)
     figure.axes[-1].set_xlabel(table.time_name, color=GREY, parse_math=False)
-    figure.suptitle(
-        f"Forgetting: {Path(table.source).name}", x=0.008, ha="left", fontsize=13, color=INK, parse_math=False
-    )
     return figure
 
 

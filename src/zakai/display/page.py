@@ -16,10 +16,10 @@ from scipy.stats import binom
 from zakai.display import findings
 from zakai.display.charts import Axis, Chart, numeric
 from zakai.display.findings import chance, figure, short
-from zakai.display.summary import _to_error, describe
+from zakai.display.rates import THEOREMS, floored
+from zakai.display.summary import describe, to_error
 from zakai.display.templating import asset, fill
 from zakai.display.timeline import timeline
-from zakai.display.verdicts import THEOREMS, _down
 from zakai.io.inserting import series_spans
 from zakai.model.table import Table
 from zakai.model.written import Written
@@ -69,7 +69,7 @@ def render(report: "Report") -> str:
         figure=figure,
         chance=chance,
         short=short,
-        to_error=_to_error,
+        to_error=to_error,
     )
 
 
@@ -85,7 +85,7 @@ def _parameter(report: "Report", name: str, written: Written) -> dict[str, Any]:
     estimate = report.fit.parameters[name]
     if estimate.se is None:
         return found | {"value": f"{estimate.value:.6g}", "se": estimate.status}
-    return found | {key: _to_error(estimate[key], estimate.se / 10) for key in ("value", "se")}
+    return found | {key: to_error(estimate[key], estimate.se / 10) for key in ("value", "se")}
 
 
 def _over_time(title: str, table: Table, y: Axis) -> Chart:
@@ -155,4 +155,4 @@ def _proven(found: "Stability") -> dict[str, str] | None:
     proof = found.proof
     if proof.rate is None or proof.theorem is None:
         return None
-    return {"rate": _down(proof.rate), "theorem": THEOREMS[proof.theorem], "priors": str(proof.priors)}
+    return {"rate": floored(proof.rate), "theorem": THEOREMS[proof.theorem], "priors": str(proof.priors)}

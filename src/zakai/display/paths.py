@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from zakai.display.plot import DATA_COLOURS, DOTS, INK, MOST_COLUMNS, MOST_STATES, Picture
+from zakai.io.inserting import series_spans
 
 if TYPE_CHECKING:
     from zakai.inference.simulation import Simulation
@@ -16,7 +16,7 @@ MOST_LINES = 30
 def draw_paths(simulation: "Simulation") -> Figure:
     """Each series of each path is one line."""
     table, system = simulation.table, simulation.model.system
-    spans = np.split(np.arange(len(table)), np.flatnonzero(table.rows.first)[1:])[:MOST_LINES]
+    spans = series_spans(table)[:MOST_LINES]
     lines = [(path, span) for path in range(min(len(simulation.x), MOST_LINES)) for span in spans][:MOST_LINES]
     line, dots = {"color": INK, "linewidth": 1}, {"color": DATA_COLOURS[0], "markersize": 3, **DOTS}
     panels = [(name, simulation.x[..., j], line) for j, name in enumerate(system.states[:MOST_STATES])]

@@ -14,6 +14,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from zakai.display.scene import band, density_image, extent_of, extremes, overlays, sample_laws, spread
+from zakai.io.inserting import by_series
+from zakai.model.table import Table
 
 if TYPE_CHECKING:
     from zakai.inference.result import Result
@@ -37,6 +39,18 @@ class Picture(Figure):
         return png.getvalue()
 
 
+def titled(title: str, height: float, size: int = 13) -> Picture:
+    """An empty figure, so many inches high."""
+    figure = Picture((11, height), dpi=150, layout="constrained", facecolor="white")
+    figure.suptitle(title, x=0.008, ha="left", fontsize=size, color=INK, parse_math=False)
+    return figure
+
+
+def name_series(ax: Axes, table: Table, row: int) -> None:
+    if table.series is not None:
+        ax.set_title(f"{table.series_name} {table.series[row]}", loc="left", fontsize=9, color=GREY, parse_math=False)
+
+
 def draw(result: "Result", rows: np.ndarray) -> Figure:
     """A panel for each state, and one for each column that measures no state directly; all repeated for each series."""
     table, system = result.table, result.model.system
@@ -44,15 +58,17 @@ def draw(result: "Result", rows: np.ndarray) -> Figure:
     homes = overlays(result)
     apart = [c for c in range(len(system.columns)) if c not in homes][:MOST_COLUMNS]
     heights = [1.0] * states + [0.5] * len(apart)
-    spans = np.split(rows, 1 + np.flatnonzero(np.diff(np.cumsum(table.rows.first)[rows])))
+    spans = by_series(table, rows)
     shown = spans[: max(4, MOST_SERIES // len(heights) // 4 * 4)]
     across = min(len(shown), 3 if len(shown) in (5, 6, 9) else 4)
     down = -(-len(shown) // across)
     with jax.enable_x64(True):
         periods = np.asarray(system.limits(result.model.values)[2])
 
-    inches = 3.7 if states * down == 1 else 2.1
-    figure = Picture((11, 1.2 + inches * sum(heights) * down), dpi=150, layout="constrained", facecolor="white")
+    counts = {"states": (states, system.dim), "series": (len(shown), len(spans))}
+    cuts = "".join(f", first {part} of {whole:,} {name}" for name, (part, whole) in counts.items() if part < whole)
+    height = 1.2 + (3.7 if states * down == 1 else 2.1) * sum(heights) * down
+    figure = titled(f"{result.kind.capitalize()} law: {Path(table.source).name}{cuts}", height)
     grid = figure.subplots(len(heights) * down, across, squeeze=False, height_ratios=heights * down)
     blocks = [grid[i * len(heights) : (i + 1) * len(heights), k] for i in range(down) for k in range(across)]
     for n, (axes, span) in enumerate(zip(blocks, shown, strict=False)):
@@ -69,17 +85,11 @@ def draw(result: "Result", rows: np.ndarray) -> Figure:
             style(ax, x, times.dtype.kind == "M", name if n % across == 0 else "", last=ax is axes[-1])
         if n >= len(shown) - across:
             axes[-1].set_xlabel(table.time_name, color=GREY, parse_math=False)
-        if table.series is not None:
-            title = f"{table.series_name} {table.series[span[0]]}"
-            axes[0].set_title(title, loc="left", fontsize=9, color=GREY, parse_math=False)
+        name_series(axes[0], table, span[0])
     for axes in blocks[len(shown) :]:
         for ax in axes:
             ax.remove()
 
-    counts = {"states": (states, system.dim), "series": (len(shown), len(spans))}
-    cuts = "".join(f", first {part} of {whole:,} {name}" for name, (part, whole) in counts.items() if part < whole)
-    title = f"{result.kind.capitalize()} law: {Path(table.source).name}{cuts}"
-    figure.suptitle(title, x=0.008, ha="left", fontsize=13, color=INK, parse_math=False)
     _legend(figure, {c: system.columns[c] for c in [*(c for c, j in homes.items() if j < states), *apart][:4]})
     return figure
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.stats import binom
 
-from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, MOST_COLUMNS, Picture, positions, style
+from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, MOST_COLUMNS, positions, style, titled
 from zakai.display.scene import extremes
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def draw_diagnosis(diagnosis: "Diagnosis") -> Figure:
     """All series share the panels."""
     table, columns = diagnosis.table, diagnosis.columns[:MOST_COLUMNS]
     x, dated = positions(table.times), table.times.dtype.kind == "M"
-    figure = Picture((11, 3 + 2.2 * len(columns)), dpi=150, layout="constrained", facecolor="white")
+    figure = titled(f"Rows against their predicted laws: {Path(table.source).name}", 3 + 2.2 * len(columns))
     (top, spare), *panels = figure.subplots(1 + len(columns), 2, width_ratios=(4, 1), squeeze=False)
     spare.remove()
     density = np.where(np.isnan(table.rows.y).all(1), np.nan, diagnosis.row_loglik)
@@ -37,8 +37,6 @@ def draw_diagnosis(diagnosis: "Diagnosis") -> Figure:
         over_time.set_ylim(-0.03, 1.03)
         _histogram(beside, pit[~np.isnan(pit)])
     figure.axes[-2 if columns else 0].set_xlabel(table.time_name, color=GREY, parse_math=False)
-    title = f"Rows against their predicted laws: {Path(table.source).name}"
-    figure.suptitle(title, x=0.008, ha="left", fontsize=13, color=INK, parse_math=False)
     return figure
 
 

@@ -34,7 +34,7 @@ def summarise_forecast(forecast: "Forecast") -> str:
     ]
     if chances := forecast.to_dict()["probabilities"]:
         known = {event: "undefined" if chance is None else f"{chance:.4f}" for event, chance in chances.items()}
-        lines += _aligned([("event", "probability"), *known.items()])
+        lines += aligned([("event", "probability"), *known.items()])
     return printable(lines)
 
 
@@ -48,10 +48,10 @@ def summarise_diagnosis(diagnosis: "Diagnosis") -> str:
     lines = [
         *_heading(diagnosis, {}),
         "Are the PIT values uniform, and uncorrelated? A small p-value speaks against the model.",
-        *_aligned([("column", "p-value: uniform", "uncorrelated"), *tests[:MOST_STATES]]),
+        *aligned([("column", "p-value: uniform", "uncorrelated"), *tests[:MOST_STATES]]),
         "",
         "The most surprising rows, given those before them:",
-        *_aligned([("", diagnosis.table.time_name, "column", "value", "tail probability", "log density"), *rows]),
+        *aligned([("", diagnosis.table.time_name, "column", "value", "tail probability", "log density"), *rows]),
     ]
     return printable(lines)
 
@@ -67,11 +67,11 @@ def _last(result: "Result") -> list[str]:
 
 def _moments(heading: str, names: Sequence[str], means: np.ndarray, sds: np.ndarray) -> list[str]:
     rows = [
-        (name, _to_error(mean, sd / 1000), _to_error(sd, sd / 1000))
+        (name, to_error(mean, sd / 1000), to_error(sd, sd / 1000))
         for name, mean, sd in zip(names, means, sds, strict=True)
     ]
     more = [f"  and {len(names) - MOST_STATES} more"] * (len(names) > MOST_STATES)
-    return _aligned([(heading, "mean", "sd"), *rows[:MOST_STATES]]) + more
+    return aligned([(heading, "mean", "sd"), *rows[:MOST_STATES]]) + more
 
 
 def _chance(p: float) -> str:
@@ -84,15 +84,15 @@ def summarise_fit(fit: "Estimates") -> str:
     for name, estimate in fit.parameters.items():
         place = estimate.se and estimate.se / 100
         value, *ends = (
-            _to_error(x, place) if place and math.isfinite(x) else f"{x:.6g}".replace("nan", "unknown")
+            to_error(x, place) if place and math.isfinite(x) else f"{x:.6g}".replace("nan", "unknown")
             for x in (estimate.value, *(estimate.interval or ()))
         )
-        rows.append((name, value, _to_error(estimate.se, place) if estimate.se else estimate.status, " to ".join(ends)))
-    lines = [*_heading(fit, fit.remarks), *_aligned(rows)]
+        rows.append((name, value, to_error(estimate.se, place) if estimate.se else estimate.status, " to ".join(ends)))
+    lines = [*_heading(fit, fit.remarks), *aligned(rows)]
     known = np.flatnonzero(np.isfinite(np.diag(fit.covariance)))
     if 1 < len(known) <= MOST_STATES:
         pairs = [(fit.names[i], *(f"{fit.correlation[i, j]:.2f}" * int(j < i) for j in known[:-1])) for i in known[1:]]
-        lines += ["", *_aligned([("correlation", *(fit.names[j] for j in known[:-1])), *pairs])]
+        lines += ["", *aligned([("correlation", *(fit.names[j] for j in known[:-1])), *pairs])]
     return printable(lines + [""] * bool(fit.notes) + list(fit.notes))
 
 
@@ -118,12 +118,17 @@ def _heading(result: "Result | Estimates | Diagnosis", more: dict[str, str]) -> 
     facts = {
         "data": f"{result.table.source}: {describe(result.table)}",
         "method": result.method,
-        "log-likelihood": f"{_to_error(result.loglik, result.loglik_error)}  (estimated error {error})",
+        "log-likelihood": f"{to_error(result.loglik, result.loglik_error)}  (estimated error {error})",
     }
-    return [*(f"{label:<16}{text}" for label, text in (facts | more).items()), ""]
+    return labelled(facts | more)
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def labelled(facts: dict[str, str]) -> list[str]:
+    """A line for each, and an empty one."""
+    return [*(f"{label:<16}{text}" for label, text in facts.items()), ""]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """The first column to the left, and the others to the right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["   ".join([f"  {name:<{first}}", *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
@@ -133,7 +138,7 @@ def printable(lines: list[str]) -> str:
     return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 
-def _to_error(value: float, error: float | None) -> str:
+def to_error(value: float, error: float | None) -> str:
     """The digits of a value down to the size of its error."""
     if not math.isfinite(value):
         return "undefined"

@@ -13,7 +13,8 @@ from zakai.display.charts import WIDTH, Axis, Chart, numeric
 from zakai.display.findings import count, short
 from zakai.display.outlines import TOP, bell, outline
 from zakai.display.scene import LEVELS, density_image, extent_of, overlays, spread
-from zakai.display.summary import _to_error, written
+from zakai.display.summary import to_error, written
+from zakai.io.inserting import by_series
 
 if TYPE_CHECKING:
     from zakai.inference.result import Result
@@ -56,8 +57,7 @@ def timeline(results: list["Result"], rows: np.ndarray, wanted: list[int]) -> Ti
     """`results` holds the filter's, and the smoother's if there is one. Any sample of `rows` keeps those `wanted`."""
     table, system = results[0].table, results[0].model.system
     states, x = min(system.dim, MOST_STATES), numeric(table.times)
-    spans = np.split(rows, 1 + np.flatnonzero(np.diff(np.cumsum(table.rows.first)[rows])))
-    shown = spans[: max(MOST_PANELS // states, 4)]
+    shown = by_series(table, rows)[: max(MOST_PANELS // states, 4)]
     room = _share(MOST_LAWS // (states * len(results)), [len(span) for span in shown])
     picks = [np.union1d(span[spread(x[span], room)], np.intersect1d(span, wanted)).astype(int) for span in shown]
     homes = {c: j for c, j in overlays(results[0]).items() if j < states}
@@ -140,7 +140,7 @@ def _laws(result: "Result", rows: np.ndarray, states: int) -> _Laws:
                 edges = np.unique(found[:, None] + [-0.5, 0.5])
                 quantiles[i, j] = np.interp(LEVELS, marginal.cdf(edges), edges)
             bands[i, j], place = (low, high), (high - low) / 300 or sd / 100
-            entries[i, j] = shape | {"numbers": [_to_error(value, place) for value in (mean, sd, low, median, high)]}
+            entries[i, j] = shape | {"numbers": [to_error(value, place) for value in (mean, sd, low, median, high)]}
     return _Laws(quantiles, bands, entries)
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zakai.display.summary import _aligned, _to_error, describe, printable
+from zakai.display.summary import aligned, describe, labelled, printable, to_error
 
 if TYPE_CHECKING:
     from zakai.inference.checked import Check
@@ -56,7 +56,7 @@ def summarise_check(check: "Check") -> str:
     """The verdict, the estimates, and the bounds with their conditions."""
     table, found = check.result.table, check.to_dict()["bounds"]
     kinds, counts = np.unique(check.status.astype(str), return_counts=True)
-    optimal = _to_error(check.optimal_loglik, max(np.nan_to_num(check.optimal_loglik_error), 1e-3))
+    optimal = to_error(check.optimal_loglik, max(np.nan_to_num(check.optimal_loglik_error), 1e-3))
     facts = {
         "data": f"{table.source}: {describe(table)}",
         "method": check.method,
@@ -68,14 +68,8 @@ def summarise_check(check: "Check") -> str:
         ("Hellinger distance, of at most 1.41 (RMS)", check.hellinger_error),
         ("error of the log-likelihood", check.loglik_error),
     ]
-    lines = [
-        *(f"{label:<16}{text}" for label, text in facts.items()),
-        "",
-        check.verdict,
-        "",
-        "Estimates, on these data:",
-    ]
-    lines += _aligned([(name, f"{value:.3g}".replace("nan", "unknown")) for name, value in estimates])
+    lines = [*labelled(facts), check.verdict, "", "Estimates, on these data:"]
+    lines += aligned([(name, f"{value:.3g}".replace("nan", "unknown")) for name, value in estimates])
     lines += ["", "Proven bounds:"]
 
     def spans(name: str) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zakai.display.presented import Presented
-from zakai.display.verdicts import summarise_stability
+from zakai.display.rates import summarise_stability
 from zakai.engine.forgetting.guarantee import Guarantee, guarantee
 from zakai.engine.forgetting.schedule import Schedule
 from zakai.engine.options import Options

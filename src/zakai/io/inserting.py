@@ -55,6 +55,11 @@ def series_spans(table: Table) -> list[slice]:
     return [slice(*ends) for ends in zip(starts, [*starts[1:], len(table)], strict=True)]
 
 
+def by_series(table: Table, rows: np.ndarray) -> list[np.ndarray]:
+    """Some ascending rows, split where their series changes."""
+    return np.split(rows, 1 + np.flatnonzero(np.diff(np.cumsum(table.rows.first)[rows])))
+
+
 def pick(table: Table, rows: np.ndarray) -> Table:
     """Some of the rows, in order and perhaps repeated."""
     first = np.diff(np.cumsum(table.rows.first)[rows], prepend=0) > 0

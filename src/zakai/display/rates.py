@@ -34,7 +34,7 @@ def summarise_stability(found: "Stability") -> str:
     return printable(lines)
 
 
-def _down(value: float) -> str:
+def floored(value: float) -> str:
     """Four digits, rounded down: a proven bound must not grow in print."""
     unit = 10.0 ** (math.floor(math.log10(value)) - 3)
     return f"{math.floor(value / unit + 1e-5) * unit:.4g}"
@@ -47,17 +47,21 @@ def _proven(found: "Stability") -> list[tuple[str, str]]:
     else:
         half = "κ/2, " * (proof.theorem == "convexity" and proof.sharper_rate is not None)
         facts = [
-            ("guaranteed rate", f"{_down(proof.rate)} per unit of time; proven: {half}{THEOREMS[proof.theorem]}"),
+            (
+                "guaranteed rate",
+                f"{floored(proof.rate)} per unit of time; proven: {half}{THEOREMS[proof.theorem]}",
+            ),
             ("  holds for", f"{proof.priors}"),
         ]
     if proof.sharper_rate:
-        facts.append(("  sharper rate", f"{_down(proof.sharper_rate)}: κ/√2, not published, but proven in the manual"))
+        sharper = f"{floored(proof.sharper_rate)}: κ/√2, not published, but proven in the manual"
+        facts.append(("  sharper rate", sharper))
     if proof.steady:
         sds = np.sqrt(np.diag(proof.steady.covariance).clip(0))
         named = zip(found.model.system.states, sds[:12], strict=False)
         facts.append(("  stationary sd", ", ".join(f"{name} {sd:.4g}" for name, sd in named)))
         if proof.kappa_squared and proof.kappa_squared > 0 and proof.checks["A.1"] == "holds" and proof.continuous:
-            facts.append(("  published", f"κ/2 = {_down(proof.kappa_squared**0.5 / 2)}"))
+            facts.append(("  published", f"κ/2 = {floored(proof.kappa_squared**0.5 / 2)}"))
         return facts
     checks = (f"{name}: {text}" for name, text in proof.checks.items() if text != "holds" or name == "A.1")
     return facts + [("" if k else "  hypotheses", text) for k, text in enumerate(checks)]
@@ -89,10 +93,7 @@ def _compared(label: str, pair: "Comparison") -> list[tuple[str, str]]:
     most, last = _number(np.fmax.reduce(hellinger)), _number(hellinger[-1])
     within = f"within 0.01 from row {row:,} on" if row else "not within 0.01 by the last row"
     return [
-        (
-            label,
-            f"Hellinger distance up to {most}, at last {last}; {within}",
-        ),
+        (label, f"Hellinger distance up to {most}, at last {last}; {within}"),
         ("  log-likelihood", f"{first.loglik:.8g} against {second.loglik:.8g}"),
     ]
 
