@@ -263,11 +263,11 @@ class Particles(Method):
         return (row.pivot.tilt * self.sampler.region.wrap(x - row.pivot.centre)).sum()
 
     def _resampled(self, cloud: Cloud, key: Array) -> tuple[Cloud, Array]:
-        parents, starts = systematic(jnp.exp(cloud.log_weights), noise.uniform(key))
+        parents, starts = systematic(jnp.exp(cloud.log_weights.astype(jnp.float32)), noise.uniform(key))
         fresh, _ = self._fresh(cloud, key)
         (before, old, young), edges = cloud.variance, starts[cloud.edges]
         children = fresh._replace(
-            x=cloud.x.at[:, parents].get(mode="promise_in_bounds"),
+            x=cloud.x.at[:, parents].get(mode="promise_in_bounds", wrap_negative_indices=False),
             tilted=cloud.tilted[parents] if self.guided else None,
             edges=jnp.where(young > MIXED, jnp.stack([edges[1], fresh.edges[1]]), edges),
             variance=jnp.where(young > MIXED, jnp.stack([before + old - young, young, 0]), cloud.variance),

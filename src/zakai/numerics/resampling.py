@@ -1,8 +1,10 @@
 """Kernels for n weighted particles."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 
 def normalise(log_weights: Array) -> tuple[Array, Array]:
@@ -18,25 +20,19 @@ def systematic(weights: Array, u: Array) -> tuple[Array, Array]:
 
     Children keep their parents' order. Counting them takes linear time, where a search would not.
     """
-    below, count = _running(weights), len(weights)
+    below, count = _running(weights.astype(float)), len(weights)
     ends = jnp.minimum(below * (count / below[-1]) + u, count).astype(jnp.int32)
-    exact = jnp.float32 if count <= 2**24 else float
-    parents = _running(jnp.zeros(count, exact).at[ends].add(1, mode="drop")).astype(jnp.int32)
+    parents = _running(jnp.zeros(count, jnp.int32).at[ends].add(1, mode="drop", wrap_negative_indices=False))
     return jnp.minimum(parents, count - 1), jnp.pad(ends, (1, 0))
 
 
 def _running(values: Array) -> Array:
-    """A cumulative sum, by products with a small triangle of ones, which take half the time.
+    """A cumulative sum. On a CPU a plain loop takes a third of the time of `jnp.cumsum`."""
 
-    Each block is held below the sum from which the next starts, so rounding cannot make it fall between blocks.
-    """
-    if len(values) <= 16:
-        return jnp.cumsum(values)
-    blocks, triangle = jnp.pad(values, (0, -len(values) % 16)).reshape(-1, 16), np.tri(16, dtype=values.dtype).T
-    sums = jnp.matmul(blocks, triangle, precision="highest")
-    ends = _running(sums[:, -1])
-    sums = jnp.minimum(sums + jnp.pad(ends[:-1], (1, 0))[:, None], ends[:, None])
-    return sums.ravel()[: len(values)]
+    def loop(values: Array) -> Array:
+        return lax.scan(lambda total, value: (total + value,) * 2, jnp.zeros((), values.dtype), values)[1]
+
+    return lax.platform_dependent(values, cpu=loop, default=partial(jnp.cumsum, dtype=values.dtype))
 
 
 def block_sums(weights: Array, values: Array | None, count: int) -> Array:
