@@ -21,7 +21,7 @@ from zakai.laws import Custom, Mixture, Point, VonMises
 from zakai.laws.named import holds
 from zakai.methods.ensemble.analysis import Reach
 from zakai.methods.ensemble.filter import Ensemble
-from zakai.methods.ensemble.motion import MOST_STEPS
+from zakai.methods.ensemble.pacing import MOST_STEPS
 from zakai.methods.ensemble.readings import Kind, kinds_of
 from zakai.methods.method import Report
 from zakai.model.equations import compact
@@ -56,8 +56,7 @@ _forms: WeakKeyDictionary[System, Form] = WeakKeyDictionary()
 def attempts(problem: Problem) -> Iterator[Attempt]:
     system, params, method = problem.system, problem.params, _method(problem)
     rows = controlled_steps(problem, 1e-4) if system.dim <= SMALL else problem.table.rows
-    entries = system.dim * max(method.size, system.dim * method.exact)
-    longest = max((n for n in CHUNKS[:-1] if n * entries <= CHUNK_ENTRIES), default=CHUNKS[0])
+    longest = max((n for n in CHUNKS[:-1] if n * system.dim * method.size <= CHUNK_ENTRIES), default=CHUNKS[0])
     run = Run(method, rows, longest, problem.smoothed, problem.origin)
     report = run.reports(params)
     if method.together and np.isnan(report.loglik).any():
@@ -73,7 +72,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
 
 
 def _method(problem: Problem) -> Ensemble:
-    system, options, structure, region = problem.system, problem.options, problem.structure, problem.region
+    system, options, structure = problem.system, problem.options, problem.structure
     form, dim = _form(problem), system.dim
     _require_suitable(problem, form)
     size, reach = _size_and_reach(problem, form.kinds)
@@ -85,17 +84,15 @@ def _method(problem: Problem) -> Ensemble:
     reached = dim if reach is None else float((reach.taper * (reach.lines < dim)).sum(1).mean())
     # Under nonlinear dynamics, a large ensemble that is never shuffled by noise leaves its spread to a few outliers.
     update = options.update or ("stochastic" if size > 3 * reached and not structure.affine_transition else "sqrt")
-    exact = structure.affine_transition and dim <= SMALL and not region.bounded.any()
-    if system.next is None:
-        exact &= not structure.timed and options.scheme != "euler"
+    sampler = sampler_for(problem)
     return Ensemble(
         system=system,
-        sampler=sampler_for(problem),
+        sampler=sampler,
         kinds=form.kinds,
         size=size,
         stochastic=update == "stochastic",
         together=reach is None and len(system.columns) > 4 and all(kind.gaussian for kind in form.kinds),
-        exact=exact,
+        exact=sampler.stepless and (system.next is not None or dim <= SMALL),
         substeps=options.substeps,
         rough=form.rough,
         seed=np.int64(options.seed),

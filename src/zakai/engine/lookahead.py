@@ -135,7 +135,7 @@ def _linearised(sampler: Sampler, params: Values, rows: Rows, before: Array, aft
         start, B = begin(x), jnp.where(row.first, jax.jacfwd(prior)(zero), 0)
         if sampler.system.next is None:
             middle = (start + sampler.region.wrap(y, start)) / 2
-            (span, t, Q), drift = swarm.linearised(middle, row.gap), sampler.dynamics(params, row).b
+            (span, t, Q), drift = swarm.linearised(middle, row.gap), swarm.dynamics.b
             F = jax.jacfwd(drift)(middle, t)
             A, mean = rest[0] + span @ F, start + span @ (drift(middle, t) + F @ (start - middle))
         else:

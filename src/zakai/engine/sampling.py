@@ -44,7 +44,7 @@ class Tuner:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.search, options = problem, Search(problem), problem.options
-        self.stepped = not (self.search.swarm.exact or options.substeps)
+        self.stepped = not (self.search.sampler.stepless or options.substeps)
         self.least = options.particles or PILOT  # particles that do not collapse
         self.shortened = 0  # how often the steps have been
 

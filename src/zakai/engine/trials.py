@@ -185,7 +185,7 @@ class Search:
 
     def _cost(self, job: Job) -> float:
         signs, problem, dim = self._done[job].report.extra, self.problem, self.problem.system.dim
-        plain = self.swarm.exact or problem.structure.constant_noise and not problem.region.bounded.any()
+        plain = self.sampler.stepless or problem.structure.constant_noise and not problem.region.bounded.any()
         blind, steered = (abs(signs.steps) * (1 if plain else dear) + 2 for dear in (2 + dim, 16))
         guide = self.guided * (signs.kept < 0.5) * (3 if self.swarm.alike else 20) * min((dim + 2) / 3, 4)
         return float((blind + guide * steered).sum() * dim)

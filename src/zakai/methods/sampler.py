@@ -64,6 +64,11 @@ class Sampler:
         return self.system.next is not None or (self.gaussian and not self.euler)
 
     @property
+    def stepless(self) -> bool:
+        """Whether a cloud crosses any gap in one exact step."""
+        return self.system.next is not None or (self.exact and not self.structure.timed)
+
+    @property
     def settles(self) -> bool:
         """Whether `prior` can draw from a stationary law by itself."""
         on_line = self.system.dim == 1 and self.system.next is None

@@ -8,6 +8,9 @@ commute. Walls are dealt with after it:
 - Where the noise dies at the wall, a state close to it moves as the square-root process that matches it there, by
   Andersen's (2008) two-moment draw. It cannot cross, and it stays if the drift vanishes too.
 
+That costs the square of the states, and has no derivative at a wall. `flow` and `shake` cost only their number: they
+are the parts of a step that is of order two in means and covariances alone, and of order four where there is no noise.
+
 A step is written for one state and runs under `vmap`, where a sum along a short axis costs more than all the rest.
 """
 
@@ -36,6 +39,9 @@ LAYER = 4.0
 
 FEW = 8
 """Sums of up to so many terms are written out."""
+
+STAGES = np.array([[0, 0.5, 0], [0.5, 0.5, 1 / 3], [0.5, 1, 2 / 3], [1, 1, 1 / 3]])
+"""For each of Runge and Kutta's stages: its time, how far it reaches, and the weight of the point that it reads."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,33 @@ class Dynamics:
         before, after = map(self._clearance, (x, y))
         near = (before <= abs(b) * h) | (jnp.minimum(before, after) <= 2 * LAYER * jnp.sqrt(_variances(C) * h))
         return _rarely(near, lambda: self._confine(x, y, times.mean(), h, C, dW, noise.fold(key, 1)), y)
+
+    def flow(self, x: Array, times: Array, h: Array, euler: bool) -> tuple[Array, Array]:
+        """The state a time h later by the drift alone, and h times the last velocity read. `times` are the STAGES'."""
+        if euler:
+            change = h * self.b(x, times[0])
+            return x + change, change
+
+        # As a loop, each stage is computed once. Written out, a stencil's stages are fused into each other's reads.
+        def stage(carry: tuple[Array, Array], parts: Any) -> tuple[tuple[Array, Array], None]:
+            (y, total), (t, reach, weight) = carry, parts
+            return (x + reach * self.b(y, t), total + weight * (y - x)), None
+
+        (y, total), _ = lax.scan(stage, (x, x), (times, h * STAGES[:, 1], STAGES[:, 2]))
+        return total + (y - x) / 6, y - x
+
+    def shake(self, x: Array, t: Array, h: Array, z: Array, key: Array, euler: bool) -> tuple[Array, Array]:
+        """The change by the noise alone, with Platen's correction along one random direction.
+
+        Also the variances of the difference and of the sum of C at the two ends of that direction, (2, states).
+        """
+        C, root = self.loading(x, t), jnp.sqrt(h)
+        if euler or self.additive:
+            return kick(C, root * z), jnp.zeros((2, len(x)))
+        signs = _signs(key, len(z))
+        plus, minus = (self.loading(x + side * root * kick(C, signs), t) for side in (1, -1))
+        push = kick(C / 2 + (plus + minus) / 4, z) + kick((plus - minus) / 4, signs * (z**2 - 1))
+        return root * push, jnp.stack([_variances(plus - minus), _variances(plus + minus)])
 
     def longest_step(self, x: Array, t: Array, h: Array, at_wall: Array) -> Array:
         """The step that suits how fast the coefficients change, and about `at_wall` close to a wall.
@@ -114,7 +147,7 @@ class Dynamics:
         if self.additive:
             return kick(level, dW)
         # Products of random signs stand for Lévy's areas, whose first two moments they have.
-        signs, order = jnp.sign(noise.uniform(key, (count,)) - 0.5), np.arange(count)
+        signs, order = _signs(key, count), np.arange(count)
 
         def bend(r: Any, push: Array) -> Array:
             plus, minus = (self.loading(ahead + side * root * push, t) for side in (1, -1))
@@ -156,6 +189,10 @@ class Dynamics:
 def kick(C: Array, dW: Array) -> Array:
     """C dW, for a matrix or a diagonal."""
     return C * dW if C.ndim == 1 else _total(C.T * dW[:, None]) if len(dW) <= FEW else C @ dW
+
+
+def _signs(key: Array, count: int) -> Array:
+    return jnp.sign(noise.uniform(key, (count,)) - 0.5)
 
 
 def _columns(C: Array) -> Array:

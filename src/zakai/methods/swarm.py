@@ -3,6 +3,8 @@
 All particles take the same steps. The gap is cut into pieces of about half the time scale of a typical particle, short
 enough to keep the furthest one stable, and each piece into `substeps` steps of `schemes`. Runs that differ only in
 `substeps` therefore show the error of the steps. A particle that explodes or is undefined is not finite afterwards.
+
+An ensemble has thousands of states, chaotic flows and a likelihood to differentiate. It takes the steps of `split`.
 """
 
 from collections.abc import Callable
@@ -18,7 +20,7 @@ from jax import Array, lax
 from zakai.methods import affine, guides
 from zakai.methods.grid.common import Region
 from zakai.methods.sampler import Sampler
-from zakai.methods.schemes import STRIDE, kick
+from zakai.methods.schemes import STAGES, STRIDE, Dynamics, kick
 from zakai.model.system import Values
 from zakai.model.table import Rows
 from zakai.numerics import noise
@@ -41,6 +43,17 @@ class Moved(NamedTuple):
     x: Array
     steered: Any  # (n,) or 0: the log of the guide's density of each path over the model's
     steps: Array  # how many were taken; negative if the gap could not be crossed
+
+
+class Split(NamedTuple):
+    """The parts of a split step, from which its error can be read."""
+
+    span: Array  # the time that it flowed
+    t: Array  # and until when
+    flowed: Array
+    last: Array  # the span times the last velocity read
+    push: Array  # by the noise
+    bend: Array  # (states,) the square of the noise's relative change on the way
 
 
 @dataclass(frozen=True)
@@ -81,7 +94,7 @@ class Swarm:
     def move(self, x: Array, key: Array, substeps: Any) -> Moved:
         """Across the gap. Coefficients that depend on t must be smooth on it."""
         sampler, row, steered = self.sampler, self.row, jnp.zeros(() if self.log_g is None else x.shape[1])
-        if sampler.system.next is None and not self.exact:
+        if not sampler.stepless:
             moved = self._diffuse(Moved(x, steered, jnp.zeros((), int)), key, substeps)
             return moved._replace(x=sampler.region.wrap(moved.x.T).T)
 
@@ -101,13 +114,41 @@ class Swarm:
         return lax.cond(moves, jump, lambda: Moved(x, steered, jnp.zeros((), int)))
 
     @property
-    def exact(self) -> bool:
-        """Whether there are no time steps."""
-        return self.sampler.system.next is not None or (self.sampler.exact and not self.sampler.structure.timed)
+    def dynamics(self) -> Dynamics:
+        return self.sampler.dynamics(self.params, self.row)
+
+    @property
+    def staggered(self) -> bool:
+        """Whether half a flow stands at each end of the gap, so that `split` takes one step more."""
+        return not (self.sampler.structure.noiseless or self.sampler.euler)
+
+    def split(self, X: Array, key: Array, k: Array, count: Any) -> tuple[Array, Split]:
+        """Step k of so many equal ones, which add their noise between two halves of the drift's flow. Walls reflect.
+
+        X is (n, states), since the states may far outnumber the members.
+        """
+        row, dynamics, euler, region = self.row, self.dynamics, self.sampler.euler, self.sampler.region
+        h = row.gap / count
+        start, end = (h * jnp.clip(k + i - self.staggered / 2, 0, count) for i in (0, 1))
+        times = row.inside(row.gap - start - (end - start) * STAGES[:, 0])
+        flowed, last = jax.vmap(lambda x: dynamics.flow(x, times, end - start, euler))(X)
+
+        def shaken() -> tuple[Array, Array]:
+            at, t = (X, times[0]) if euler else (flowed, times[-1])
+            keys, z = _draws(noise.fold(key, k), len(X), (len(X), self._noises))
+            push, sizes = jax.vmap(lambda x, key, z: dynamics.shake(x, t, h, z, key, euler))(at, keys, z)
+            change, size = sizes.sum(0)
+            return push, change / jnp.where(size > 0, size, 1)
+
+        still = jnp.zeros_like(X), jnp.zeros(X.shape[1])
+        push, bend = still if self.sampler.structure.noiseless else lax.cond(k < count, shaken, lambda: still)
+        Y = flowed + push
+        Y = region.clamp(2 * region.clamp(Y) - Y) if region.bounded.any() else Y
+        return Y, Split(end - start, times[-1], flowed, last, push, bend)
 
     def linearised(self, x: Array, left: Array) -> tuple[Array, Array, Array]:
         """Over the last `left` of the gap, y near x goes to about y + span · b(y, t) + N(0, Q). Returns span, t, Q."""
-        dynamics, t = self.sampler.dynamics(self.params, self.row), self.row.inside(left / 2)
+        dynamics, t = self.dynamics, self.row.inside(left / 2)
         F, C = jnp.nan_to_num(jax.jacfwd(dynamics.b)(x, t), posinf=0, neginf=0), dynamics.C(x, t)
         spans, Q = jax.vmap(lambda u: affine.flow(F, u, C @ C.T, left)[1:], out_axes=(1, None))(jnp.eye(len(x)))
         return spans, t, Q
@@ -129,15 +170,14 @@ class Swarm:
         if self.sampler.system.next is not None:
             spread = colouring(self.mean_and_cov(centre)[1])
             return lambda y, z: jnp.where(left > 0, self.mean_and_cov(y)[0] + product(spread, z), y)
-        (span, t, Q), dynamics = self.linearised(centre, left), self.sampler.dynamics(self.params, self.row)
+        (span, t, Q), dynamics = self.linearised(centre, left), self.dynamics
         spread = colouring(Q)
         return lambda y, z: y + product(span, dynamics.b(y, t)) + product(spread, z)
 
     def _step(self, step: Any, smooth: Any, x: Array, key: Array, size: int, rest: Any, alike: bool) -> tuple[Any, Any]:
         """`step(x, key, z)` for each particle. A guide sees it as `smooth`, followed by `rest` unless that is None."""
         count, log_g, dim = x.shape[1], self.log_g, 0 if rest is None else len(x)
-        first, second = noise.split(key, 2)
-        keys, z, steered = noise.each(first, count), noise.normal(second, (size, count)), jnp.zeros(())
+        (keys, z), steered = _draws(key, count, (size, count)), jnp.zeros(())
         if log_g is not None:
 
             def end(x: Array, key: Array) -> guides.End:
@@ -153,12 +193,14 @@ class Swarm:
             z, steered = jax.vmap(steer, (1, 0, 1, 0), (1, 0))(x, keys, z, self.obeys)
         return jax.vmap(step, (1, 0, 1), 1)(x, keys, z), steered
 
+    @property
+    def _noises(self) -> int:
+        return jax.eval_shape(self.dynamics.loading, jnp.zeros(self.sampler.system.dim), self.row.t).shape[-1]
+
     def _diffuse(self, start: Moved, key: Array, substeps: Any) -> Moved:
-        sampler, row = self.sampler, self.row
-        dynamics, dim = sampler.dynamics(self.params, row), len(start.x)
+        sampler, row, dynamics, dim = self.sampler, self.row, self.dynamics, len(start.x)
         unwalled = Region((-np.inf,) * dim, (np.inf,) * dim, sampler.region.period)
         free = replace(dynamics, drift=dynamics.b, diffusion=dynamics.loading, region=unwalled)
-        noises = jax.eval_shape(dynamics.loading, start.x[:, 0], row.t).shape[-1]
 
         def advance(moved: Moved, key: Array, left: Array, h: Array) -> Moved:
             times, after = row.inside(jnp.stack([left, left - h])), jnp.maximum(left - h, 0)
@@ -167,7 +209,7 @@ class Swarm:
                 lambda x, key, z: free.step(x, times, h, z, key, sampler.euler),
                 moved.x,
                 noise.fold(key, moved.steps),
-                noises,
+                self._noises,
                 self.log_g and self._rest(_centre(moved.x), after),
                 self.alike,
             )
@@ -196,7 +238,7 @@ class Swarm:
 
     def _longest(self, x: Array, left: Array, before: Array) -> Array:
         """The length of the next piece, from a few particles and the one furthest from them."""
-        row, dynamics, probes = self.row, self.sampler.dynamics(self.params, self.row), _probes(x)
+        row, dynamics, probes = self.row, self.dynamics, _probes(x)
         centre, width = _centre(x)[:, None], jnp.nan_to_num(jnp.nanstd(probes, 1, keepdims=True))
         distance = (abs(x - centre) * (1 / jnp.where(width > 0, width, jnp.inf))).sum(0)
         furthest = x[:, jnp.argmax(jnp.where(distance < 1e100, distance, 0))]
@@ -208,6 +250,12 @@ class Swarm:
         typical = jnp.fmin(TYPICAL * jnp.nanmedian(scales[1:]), h)
         # One that explodes must not hold up the others.
         return jnp.fmin(typical, jnp.maximum(FURTHEST * scales[0], typical / 256))
+
+
+def _draws(key: Array, count: int, shape: tuple[int, int]) -> tuple[Array, Array]:
+    """A key for each particle, and standard normals."""
+    first, second = noise.split(key, 2)
+    return noise.each(first, count), noise.normal(second, shape)
 
 
 def _in_blocks(cross: Callable[[Moved, Array], Moved], start: Moved, key: Array) -> Moved:

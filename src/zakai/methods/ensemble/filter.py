@@ -13,17 +13,16 @@ from jax import Array, lax
 
 from zakai.laws import Law
 from zakai.methods import affine
+from zakai.methods.ensemble import pacing
 from zakai.methods.ensemble.analysis import Reach, at_once, average, in_turn
 from zakai.methods.ensemble.law import Members, quantiles
-from zakai.methods.ensemble.motion import Gap
 from zakai.methods.ensemble.readings import Kind, read
 from zakai.methods.grid.common import Region, moments, observed
 from zakai.methods.method import Method, Report, static
 from zakai.methods.sampler import Sampler
 from zakai.methods.swarm import Swarm
 from zakai.model.table import Rows
-from zakai.numerics.matrices import colouring
-from zakai.numerics.noise import fold, normal
+from zakai.numerics.noise import fold
 
 PRIOR, MOTION, READINGS = range(3)
 
@@ -57,7 +56,7 @@ class Ensemble(Method):
     size: int = static()
     stochastic: bool = static()
     together: bool = static()  # the readings are Gaussian and not localised, and are absorbed at once
-    exact: bool = static()  # gaps are crossed by the Gaussian transition
+    exact: bool = static()  # gaps are crossed in one exact step
     substeps: int | None = static()  # in every gap or, beside `counts`, the most in any
     rough: bool = static()  # some draws jump as the parameters move, so that the likelihood has no derivative
     seed: Any
@@ -72,12 +71,6 @@ class Ensemble(Method):
     def region(self) -> Region:
         return self.sampler.region
 
-    def terms(self, row: Rows) -> tuple[Rows, Any]:
-        if not self.exact:
-            return row, None
-        A, shift, Q = affine.transition(self.system, self.sampler.structure, self.params, row)
-        return row, (A, shift, colouring(Q).T)
-
     def init(self, row: Rows) -> State:
         zero = jnp.zeros(())
         return self._started(State(zero, jnp.array(self.drawn, int), zero, Steps(zero, zero)), row)
@@ -89,32 +82,28 @@ class Ensemble(Method):
         uses = before.first, self._moves(before), ~np.isnan(before.y).all(1)
         return replace(self, drawn=tuple(drawn + int(used.sum()) for drawn, used in zip(self.drawn, uses, strict=True)))
 
-    def predict(self, state: State, terms: tuple[Rows, Any]) -> State:
-        (row, transition), zero = terms, jnp.zeros(())
+    def predict(self, state: State, row: Rows) -> State:
+        swarm, zero = Swarm(self.sampler, self.params, row), jnp.zeros(())
         state = state._replace(steps=Steps(zero, zero))
 
         def move() -> State:
             key, moved = self._draw(state, MOTION)
             if self.exact:
-                A, shift, loading = transition
-                return moved._replace(X=state.X @ A.T + shift + normal(key, state.X.shape) @ loading)
-            if self.system.next is not None:
-                return moved._replace(X=Swarm(self.sampler, self.params, row).move(state.X.T, key, 1).x.T)
-            gap = Gap(self.sampler, self.params, row, key)
+                return moved._replace(X=swarm.move(state.X.T, key, 1).x.T)
             if self.counts is not None:
                 count = jnp.asarray(self.counts)[state.draws[MOTION]]
-                X, error = gap.checked(state.X, count, self.substeps or 1)
+                X, error = pacing.checked(swarm, state.X, key, count, self.substeps or 1)
                 return moved._replace(X=X, steps=Steps(count, error))
             if self.substeps:
-                return moved._replace(X=gap.cross(state.X, self.substeps))
-            X, error, count, pace = gap.controlled(state.X, state.pace, self.aim)
+                return moved._replace(X=pacing.fixed(swarm, state.X, key, self.substeps))
+            X, error, count, pace = pacing.controlled(swarm, state.X, key, state.pace, self.aim)
             return moved._replace(X=jnp.where(error <= self.aim, X, jnp.nan), pace=pace, steps=Steps(count, error))
 
         # Once the members are lost, later gaps would only try ever more steps.
         return lax.cond(self._moves(row) & ~jnp.isnan(state.X[0, 0]), move, lambda: state)
 
-    def update(self, state: State, terms: tuple[Rows, Any]) -> tuple[State, Note]:
-        row, forecast = terms[0], self._gathered(state.X)
+    def update(self, state: State, row: Rows) -> tuple[State, Note]:
+        forecast = self._gathered(state.X)
 
         def absorb() -> tuple[State, Array, Array]:
             key, after = self._draw(state, READINGS)
@@ -136,10 +125,10 @@ class Ensemble(Method):
         doubt = jnp.where(state.steps.error <= self.aim, 0.0, jnp.inf)
         return state, Note(state.X, forecast, factor, Report(loglik, mean, sd, doubt, state.steps))
 
-    def after_row(self, state: State, terms: tuple[Rows, Any]) -> State:
-        return state._replace(X=jax.vmap(lambda x: self.sampler.after_row(self.params, terms[0], x))(state.X))
+    def after_row(self, state: State, row: Rows) -> State:
+        return state._replace(X=jax.vmap(lambda x: self.sampler.after_row(self.params, row, x))(state.X))
 
-    def report(self, note: Note, terms: tuple[Rows, Any]) -> Report:
+    def report(self, note: Note, row: Rows) -> Report:
         return note.report
 
     def silence(self, state: State) -> tuple[Array, Array]:
