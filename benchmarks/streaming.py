@@ -1,6 +1,6 @@
 """Streams: the time of a row, memory over a long run, and a process that is killed at random moments.
 
-Run `python benchmarks/streaming.py speed|memory|kills [METHOD]`, on one core.
+Run `python benchmarks/streaming.py speed|memory|kills [kalman|grid|timed]`, on one core.
 """
 
 import io
@@ -20,7 +20,7 @@ import numpy as np
 
 import zakai as zk
 
-DRIFTS = {"kalman": "-x", "grid": "4 * x * (1 - x^2)"}
+DRIFTS = {"kalman": "-x", "grid": "4 * x * (1 - x^2)", "timed": "sin(t) - x"}
 MODEL = """
 [states.x]
 drift = "{}"
@@ -38,7 +38,7 @@ def rows(method, irregular=False):
     while True:
         gap = rng.uniform(0.05, 0.15) if irregular else 0.1
         for noise in rng.normal(size=10).tolist():
-            x += (-x if method == "kalman" else 4 * x * (1 - x * x)) * gap / 10 + noise * (gap / 10) ** 0.5
+            x += (4 * x * (1 - x * x) if method == "grid" else -x) * gap / 10 + noise * (gap / 10) ** 0.5
         t = round(t + gap, 9)
         yield {"t": t, "y": round(x + 0.5 * rng.normal(), 4)}
 
@@ -124,4 +124,4 @@ if __name__ == "__main__":
     with TemporaryDirectory() as name:
         for method, drift in DRIFTS.items():
             Path(name, method).write_text(MODEL.format(drift))
-        {"speed": speed, "memory": memory, "kills": kills}[sys.argv[1]](Path(name), sys.argv[2:] or DRIFTS)
+        {"speed": speed, "memory": memory, "kills": kills}[sys.argv[1]](Path(name), sys.argv[2:] or ["kalman", "grid"])

@@ -84,6 +84,8 @@ class Stepper:
         self.levels = [level.plan for level in plan.levels] if isinstance(plan, Split) else [plan]
         self.recipes = [Recipe.each(level.runs, problem.tol) for level in self.levels]
         whole = not isinstance(plan, Split) and all(len(recipe.steps) == 1 for recipe in self.recipes[0])
+        # What ends the line of a row that is one step for every run.
+        self.tail = (*self.recipes[0][0].steps[0][2:], 0.0) if whole and not problem.structure.timed else None
         # A mesh's runs are so quick that a call for each would double their cost.
         size, count = len(runs) if whole and isinstance(self.methods[0], FixedGrid) else 1, len(runs)
         self.leads = range(0, count, size)
@@ -123,6 +125,8 @@ class Stepper:
 
     def steps(self, line: Line, table: Callable[[], Table]) -> Steps:
         """To a new row: `line` has its fields, and `table` gives it after the row before, if there is one."""
+        if self.tail and (found := self.recipes[0][0].parts(line[1]))[0] == 1:
+            return Steps([[line[:-1] + self.tail]] * len(self.leads), None, found[1])
         finer: Any = [[line]]
         noise = None
         if isinstance(self.plan, Split):
