@@ -132,6 +132,25 @@ def test_the_users_own_drift_reads_the_time_the_grid_and_derivatives():
     np.testing.assert_allclose(field.values[1], np.sin(x - 2) * np.sin(18) + 1.3, atol=1e-7, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("pulse", "noise", "tol"),
+    [
+        ("(abs(t - 0.41) < 0.002) * 250", None, 1e-6),
+        ("(abs(t - 0.41) < 0.002) * 250", 1e-9, 1e-6),
+        pytest.param("exp(-((t - 0.41) / 1e-4)^2) * 1e4 / sqrt(pi)", 1e-9, 3e-3, marks=pytest.mark.slow),
+    ],
+)
+def test_a_brief_pulse_between_the_times_is_seen(pulse, noise, tol):
+    field = spde.solve(spde.Equation(1, pulse, noise=noise), np.zeros(8), [0, 1], truncated=True)
+    np.testing.assert_allclose(field.values[1], 1, atol=tol, rtol=0)
+
+
+@pytest.mark.parametrize("step", [None, 0.1])
+def test_a_source_whose_waves_pass_for_longer_ones_is_refused(step):
+    with pytest.raises(zk.AccuracyError, match="under-resolved"):
+        spde.solve(spde.Equation(1, "sin(30 * x)"), np.zeros(16), [0, 1], step=step)
+
+
 @pytest.mark.parametrize("equation", [spde.NavierStokes(0.0), spde.Euler(0.5)], ids=["navier-stokes", "euler-alpha"])
 def test_advection_has_the_right_sign_and_size(equation):
     (x, y), a2 = torus(12), equation.alpha**2

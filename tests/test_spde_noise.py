@@ -116,6 +116,16 @@ def test_multiplicative_noise_is_itos():
     np.testing.assert_allclose(budget.energy_input, budget.energy / 4)
 
 
+def test_noise_whose_size_varies_in_space_has_the_variance_of_lyapunovs_equation():
+    x, k = circle(32), np.arange(-15, 16)
+    equation = spde.Equation(1, noise=1, multiplier="1 + cos(x)", damping=0.2)
+    field = spde.solve(equation, 0 * x, [0, 20], paths=4000)
+    apart, rates = k[:, None] - k, k**2 + 0.2
+    C = (apart == 0) + (abs(apart) == 1) / 2
+    cov = C @ C / (rates[:, None] + rates) / (2 * np.pi)
+    agrees(sampled(field.values[:, 1] ** 2), (cov * np.cos(apart * x[:, None, None])).sum((1, 2)), 0.03)
+
+
 @pytest.mark.parametrize(("multiplier", "strong"), [(None, 1), ("u", 0.5)])
 def test_orders_of_convergence_with_smooth_noise(multiplier, strong):
     """Every step length sees the same Brownian paths, in antithetic pairs."""

@@ -1,6 +1,7 @@
 """Super-Brownian motion, as a density on a grid and as branching particles.
 
 Both samplers run on the host, where exact Poisson and Gamma draws are cheap and the number of particles may vary.
+Particles here have no weights and never meet, so there is nothing for a filter's resampler to do.
 """
 
 from dataclasses import dataclass

@@ -1,16 +1,16 @@
 """Where a field's energy lies, and what changes it: spectra, the right-hand side, and Itô's formula for ½ Σ w |c|².
 
 The energy is ½∫u². For a vorticity Q it is ½∫ψQ, and ½∫Q² is the enstrophy. Norms are integrals, not averages.
+Between Dirichlet walls, u is measured from the straight line that joins their values.
 """
 
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from zakai.errors import InputError
 from zakai.numerics.precision import float64
-from zakai.spde.dynamics import Dynamics
+from zakai.spde.dynamics import Dynamics, explicit, loading
 from zakai.spde.equations import Equation
 from zakai.spde.field import Field
 from zakai.spde.problem import Problem
@@ -18,15 +18,13 @@ from zakai.spde.problem import Problem
 if TYPE_CHECKING:
     import xarray as xr
 
-_explicit, _loading = jax.jit(Dynamics.explicit), jax.jit(Dynamics.loading)
-
 
 @float64
 def tendency(equation: Equation, values: Any, t: float = 0.0) -> np.ndarray:
     """The right-hand side without its noise, on the modes that the grid of `values` holds."""
     problem = Problem.of(equation, values, [t])
     dynamics, c = problem.dynamics(), problem.space.analyse(problem.initial - problem.base)
-    change = np.asarray(_explicit(dynamics, c, problem.times[0])) - dynamics.decay * c
+    change = np.asarray(explicit(dynamics, c, problem.times[0])) - dynamics.decay * c
     return problem.space.sample(change).reshape(np.shape(values))
 
 
@@ -61,7 +59,7 @@ def budget(field: Field) -> "xr.Dataset":
     for t, u in zip(field.times, field.frames.swapaxes(0, 1), strict=True):
         c, row = space.analyse(u - problem.base), {}
         power = space.weights * abs(c) ** 2
-        work = space.weights * (c.conj() * np.asarray(_explicit(dynamics, c, t))).real
+        work = space.weights * (c.conj() * np.asarray(explicit(dynamics, c, t))).real
         for name, (i, w) in quantities.items():
             row[name] = (w * power[:, i]).sum(space.axes) / 2
             row[f"{name}_dissipation"] = (w * dynamics.decay[i] * power[:, i]).sum(space.axes)
@@ -69,7 +67,7 @@ def budget(field: Field) -> "xr.Dataset":
             if dynamics.multiplier is None:
                 row[f"{name}_input"] = np.full(len(c), (space.counts * w * q[i] ** 2).sum() / 2)
             else:
-                row[f"{name}_input"] = _input(problem, w * dynamics.writes, q[i], _loading(dynamics, c, t)[:, i])
+                row[f"{name}_input"] = _input(problem, w * dynamics.writes, q[i], loading(dynamics, c, t)[:, i])
         rows.append(row)
     return field.labelled({name: np.stack([row[name] for row in rows], 1) for name in rows[0]})
 

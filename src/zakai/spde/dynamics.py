@@ -1,6 +1,6 @@
 """An equation on a grid: dc = (−λ c + N(c, t)) dt + noise, for coefficients c of shape (paths, species, *modes)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ class Dynamics:
     noise: Any  # q, likewise; None without noise
     stream: Any  # from a vorticity's coefficients to those of ψ; None unless the field is one
     ends: Any  # (species, 2): the coefficients are those of the field less the ramp between these. Or None
+    viscosity: Any  # (species,)
     damping: Any  # (species,), which acts on the ramp too
     reads: Any  # 1 for the modes that N reads, else 0; None for all that are held
     writes: Any  # likewise, for the modes that it moves
@@ -69,6 +70,13 @@ class Dynamics:
         assert self.multiplier is not None
         return self._apply(self.multiplier, self.field(c), t)
 
+    def blurring(self, C: Array, h: Array) -> Array:
+        """The mean square of what the viscosity would change in C(u) within a time h."""
+        space = replace(self.space, boundary="neumann" if self.space.walled else "periodic", wide=True)
+        modes, rates = space.transform(C), self.viscosity.reshape(-1, *[1] * space.dim) * space.squares
+        power = space.weights / space.volume * (modes.real**2 + modes.imag**2)
+        return (power * jnp.expm1(-h * rates) ** 2).sum(space.axes).mean()
+
     def frequency(self, c: Array, t: Array) -> Array:
         """The highest frequency at which transport carries the shortest waves past a point."""
         if self.stream is not None:
@@ -102,6 +110,9 @@ class Dynamics:
         # For Q = ω, Basdevant's form needs four transforms instead of five.
         shear, strain = space.from_fine(u * v), space.from_fine(v * v - u * u)
         return scaled(kx**2 - ky**2, shear) + scaled(jnp.multiply(kx, ky), strain)
+
+
+explicit, loading = jax.jit(Dynamics.explicit), jax.jit(Dynamics.loading)
 
 
 def ramp(space: Space, ends: Any, shape: tuple[int, ...] | None = None) -> Any:

@@ -101,33 +101,11 @@ class ReactionDiffusion(Equation):
         super().__init__(viscosity, reaction, **keywords)
 
 
-class Burgers(Equation):
-    """du = (viscosity u_xx − u u_x − damping u + forcing) dt + multiplier dW on a circle. W has no mean in space."""
+class _Fluid(Equation):
+    """A periodic field that carries itself along."""
 
-    name, quadratic, centred = "Burgers", True, True
-
-    def __init__(
-        self,
-        viscosity: float,
-        *,
-        forcing: Any = None,
-        noise: Any = None,
-        multiplier: Any = None,
-        damping: float = 0.0,
-        length: float = TURN,
-    ) -> None:
-        shared: dict[str, Any] = dict(noise=noise, multiplier=multiplier, damping=damping, length=length, dim=1)
-        super().__init__(number("viscosity", viscosity), forcing, flux="u * u / 2", **shared)
-
-
-class NavierStokes(Equation):
-    """dω = (viscosity Δω − u·∇ω − damping ω + forcing) dt + multiplier dW on a torus.
-
-    The field is the vorticity ω = −Δψ of the velocity u = (∂ψ/∂y, −∂ψ/∂x). Its mean is zero, and stays so.
-    """
-
-    name, quadratic, centred = "Navier-Stokes", True, True
-    alpha: float = 0.0
+    quadratic, centred = True, True
+    _form: tuple[str, int, str | None]  # the species, the dimension and the flux
 
     def __init__(
         self,
@@ -139,8 +117,25 @@ class NavierStokes(Equation):
         damping: float = 0.0,
         length: Any = TURN,
     ) -> None:
-        shared: dict[str, Any] = dict(noise=noise, multiplier=multiplier, damping=damping, length=length, dim=2)
-        super().__init__({"vorticity": viscosity}, forcing, **shared)
+        species, dim, flux = self._form
+        shared: dict[str, Any] = dict(noise=noise, multiplier=multiplier, damping=damping, length=length)
+        super().__init__({species: viscosity}, forcing, flux=flux, dim=dim, **shared)
+
+
+class Burgers(_Fluid):
+    """du = (viscosity u_xx − u u_x − damping u + forcing) dt + multiplier dW on a circle. W has no mean in space."""
+
+    name, _form = "Burgers", ("u", 1, "u * u / 2")
+
+
+class NavierStokes(_Fluid):
+    """dω = (viscosity Δω − u·∇ω − damping ω + forcing) dt + multiplier dW on a torus.
+
+    The field is the vorticity ω = −Δψ of the velocity u = (∂ψ/∂y, −∂ψ/∂x). Its mean is zero, and stays so.
+    """
+
+    name, _form = "Navier-Stokes", ("vorticity", 2, None)
+    alpha: float = 0.0
 
 
 class Euler(NavierStokes):

@@ -21,7 +21,7 @@ STRIDE = 0.05
 """With noise, the aim for the corrector's size beside the step's: about half the step times the rate of N."""
 
 WOBBLE = 0.1
-"""With multiplicative noise, the aim for the relative change of C in a step."""
+"""With multiplicative noise, the aim for the relative change of C in a step, in time and by the blur of space."""
 
 SMALL = 1024
 """Up to so many coefficients an operation costs less than its launch, so independent steps are taken side by side."""
@@ -129,8 +129,9 @@ def noisy(dynamics: Dynamics, state: Any, clock: Array, course: Array, copies: i
             strain = jnp.maximum(strain, h * fastest / jnp.maximum(2 * jnp.cbrt(viscous / fastest), 0.5))
         if C is not None:
             level = (C**2).mean()
-            wobble = ((C - before) ** 2).mean() / (jnp.maximum(level, 1e-6 * now.worst) + _TINY)
-            strain = jnp.maximum(strain, jnp.where(now.steps > 0, wobble, 0) / WOBBLE**2)
+            # C couples the noise of different modes, and a step gives each pair only the product of their own sds.
+            wobble = jnp.maximum(jnp.where(now.steps > 0, ((C - before) ** 2).mean(), 0), dynamics.blurring(C, h))
+            strain = jnp.maximum(strain, wobble / (jnp.maximum(level, 1e-6 * now.worst) + _TINY) / WOBBLE**2)
         factor = jnp.where(strain < 0.1, 2.0, jnp.clip(strain**-0.5, 0.3, 1.2))
         return (new, C), True, factor, norm + 0 * strain, level
 

@@ -63,6 +63,11 @@ class Problem:
         return [term for term in (equation.drift, *equation.fluxes(self.space.dim), equation.multiplier) if term]
 
     @cached_property
+    def orders(self) -> set[int]:
+        """Of the derivatives that the terms take, with 0 if any reads a coordinate."""
+        return {order for term in self.terms for order in _orders(term, self.space)}
+
+    @cached_property
     def base(self) -> Any:
         """What the coefficients leave out."""
         return ramp(self.space, self.equation.ends) if self.equation.ends.any() else 0.0
@@ -74,8 +79,7 @@ class Problem:
     def dynamics(self, space: Space | None = None) -> Dynamics:
         """On the modes of the user's grid, held in this space."""
         equation, space = self.equation, space or self.space
-        for term in self.terms:
-            _derivatives(term, self.space)
+        _ = self.orders  # a mistake in a term shows here
         squares, writes, noise, stream = space.squares, space.kept, None, None
         if equation.alpha is not None:
             writes = writes & (squares > 0)
@@ -95,6 +99,7 @@ class Problem:
             noise=noise,
             stream=stream,
             ends=equation.ends if equation.ends.any() else None,
+            viscosity=equation.viscosity,
             damping=equation.damping,
             reads=None,
             writes=writes.astype(float),
@@ -119,7 +124,7 @@ class Problem:
             near, far = equation.amplitudes(k).max(-1).T
             slopes = np.where(far > 0, np.log10(near / far) / 2, np.inf)
         smoothness = np.where(far < np.inf, slopes, -np.inf) + (equation.viscosity > 0) - dim / 2
-        order, i = max((_derivatives(term, self.space) for term in self.terms), default=0), smoothness.argmin()
+        order, i = max(self.orders, default=0), smoothness.argmin()
         if smoothness[i] > order + 1e-3:
             return
         kind = "white noise" if abs(slopes[i]) < 1e-3 else f"noise of amplitude |k|^{-slopes[i]:.3g}"
@@ -155,12 +160,11 @@ class Problem:
 
 
 @lru_cache(256)
-def _derivatives(term: Term, space: Space) -> int:
-    """The highest order of derivative that a term takes. It is traced once here, so that a mistake shows early."""
+def _orders(term: Term, space: Space) -> list[int]:
     grid, shape = Grid(space), (len(term.species), *map(len, space.coordinates(space.fine)))
     with located(term.name), blaming_the_function():
         jax.eval_shape(lambda u, t: term(u, t, grid), jax.ShapeDtypeStruct(shape, float), np.zeros(()))
-    return max(grid.orders, default=0)
+    return grid.orders
 
 
 def require_room(space: Space, fields: int, times: int) -> None:

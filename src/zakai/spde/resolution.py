@@ -1,12 +1,15 @@
-"""Whether a grid holds a solution for which there is no estimate of the error: one with noise, or with fixed steps.
+"""Whether a grid holds the terms of an equation, and a solution that has no estimate of its error.
 
-The test is the share of the variance in the upper half of the modes, whose products fall off the grid. It may be
-little more than what the noise and the initial values put there under the linear part alone.
+With noise or with fixed steps, the test is the share of the variance in the upper half of the modes, whose products
+fall off the grid. It may be little more than what the noise and the initial values put there under the linear part
+alone.
 """
+
+from dataclasses import replace
 
 import numpy as np
 
-from zakai.spde.dynamics import Dynamics
+from zakai.spde.dynamics import Dynamics, explicit
 from zakai.spde.problem import Problem
 from zakai.spde.space import Space
 
@@ -16,6 +19,24 @@ SHARE = 3e-3
 ROUGH = 0.13
 """Of the variance, with any noise: what may lie in the upper half over the whole run. Half as much may lie in the
 modes that a grid twice as fine would add."""
+
+
+def unseen(problem: Problem, frames: np.ndarray) -> float:
+    """Roughly, how far the solution is moved by waves in a term that pass for longer ones on the fine grid.
+
+    That is the change in N on a grid with other points, kept up for as long as N takes to turn the field over.
+    """
+    if 0 not in problem.orders or problem.truncated:
+        return 0.0
+    space, dynamics, found = problem.space, problem.dynamics(), [0.0]
+    other = replace(dynamics, space=replace(space, padding=2.3 * space.padding))
+    for t in problem.times[0] + problem.span * np.array([0.013, 0.382, 0.877]):
+        c = space.analyse(frames[:1, np.searchsorted(problem.times, t)] - problem.base)
+        seen, true = (np.asarray(explicit(each, c, t)) for each in (dynamics, other))
+        time = min(problem.span, abs(frames[0]).max() / max(abs(space.sample(seen)).max(), 1e-300) or np.inf)
+        z = np.maximum(time * dynamics.decay, 1e-300)
+        found.append(abs(space.sample((seen - true) * time * (-np.expm1(-z) / z))).max())
+    return float(np.nanmax(found))
 
 
 class Watch:
@@ -38,8 +59,10 @@ class Watch:
         self.largest, self.level = np.maximum(self.largest, total), level
         self.top, self.total, self.looks = self.top + top, self.total + total, self.looks + len(c)
 
-    def complaint(self) -> str | None:
+    def complaint(self, frames: np.ndarray) -> str | None:
         space, allowed = self.problem.space, SHARE * self.largest
+        if unseen(self.problem, frames) > SHARE**0.5 * abs(frames[0]).max():
+            return "a term varies too fast in space for the grid"
         if self.dynamics.noise is not None:
             larger = Space(tuple(2 * n for n in space.points), space.lengths, space.boundary)
             response, inside = self._response(larger), larger.below(0.5, space.period)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -20,7 +21,8 @@ from zakai.spde.equations import Equation, SuperBrownian
 from zakai.spde.field import Field
 from zakai.spde.marching import Clock, Course
 from zakai.spde.problem import Problem
-from zakai.spde.resolution import Watch
+from zakai.spde.pulses import stops
+from zakai.spde.resolution import Watch, unseen
 from zakai.spde.terms import number
 
 AIMS, WORST = (1e-6, 1e-4), 1e-2
@@ -85,14 +87,14 @@ def _plain(problem: Problem, step: float | None, seed: int, copies: int) -> Fiel
         loading = np.zeros(c.shape[:2] + tuple(map(len, space.coordinates(space.fine))))
     values, watch = _frames(problem, len(c)), None if problem.truncated else Watch(problem, dynamics, c)
     aim, now = float(np.random.SeedSequence(seed).generate_state(1)[0]), Clock(0.0, 0.0)
-    for i, (c, _), now in _stages(problem, kernel, dynamics, (c, loading), aim, step):  # noqa: B020
-        c = np.asarray(c)
+    for i, state, now in _stages(problem, kernel, dynamics, (c, loading), aim, step):
+        c = np.asarray(state[0])
         if watch:
             watch.see(problem.times[i] - now.left, c, now.worst)
         if not now.left:
             values[:, i] = space.sample(c) + problem.base
     field = Field(problem, values, int(now.steps), seed=seed if noisy else None)
-    if watch and (complaint := watch.complaint()):
+    if watch and (complaint := watch.complaint(values)):
         unstable = " A step that is too long has the same effect." * bool(step and not dynamics.linear)
         raise AccuracyError(f"The solution is under-resolved: {complaint}. {_finer(problem)}{unstable}", field)
     return field
@@ -163,6 +165,8 @@ def _sweep(problem: Problem, pair: Dynamics, aim: float) -> _Pass:
             errors[i] = 2 * apart[0] + 16 * EPS * size  # enough if the rival's grid halves the error
             if tails[i] > 0.2 * size and i < len(errors) - 1:
                 raise AccuracyError(f"The solution is under-resolved by t = {problem.times[i]:g}. {_finer(problem)}")
+    if hidden := unseen(problem, values):
+        errors[1:], tails[1:] = np.maximum(errors[1:], hidden), np.maximum(tails[1:], hidden)
     field = Field(problem, values, 2 * int(now.steps), float(errors.max()))
     return _Pass(field, errors, tails, size, now.worst)
 
@@ -191,19 +195,26 @@ def _stages(
     start = float(abs(state[0].real).sum() + abs(state[0].imag).sum())
     if len(times) > 2 or state[0].size > 4096:
         dynamics = jax.device_put(dynamics)
+    ends = times if step else stops(problem)
     for i in range(1, len(times)):
-        now = now._replace(left=times[i] - times[i - 1])
-        while True:
-            course = Course(times[i], shortest, longest, aim, now.steps + batch)
-            state, clock = kernel(dynamics, state, np.array(now), np.array(course))
-            now = Clock(*np.asarray(clock).tolist())
-            if now.stuck >= marching.PATIENCE or now.steps > most:
-                _lost(problem, times[i] - now.left, now, start, step)
-            if tell and span:
-                tell(int(1000 * ((times[i] - now.left - times[0]) / span)), 1000)
-            yield i, state, now
-            if not now.left:
-                break
+        inner = ends[np.searchsorted(ends, times[i - 1], "right") : np.searchsorted(ends, times[i])]
+        for t, end in pairwise([times[i - 1], *inner, times[i]]):
+            # With noise no step is taken back, so the steps must be short before a pulse shows.
+            cap = (
+                max(min(longest, (end - t) / 8), 2 * shortest) if inner.size and dynamics.noise is not None else longest
+            )
+            now = now._replace(left=end - t, h=min(now.h, cap))
+            while True:
+                course = Course(end, shortest, cap, aim, now.steps + batch)
+                state, clock = kernel(dynamics, state, np.array(now), np.array(course))
+                now = Clock(*np.asarray(clock).tolist())
+                if now.stuck >= marching.PATIENCE or now.steps > most:
+                    _lost(problem, end - now.left, now, start, step)
+                if tell and span:
+                    tell(int(1000 * ((end - now.left - times[0]) / span)), 1000)
+                yield i, state, now._replace(left=times[i] - end + now.left)
+                if not now.left:
+                    break
 
 
 def _lost(problem: Problem, t: float, now: Clock, start: float, step: float | None) -> NoReturn:

@@ -181,18 +181,22 @@ class Grid:
     """Where a term of an equation is evaluated: finer than the grid of the initial values."""
 
     space: Space
-    orders: list[int] = field(default_factory=list)  # of the derivatives that were asked for
+    orders: list[int] = field(default_factory=list)  # of the derivatives that were asked for; 0 for a coordinate
 
     @property
     def x(self) -> np.ndarray:
         """The first coordinate, shaped to broadcast against a field."""
-        return np.ix_(*self.space.coordinates(self.space.fine))[0]
+        return self._coordinate(0)
 
     @property
     def y(self) -> np.ndarray:
         if self.space.dim == 1:
             raise ModelError("there is no y in one dimension")
-        return np.ix_(*self.space.coordinates(self.space.fine))[1]
+        return self._coordinate(1)
+
+    def _coordinate(self, axis: int) -> np.ndarray:
+        self.orders.append(0)
+        return np.ix_(*self.space.coordinates(self.space.fine))[axis]
 
     def integral(self, values: Any) -> Any:
         return (values * self.space.cells(self.space.fine)).sum(self.space.axes)

@@ -46,12 +46,13 @@ def smooth_step(dynamics: Dynamics, c: Array, t: Array, h: Array, weights: Any) 
     if dynamics.conservative:
         return _gauss_step(dynamics, c, t, h)
     E, one, two, three, half_E, half_one, half_two = weights
-    N1 = dynamics.explicit(c, t)
+    start, end = _ends(t, h)
+    N1 = dynamics.explicit(c, start)
     a = scaled(half_E, c) + scaled(half_one, N1)
     D2 = dynamics.explicit(a, t + h / 2) - N1
     D3 = dynamics.explicit(a + scaled(half_two, D2), t + h / 2) - N1
     euler = scaled(E, c) + scaled(one, N1)
-    D4 = dynamics.explicit(euler + scaled(2 * two, D3), t + h) - N1
+    D4 = dynamics.explicit(euler + scaled(2 * two, D3), end) - N1
     return euler + scaled(2 * two - 4 * three, D2 + D3) + scaled(4 * three - two, D4)
 
 
@@ -90,14 +91,21 @@ def noisy_step(dynamics: Dynamics, c: Array, t: Array, h: Array, W: Array) -> tu
     """
     E, one, two, _ = phis(-h * dynamics.decay)
     E, one, two, sd = lax.optimization_barrier((E, h * one, h * two, spread(dynamics, h)))
-    N, C = dynamics.explicit(c, t), None
+    start, end = _ends(t, h)
+    N, C = dynamics.explicit(c, start), None
     if dynamics.multiplier is not None:
         half_E, half_one, *_ = lax.optimization_barrier(phis(-h / 2 * dynamics.decay))
         C = dynamics.loading(scaled(half_E, c) + scaled(h / 2 * half_one, N), t + h / 2)
         W = scaled(dynamics.writes, dynamics.space.from_fine(C * dynamics.space.to_fine(W)))
     guess = scaled(E, c) + scaled(one, N) + scaled(sd, W)
-    correction = scaled(two, dynamics.explicit(guess, t + h) - N)
+    correction = scaled(two, dynamics.explicit(guess, end) - N)
     return guess + correction, correction, C
+
+
+def _ends(t: Array, h: Array) -> tuple[Array, Array]:
+    """A hair inside the step, since a term may jump at either end."""
+    hair = jnp.minimum(1e-10 * h + 8 * EPS * abs(t), h / 2)
+    return t + hair, t + h - hair
 
 
 def size(c: Array) -> Array:
