@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import integrate, linalg, stats
+from scipy import integrate, linalg, special, stats
 
 import zakai as zk
 from zakai.cli.process import run
@@ -59,26 +59,43 @@ def test_mean_fitness_can_fall_but_the_energy_cannot_rise():
     assert (np.diff(flow.mean_fitness) < 0).all() and (np.diff(flow.energy) < 0).all()
 
 
-def test_a_faint_tail_on_a_far_higher_peak_takes_over():
+@pytest.mark.parametrize("join", [jnp.logaddexp, jnp.maximum], ids=["smooth", "kinked"])
+def test_a_faint_tail_on_a_far_higher_peak_takes_over_or_with_bounds_is_refused(join):
     """Without mutation, under this fitness, the flow is a mixture of two Gaussians at t = 1."""
 
     def fitness(x):
-        return jnp.logaddexp(0, 90 - 2 * (x[0] - 12) ** 2)
-
-    weight = np.exp(90) * np.sqrt(np.pi / 2) * stats.norm(12, 1.25**0.5).pdf(0)
-    flow = evolve(fitness, Normal(0, 1), [0, 1], mutation=0, tol=1e-6)
-    close([flow.log_growth[1], flow.mean[1, 0]], [np.log1p(weight), 9.6 * weight / (1 + weight)])
-
-
-def test_a_far_peak_with_a_kink_takes_over_too_or_with_bounds_is_refused():
-    def fitness(x):
-        return jnp.maximum(0, 90 - 2 * (x[0] - 12) ** 2)
+        return join(0, 90 - 2 * (x[0] - 12) ** 2)
 
     weight = np.exp(90) * np.sqrt(np.pi / 2) * stats.norm(12, 1.25**0.5).pdf(0)
     flow = evolve(fitness, Normal(0, 1), [0, 1], mutation=0, tol=1e-6)
     close([flow.log_growth[1], flow.mean[1, 0]], [np.log1p(weight), 9.6 * weight / (1 + weight)])
     with pytest.raises(zk.AccuracyError, match="faint tail"):
         evolve(fitness, Normal(0, 1), [0, 1], mutation=0.1, bounds=[(-20, 20)])
+
+
+def lethal(x):
+    return jnp.where(x > 0, 0, -jnp.inf)
+
+
+@pytest.mark.parametrize("cut, tol", [(0, None), (0.7, 0.03), (1.1, 0.03)])
+def test_the_error_covers_a_threshold_between_the_nodes(cut, tol):
+    flow = evolve(lethal, Normal(-cut, 1), [0, 1], Generations(Normal(0, 1)), tol=tol)
+    close(flow.log_growth[1], stats.norm.logsf(cut), flow.errors.log_growth[1])
+    close(flow.mean[1], stats.truncnorm(cut, np.inf, -cut).mean(), flow.errors.mean[1, 0])
+    assert flow.error < 0.03
+
+
+@slow
+def test_a_lethal_wall_kills_as_the_reflection_principle_says():
+    flow = evolve(lethal, 1.0, [0, 1])
+    assert abs(flow.log_growth[1] - np.log(2 * stats.norm.cdf(1) - 1)) < flow.errors.log_growth[1] < 1e-3
+
+
+@slow
+def test_the_error_covers_a_step_in_the_fitness():
+    """By Lévy's arcsine law for the time that a path from 0 spends below it."""
+    flow = evolve(lambda x: jnp.where(x > 0, 0, -2.0), 0.0, [0, 1], tol=3e-3)
+    close(flow.log_growth[1], np.log(special.i0(1)) - 1, flow.errors.log_growth[1])
 
 
 def test_pure_selection_raises_mean_fitness_at_the_rate_of_its_variance():
@@ -210,18 +227,23 @@ def test_sequences_with_an_additive_fitness_evolve_site_by_site():
     close([*flow.mean[1], flow.log_growth[1]], [u[1] / u.sum()] * 6 + [6 * np.log(u.sum())], 1e-8)
 
 
-@slow
-def test_a_changed_variable_is_seen_by_the_next_call():
-    k = 1.0
-
+def test_a_changed_variable_is_seen_by_the_next_call_though_it_moves_only_one_type():
     def fitness(x):
-        return k * x[0]
+        return jnp.where(x[2] == 1, k, 0)
 
     for k in (1.0, 2.0):
-        close(
-            evolve(fitness, [0.5, 0.5], [0, 1], mutation=Rates(np.zeros((2, 2)))).log_growth[1],
-            np.log(0.5 + np.exp(k) / 2),
-        )
+        flow = evolve(fitness, [0.2, 0.3, 0.5], [0, 1], mutation=Rates(np.zeros((3, 3)), types=np.eye(3)))
+        close(flow.log_growth[1], np.log(0.5 + np.exp(k) / 2))
+
+
+@slow
+def test_a_changed_variable_is_seen_in_the_law_of_the_jumps():
+    def law(x):
+        return Normal(centre, 0.6)
+
+    for centre in (1.0, 2.0):
+        flow = evolve(bowl, START, [0, 1], Generations(law), particles=100, runs=4)
+        close(flow.mean[1], centre, 0.15)
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,11 @@ def test_the_convexity_bound_holds_only_where_it_is_proven():
         assert ground_state(fitness).gap_bound is None
 
 
+def test_a_ground_state_keeps_the_fitness_that_it_was_given():
+    states = [ground_state(lambda x: k * bowl(x)) for k in (1.0, 4.0)]  # noqa: B023
+    assert_allclose([state.gap_bound for state in states], [1, 2])
+
+
 def test_the_distance_to_equilibrium_and_its_bound():
     state, x = ground_state(bowl), np.linspace(-9, 9, 361)
     h = evolve(bowl, Normal(1, 1), [0, 2]).law(1).pdf(x)

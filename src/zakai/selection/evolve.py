@@ -163,11 +163,13 @@ def _read_initial(given: Any) -> Any:
 def _initial(given: Any, dim: int, mutation: Mutation) -> Law:
     """A law, from a law, a point, or each type's share."""
     if not isinstance(given, Law):
-        values = given
-        if not mutation.finite or values.size in (1, dim):
-            given = Point(values)
-        elif values.shape == mutation.types().shape[:1] and (values >= 0).all() and 0 < values.sum() < np.inf:
-            return Atoms(mutation.types() if dim > 1 else mutation.types()[:, 0], values / values.sum())
+        point = not mutation.finite or given.size in (1, dim)
+        if point and isinstance(mutation.kernel, Matrix) and given.size == len(mutation.types()):
+            point = (mutation.types() == given.ravel()).all(1).any()
+        if point:
+            given = Point(given)
+        elif given.shape == mutation.types().shape[:1] and (given >= 0).all() and 0 < given.sum() < np.inf:
+            return Atoms(mutation.types() if dim > 1 else mutation.types()[:, 0], given / given.sum())
         else:
             raise ModelError(f"initial must be a law, or a share for each of the {len(mutation.types())} types.")
     law = widened(given, dim)

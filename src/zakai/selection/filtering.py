@@ -1,7 +1,7 @@
 """A linear flow as a filter whose one sensor is the fitness. That brings walls, kinks and heavy tails."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from zakai.engine import grids
 from zakai.engine.continuous import Ladder, Solved
 from zakai.engine.laws import RunLaws
 from zakai.engine.options import Options
-from zakai.engine.plan import Attempt, Problem, Undefined
+from zakai.engine.plan import Problem, Undefined
 from zakai.errors import AccuracyError
 from zakai.io.tables import read_table
 from zakai.laws import Law
@@ -18,25 +18,46 @@ from zakai.laws.paths import Potential
 from zakai.model import equations
 from zakai.model.model import Layout
 from zakai.model.system import Observation
+from zakai.numerics.extrapolation import LEVELS, WINDOW
 from zakai.selection.fitness import undefined
+from zakai.selection.landscape import CHUNK, directions, heights
 from zakai.selection.laws import Extrapolated, Independent
-from zakai.selection.task import Figures, Found, Task, fitness_moments, mixed, worst
+from zakai.selection.task import Figures, Found, Task, fitness_moments, limit, worst
+
+PATIENCE = 32
+"""Without a tol of the user's, the root of the aim is enough after so many pieces, and at a lethal place."""
 
 
-class Keeping(Ladder):
-    """A ladder that keeps each level's laws."""
+class Level(NamedTuple):
+    """The flow with each gap in so many pieces."""
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__("grid", grids.attempts, problem)
-        self.laws: list[RunLaws] = []
-
-    def solve(self, pieces: int, tol: float) -> Solved:
-        solved = super().solve(pieces, tol)
-        self.laws = [RunLaws.of(solved.level.plan, {}).pick(solved.level.last), *self.laws[:3]]
-        return solved
+    pieces: int
+    figures: Figures
+    errors: Figures  # from the grid
+    laws: RunLaws
 
 
 def solve(task: Task) -> Found:
+    ladder = Ladder("grid", grids.attempts, _problem(task))
+    try:
+        with np.errstate(all="ignore"):
+            done, best = [_level(task, ladder.solve(1, task.tol / 16))], None
+            # Paths touch a lethal place and leave it within a step, which makes a series in the root of the step.
+            killed, loose = _killed(task, done[0].figures), task.tol if task.insist else np.sqrt(task.tol)
+            for pieces in filter(ladder.allows, (4, 16, 64, 256, 1024) if killed else LEVELS[1:]):
+                aim = loose if killed or pieces > PATIENCE else task.tol
+                done = [_level(task, ladder.solve(pieces, aim / 16)), *done[:WINDOW]]
+                found, floor = _found(task, done, 0.5 if killed else 2)
+                best = found if best is None or found.error < best.error else best
+                if best.error <= (loose if pieces == PATIENCE else aim) or floor > max(aim, found.error / 8):
+                    break
+    except Undefined as error:
+        raise undefined(error.x) from None
+    assert best is not None
+    return best
+
+
+def _problem(task: Task) -> Problem:
     rows, fitness, system = task.rows, task.fitness, task.mutation.system
     if task.mutation.noise is not None:
         system = replace(system, diffusion=equations.diffusion_field(task.mutation.noise, system.states))
@@ -48,45 +69,46 @@ def solve(task: Task) -> Found:
         observations=(Observation(("fitness",), lambda x, t, _: Potential(fitness(x, t))),),
     )
     table = read_table({"t": rows.t, "fitness": np.where(rows.gap > 0, 1, np.nan)}, Layout(), system.columns)
-    problem = Problem(system, {}, table, task.tol, Options("grid"), insist=task.insist)
-    ladder, best = Keeping(problem), None
-    try:
-        with np.errstate(all="ignore"):
-            for attempt in ladder.extrapolated():
-                if not np.isfinite(attempt.estimate.loglik).all():
-                    raise AccuracyError(f"The population dies out, explodes or cannot be followed. {attempt.trouble}")
-                best = attempt, ladder.laws
-                if problem.miss(attempt.estimate) <= 1 and (found := _found(task, *best)).error <= task.tol:
-                    return found
-            assert best is not None
-            return _found(task, *best)
-    except Undefined as error:
-        raise undefined(error.x) from None
+    return Problem(system, {}, table, task.tol, Options("grid"), insist=task.insist)
 
 
-def _found(task: Task, attempt: Attempt, laws: list[RunLaws]) -> Found:
-    plan: Any = attempt.plan
-    estimate, outer, real = attempt.estimate, plan.outer, np.flatnonzero(task.rows.real)
-    laws, none = [each.pick(real) for each in laws], np.full(len(real), np.nan)
-    rates = jax.jit(jax.vmap(task.fitness, (0, None)))
+def _killed(task: Task, figures: Figures) -> bool:
+    """Whether noise may carry the population to where its fitness is -inf."""
+    mutation, spread = task.mutation, directions((CHUNK,), task.dim) * np.linspace(0, 8, CHUNK)[:, None]
+    rows = np.unique(np.linspace(0, len(task.times) - 1, 6).astype(int))
+    places = np.clip(figures.mean[rows, None] + figures.sd[rows, None] * spread, *mutation.region[:2])
+    lethal = (np.isneginf(heights(task.fitness, x, t)).any() for x, t in zip(places, task.times[rows], strict=True))
+    return (mutation.diffuses or mutation.noise is not None) and any(lethal)
+
+
+def _level(task: Task, solved: Solved) -> Level:
+    estimate, real = solved.estimate, np.flatnonzero(task.rows.real)
+    if not np.isfinite(estimate.loglik).all():
+        raise AccuracyError(f"The population dies out, explodes or cannot be followed. {solved.trouble}")
+    laws, zero = RunLaws.of(solved.level.plan, {}).pick(solved.level.last[real]), np.zeros(len(real))
 
     def moments(law: Any, t: float) -> tuple[float, float]:
         x, weights = (law.nodes, law.weights) if hasattr(law, "nodes") else (law.mean, np.ones(1))
-        # Padded, so that laws on different numbers of nodes share a program.
-        x = np.reshape(x, (-1, task.dim))
-        values = np.asarray(rates(np.resize(x, (max(2048, 1 << (len(x) - 1).bit_length()), task.dim)), t))[: len(x)]
+        values = heights(task.fitness, np.reshape(x, (-1, task.dim)), t)
         return fitness_moments(values, np.where(np.isnan(values) | (abs(weights) < 1e-20), 0, weights), np)
 
-    found = [np.array([moments(each[row], t) for row, t in enumerate(task.times)]).T for each in laws]
-    levels = [Figures(none, none, mean, variance, none, none) for mean, variance in found]
-    sd, error = estimate.sd[real], (estimate.moment_error[:, None] * estimate.sd)[real]
-    figures = mixed(outer.value, levels)._replace(mean=estimate.mean[real], sd=sd)
-    figures = figures._replace(log_growth=np.cumsum(estimate.loglik)[real])
-    errors = jax.tree.map(abs, mixed(outer.checks[0], levels))
-    errors = errors._replace(mean=error, sd=error, log_growth=np.full(len(real), estimate.loglik_error))
+    mean, variance = np.transpose([moments(laws[row], t) for row, t in enumerate(task.times)])
+    growth, moved = np.cumsum(estimate.loglik)[real], (estimate.moment_error[:, None] * estimate.sd)[real]
+    figures = Figures(estimate.mean[real], estimate.sd[real], mean, variance, zero + np.nan, growth)
+    return Level(
+        solved.level.pieces, figures, Figures(moved, moved, zero, zero, zero, zero + estimate.loglik_error), laws
+    )
+
+
+def _found(task: Task, done: list[Level], power: float) -> tuple[Found, float]:
+    """Also the part of its error that shorter steps cannot lessen."""
+    value, figures, time = limit([level.pieces for level in done], [level.figures for level in done], power)
+    space = jax.tree.map(lambda *parts: np.tensordot(abs(value), parts, 1), *(level.errors for level in done[:WINDOW]))
+    errors = jax.tree.map(np.add, time, space)
 
     def law(row: int) -> Law:
-        return Extrapolated(outer.value, [each[row] for each in laws])
+        return Extrapolated(value.tolist(), [level.laws[row] for level in done[:WINDOW]])
 
     trouble = "The fitness or the diffusion is too sharp for the grid."
-    return Found(figures, errors, worst(task.relative(errors, figures)), law, trouble)
+    found = Found(figures, errors, worst(task.relative(errors, figures)), law, trouble)
+    return found, worst(task.relative(space, figures))

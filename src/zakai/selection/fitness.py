@@ -1,8 +1,9 @@
 """The fitness σ(x, t, μ), from the ways in which a user can give it."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from zakai.errors import ModelError, ZakaiError
 from zakai.model.signatures import required
@@ -41,6 +43,34 @@ class Population(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Traced:
+    """A function of arrays as it was when traced. Compiled code is shared only while all that it reads is the same."""
+
+    source: Callable[..., Any]
+    stamp: bytes
+    program: ClosedJaxpr = field(compare=False)
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *args: Any) -> "Traced":
+        """For a function that gives one number."""
+        program = jax.make_jaxpr(lambda *args: number(function(*args)))(*args)
+        return cls(hashable(function), _digest(program), program)
+
+    def __call__(self, *args: Any) -> Array:
+        return jaxpr_as_fun(self.program)(*jax.tree.leaves(args))[0]
+
+
+def stamp(function: Callable[..., Any], *args: Any) -> bytes:
+    """It changes with any variable that the function reads. The lambda gets past JAX's cache of traces."""
+    return _digest(jax.make_jaxpr(lambda *args: function(*args))(*args))
+
+
+def _digest(program: ClosedJaxpr) -> bytes:
+    constants = (jax.random.key_data(c) if jnp.issubdtype(c.dtype, jax.dtypes.prng_key) else c for c in program.consts)
+    return hashlib.sha256(b"".join([str(program).encode(), *(np.asarray(c).tobytes() for c in constants)])).digest()
+
+
+@dataclass(frozen=True)
 class Fitness:
     """function(x[, t[, population]]) + ∫ interaction(x, y) μ(dy) + δ potential / δμ. Equal ones share compiled code."""
 
@@ -49,7 +79,7 @@ class Fitness:
     arity: int = 1
     interaction: Callable[..., Any] | None = None
     potential: Callable[..., Any] | None = None
-    stamp: bytes = b""  # some of its values, which change if a variable that it reads is changed between calls
+    stamp: bytes = b""
 
     @classmethod
     def of(cls, dim: int, function: Any, interaction: Any = None, potential: Any = None) -> "Fitness":
@@ -60,14 +90,18 @@ class Fitness:
         fitness = cls(dim, hashable(function), arity("fitness", function, 3) if function else 1, *parts)
         some = Population(np.sin(np.arange(1.0, 1 + 2 * dim)).reshape(2, dim), np.array([0.4, 0.6]))
         with blaming("fitness"):
-            jax.eval_shape(lambda *args: fitness.on(*args), some, 0.0)
+            args = (some.points[0], np.zeros(()), some)[: fitness.arity]
+            if function and fitness.arity < 3:
+                fitness = replace(fitness, function=Traced.of(function, *args))
+            fitness = replace(fitness, stamp=stamp(fitness.on, some, np.zeros(())))
             if function:
-                require_indices(lambda x: function(*(x, 0.0, some)[: fitness.arity]), some.points[0])
-            return replace(fitness, stamp=np.asarray(fitness.on(some, jnp.float64(0.37))).tobytes())
+                require_indices(lambda x: function(x, *args[1:]), some.points[0])
+        return fitness
 
     def __call__(self, x: Array, t: Any = 0.0, population: Population | None = None) -> Array:
         """The function alone, at one type."""
-        return number(self.function(*(x, t, population)[: self.arity])) if self.function else jnp.zeros(())
+        args = jnp.asarray(x, float), jnp.asarray(t, float), population
+        return number(self.function(*args[: self.arity])) if self.function else jnp.zeros(())
 
     def on(self, population: Population, t: Any, pull: Any = None) -> Array:
         """At each of the population's own points. `pull` is the interaction's part, if that is known."""

@@ -20,7 +20,7 @@ from zakai.engine.sweep import CHUNKS, Run, take
 from zakai.errors import AccuracyError
 from zakai.laws import Law
 from zakai.methods.grid.law import Atoms
-from zakai.numerics.extrapolation import LEVELS, WINDOW, richardson
+from zakai.numerics.extrapolation import LEVELS, WINDOW
 from zakai.selection.fitness import Fitness, Population, number, undefined
 from zakai.selection.kernels import Leap, Matrix, Step
 from zakai.selection.landscape import heights
@@ -28,10 +28,13 @@ from zakai.selection.lattice import Lattice, Shifts
 from zakai.selection.laws import bumps, independent, log_density
 from zakai.selection.masses import Masses, Signs
 from zakai.selection.refuges import refuges
-from zakai.selection.task import Figures, Found, Task, mixed, worst
+from zakai.selection.task import Figures, Found, Task, largest, limit, mixed, worst
 
 COARSER = 0.78
 PACE = 0.6
+
+SHIFTS = np.array([0.5, 0.25, 0.375])
+"""In cells along each axis, so that neither an axis nor a diagonal keeps its place among the nodes."""
 
 WORK = {False: 1e9, True: 5e9}
 """Nodes × steps × their cost in all the runs, without and with a tol of the user's. A unit is about 20 ns."""
@@ -58,10 +61,10 @@ def solve(task: Task) -> Found:
             best = found if best is None or found.error <= best.error else best
             if best.error <= task.tol:
                 return best
-    except TooLarge as limit:
+    except TooLarge as stop:
         if best is None:
-            raise AccuracyError(f"{limit} Try a looser tol, a shorter time, or method='moran'.") from None
-        return best._replace(trouble=str(limit))
+            raise AccuracyError(f"{stop} Try a looser tol, a shorter time, or method='moran'.") from None
+        return best._replace(trouble=str(stop))
     assert best is not None
     return best
 
@@ -79,29 +82,27 @@ class Planner:
         exact = task.mutation.generations or still and task.fitness.linear and not task.fitness.timed
         while True:
             done, pieces = [self._settled()], [1]
-            space, limit = self._space(done[0], 1), None
+            space, stop = self._space(done[0], 1), None
             while True:
-                value, change = richardson(pieces, 2)
-                figures, time = (mixed(weights, [swept.figures for swept in done]) for weights in (value, change))
-                unknown = partial(np.full_like, fill_value=0 if exact else np.inf)
-                time = jax.tree.map(abs if len(done) > 1 else unknown, time)
+                value, figures, time = limit(pieces, [swept.figures for swept in done])
+                time = jax.tree.map(np.zeros_like, time) if exact else time
                 if len(done) > 1 and self._error(time, figures) < task.tol / 2:
                     space = self._space(done[0], pieces[0])
-                found = self._found(done, value, figures, jax.tree.map(np.add, time, space))
+                found = self._found(done[:WINDOW], value, figures, jax.tree.map(np.add, time, space))
                 if np.isfinite(found.error):
                     yield found
-                if not limit and self._error(space, figures) > task.tol / 2:
+                if not stop and self._error(space, figures) > task.tol / 2:
                     try:
                         self._improve(done[0], pieces[0])
                         break
                     except TooLarge as error:
-                        limit = error
-                if limit and self._error(time, figures) <= self._error(space, figures) < np.inf or exact:
-                    raise limit or TooLarge("The lattice cannot be improved.")
+                        stop = error
+                if stop and self._error(time, figures) <= self._error(space, figures) < np.inf or exact:
+                    raise stop or TooLarge("The lattice cannot be improved.")
                 if pieces[0] == LEVELS[-1]:
                     raise TooLarge("The flow changes too abruptly in time.")
-                pieces = [LEVELS[LEVELS.index(pieces[0]) + 1], *pieces[: WINDOW - 1]]
-                done = [self._sweep(done[0].run.method, pieces[0]), *done[: WINDOW - 1]]
+                pieces = [LEVELS[LEVELS.index(pieces[0]) + 1], *pieces[:WINDOW]]
+                done = [self._sweep(done[0].run.method, pieces[0]), *done[:WINDOW]]
 
     def _settled(self) -> Swept:
         """A run whose steps are short enough to show the flow roughly, on a lattice that holds it."""
@@ -141,11 +142,20 @@ class Planner:
         return np.where(cells > 0, np.ceil(cells + 0.08 * (lattice.count + cells)), 0)
 
     def _space(self, swept: Swept, pieces: int, narrower: bool = True, coarser: Any = True) -> Figures:
-        if self.lattice is None:
+        lattice = self.lattice
+        if lattice is None:
             return mixed([1, -1], [swept.figures] * 2)
-        check = self.lattice.changed(-self.lattice.rim * narrower, np.where(coarser, COARSER, 1))
-        method = replace(self._method(check), floor=1e-250 if narrower else 0.0)
-        return jax.tree.map(abs, mixed([1, -1], [swept.figures, self._sweep(method, pieces).figures]))
+
+        def change(check: Lattice, factor: float, floor: float = 0.0) -> Figures:
+            other = self._sweep(replace(self._method(check), floor=floor), pieces)
+            return largest(mixed([factor, -factor], [swept.figures, other.figures]))
+
+        errors = change(lattice.changed(-lattice.rim * narrower, np.where(coarser, COARSER, 1)), 2, 1e-250 * narrower)
+        if not np.any(coarser) or self._error(errors, swept.figures) < 1e-3 * self.task.tol:
+            return errors
+        # At a jump or a kink the error depends on its place within a cell, and a coarser lattice may well err alike.
+        shifted = lattice._replace(low=lattice.low + coarser * SHIFTS[: self.task.dim] * lattice.spacing)
+        return largest(errors, change(shifted, 2))
 
     def _improve(self, swept: Swept, pieces: int) -> None:
         lattice, dim = self.lattice, self.task.dim
@@ -219,7 +229,8 @@ class Planner:
         if self.work > WORK[task.insist]:
             raise TooLarge(f"The flow needs more than {len(self.rows.t) * pieces:,} steps on {nodes:,} nodes.")
         run = Run(method, subdivide(self.rows, pieces), CHUNKS[nodes < 30_000])
-        report = run.reports({})
+        # Laws are computed on demand. By then a function that is not `Traced` may read other values.
+        report = run.reports({}, notes=mutation.diffuses or not task.fitness.linear)
         (rest, signs, rims), real = report.extra, run.real
         figures = take(Figures._make([report.mean, report.sd, *rest, np.cumsum(report.loglik)]), real)
         return Swept(run, figures, signs, rims)
@@ -253,7 +264,8 @@ def _first_lattice(task: Task) -> Lattice:
 
 
 def _on_types(law: Any, types: np.ndarray) -> np.ndarray:
-    return law.weights if isinstance(law, Atoms) and law.nodes.size == types.size else np.exp(log_density(law, types))
+    listed = isinstance(law, Atoms) and np.array_equal(law.nodes.ravel(), types.ravel())
+    return law.weights if listed else np.exp(log_density(law, types))
 
 
 @jax.jit

@@ -39,6 +39,7 @@ class Leap:
     """Draw from a law that depends on x."""
 
     function: Callable[[Array], Law] = static()
+    stamp: bytes = static(default=b"")
 
     def draw(self, x: Array, key: Array) -> Array:
         return draw(self.function(x), key, len(x))

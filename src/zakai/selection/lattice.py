@@ -1,6 +1,8 @@
 """An even lattice in one to three dimensions, and laws and operators on it.
 
 Every operator is local, so rounding in the bulk of a law never reaches its far tails, which selection may magnify.
+The smoothing kernel, the quadrature of a law and the laws that come out are the filter's. Its lattice is placed anew at
+each step, and spreads scattered points. This one stays put, so each operator is a stencil, jumps and interactions too.
 """
 
 from dataclasses import dataclass
@@ -110,21 +112,13 @@ def _deposit(law: Law, low: Array, spacing: Array, size: int) -> Array:
     return jnp.zeros(size).at[jnp.where(nodes < 0, size, nodes)].add(shares, mode="drop")
 
 
-def toeplitz(stencil: Array) -> Array:
-    """The matrix that moves the share stencil[n - 1 + k] of each mass k cells up."""
-    size = (len(stencil) + 1) // 2
-    return jnp.tile(jnp.roll(jnp.append(stencil, 0), 1 - size), size)[:-size].reshape(size, -1)[:, :size]
-
-
-def along(axis: int, matrix: Any, masses: Array) -> Array:
-    return jnp.moveaxis(jnp.tensordot(masses, matrix, (axis, 0)), -1, axis)
-
-
 def convolved(axis: int, stencil: Any, masses: Array) -> Array:
-    """`along`, with a stencil's matrix. On a line that would take longer to make than to use, so it goes by blocks."""
+    """Move the share stencil[size - 1 + k] of each mass k cells up the axis."""
+    size, count = masses.shape[axis], len(masses) // BLOCK
     if masses.ndim > 1:
-        return along(axis, toeplitz(stencil), masses)
-    size, count = len(masses), len(masses) // BLOCK
+        toeplitz = jnp.tile(jnp.roll(jnp.append(stencil, 0), 1 - size), size)[:-size].reshape(size, -1)[:, :size]
+        return jnp.moveaxis(jnp.tensordot(masses, toeplitz, (axis, 0)), -1, axis)
+    # On a line that matrix would take longer to make than to use, so it goes by blocks.
     shifted = jnp.pad(masses, size - BLOCK).reshape(-1, BLOCK)[np.arange(count)[:, None] + np.arange(2 * count - 1)]
     columns = jnp.asarray(stencil)[jnp.arange(BLOCK)[:, None] + jnp.arange(2 * size - BLOCK)[::-1]]
     return (shifted.reshape(count, -1) @ columns.T).ravel()

@@ -23,9 +23,10 @@ from zakai.methods.grid.common import moments
 from zakai.methods.grid.law import Atoms
 from zakai.methods.method import Method, Report, static
 from zakai.model.table import Rows
+from zakai.numerics.lattice import Scaled
 from zakai.selection.fitness import Fitness, Population
 from zakai.selection.kernels import Mutation
-from zakai.selection.lattice import Lattice, convolved, differences, everywhere, smoothing
+from zakai.selection.lattice import Lattice, convolved, differences, smoothing
 from zakai.selection.task import fitness_moments
 
 Operator = Callable[[Array], Array]
@@ -81,7 +82,7 @@ class Masses(Method):
             values = self._rates(masses, row.t)
             counted = jnp.where(values < jnp.inf, masses, 0)
             found = *fitness_moments(values, counted), self._energy(masses, values)
-            return *moments(self.x, masses, everywhere(self.system.dim)), *found
+            return *moments(self.x, masses, self.mutation.region), *found
 
         nothing = (jnp.zeros(self.system.dim),) * 2 + (jnp.zeros(()),) * 3
         mean, sd, *rest = lax.cond(row.real, figures, lambda: nothing)
@@ -192,9 +193,7 @@ def _fresh(masses: Array) -> State:
 
 def _tilted(masses: Array, logs: Array) -> tuple[Array, Array]:
     """masses × exp(logs) with a total of one, and the log of the total that they had. Undefined counts as lethal."""
-    logs = jnp.where((masses != 0) & (logs < jnp.inf), logs, -jnp.inf)
-    top = jnp.maximum(logs.max(), -1e300)
-    joint = masses * jnp.exp(logs - top)
+    joint, top = Scaled(masses, logs).where((masses != 0) & (logs < jnp.inf)).plain()
     total = joint.sum()
     return joint * (1 / total), top + jnp.log(total)
 

@@ -3,6 +3,9 @@
 In Moran's system each particle mutates on its own, and i overwrites j at rate (σᵢ - σⱼ)⁺ / n. That serves a fitness of
 any sign, and exp ∫ (mean fitness) dt is an unbiased estimate of the flow's growth. In plain Feynman–Kac Monte Carlo
 nothing is overwritten, and each particle carries the weight exp ∫ σ dt.
+
+Diffusions move by the particle filter's `Swarm`, and rivals are drawn by its resampler. The filter itself cannot serve:
+it weights only at rows, by a likelihood that is free of the law, and replaces the whole cloud at once.
 """
 
 from dataclasses import dataclass
@@ -14,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.laws import Law
+from zakai.methods.grid.common import moments
 from zakai.methods.grid.law import Atoms
 from zakai.methods.method import Method, Report, static
 from zakai.methods.sampler import Sampler
@@ -87,11 +91,8 @@ class Moran(Method):
         def one(cloud: Cloud) -> Report:
             weights = jnp.exp(cloud.log_weights)
             cloud, values = self._rates(cloud, row.t, weights)
-            base = cloud.x[:, 0]
-            shift = (cloud.x - base[:, None]) @ weights
-            sd = jnp.sqrt((cloud.x - (base + shift)[:, None]) ** 2 @ weights)
             extra = *fitness_moments(values, weights), weights @ weights, cloud.undefined_at
-            return Report(cloud.growth, base + shift, sd, cloud.doubt, extra)
+            return Report(cloud.growth, *moments(cloud.x.T, weights, self.mutation.region), cloud.doubt, extra)
 
         report = jax.vmap(one)(state)
         return state._replace(growth=jnp.zeros_like(state.growth)), (report, state.x, state.log_weights)

@@ -13,7 +13,7 @@ from zakai.laws import Law
 from zakai.laws.paths import Weight
 from zakai.model.model import Model, State
 from zakai.model.system import System
-from zakai.selection.fitness import arity, blaming
+from zakai.selection.fitness import arity, blaming, stamp
 from zakai.selection.kernels import Flip, Leap, Matrix, Mutation, Step
 from zakai.selection.laws import widened
 
@@ -112,7 +112,7 @@ class Parts:
             kernel = Step(widened(kernel.law, dim))
         elif isinstance(kernel, Leap):
             with blaming("the law of the jumps"):
-                jax.eval_shape(kernel.draw, np.zeros(dim), jax.random.key(0))
+                kernel = Leap(kernel.function, stamp(kernel.draw, np.zeros(dim), jax.random.key(0)))
         free = Mutation(system=_system(dim, _STILL, None), generations=self.generations, rate=self.rate, kernel=kernel)
         if isinstance(diffusion, Diffusion):
             return replace(free, system=_system(dim, diffusion, bounds), diffuses=True)

@@ -15,6 +15,7 @@ from zakai.engine.plan import ROUNDING
 from zakai.laws import Law
 from zakai.model.structure import structure
 from zakai.model.table import Rows
+from zakai.numerics.extrapolation import WINDOW, richardson
 from zakai.selection.fitness import Fitness, Population
 from zakai.selection.kernels import Mutation
 from zakai.selection.laws import bumps
@@ -116,3 +117,23 @@ def mixed(weights: Any, figures: list[Figures]) -> Figures:
 
     with np.errstate(invalid="ignore"):
         return jax.tree.map(mix, *figures)
+
+
+def limit(pieces: list[int], levels: list[Figures], power: float = 2) -> tuple[np.ndarray, Figures, Figures]:
+    """From ever longer steps to a step of zero: the weights of the first `WINDOW` levels, the figures and their errors.
+
+    At a kink, a jump or a cliff in the fitness the error is no series in this power, and may fall as slowly as the
+    root of the step. So the last change of the limit counts as one term of a sum that converges that slowly.
+    """
+    value, check = richardson(pieces[:WINDOW], power)  # type: ignore[arg-type]
+    figures = mixed(value, levels[:WINDOW])
+    if len(levels) == 1:
+        return value, figures, jax.tree.map(lambda figure: np.full_like(figure, np.inf), figures)
+    before = mixed(richardson(pieces[1 : WINDOW + 1], power)[0], levels[1 : WINDOW + 1])  # type: ignore[arg-type]
+    terms = 1.25 / (np.sqrt(pieces[0] / pieces[1]) - 1)
+    changes = mixed(check, levels[:WINDOW]), mixed([terms, -terms], [figures, before])
+    return value, figures, largest(*changes)
+
+
+def largest(*changes: Figures) -> Figures:
+    return jax.tree.map(lambda *parts: np.abs(parts).max(0), *changes)
