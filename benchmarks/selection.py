@@ -68,7 +68,7 @@ def ground(finest):
 
 
 def peers(cap, kept):
-    """By case and solver, each seed's success, time and evaluations. Seeds that the file lacks are run."""
+    """By case and solver, each seed's least value, time and evaluations. Seeds that the file lacks are run."""
 
     def read():
         return {(seed, case): found for seed, case, found in map(json.loads, kept.read_text().splitlines())}
@@ -85,40 +85,42 @@ def peers(cap, kept):
 
 
 def searches(function, dim):
-    """Each seed's success, time and evaluations: when told to stop at the target, as the peers are, and when not."""
+    """Each seed's least value, time and evaluations, when told to stop at the target as the peers are."""
 
     def fitness(x, rotation, shift):
         return -function(rotation @ (x - shift), jnp)
 
-    def search(seed, target):
+    def search(seed, target=-TARGET):
         start, box = time.process_time(), [(-EDGES[function], EDGES[function])] * dim
         best = zk.selection.maximize(fitness, box, instance(function, dim, seed), seed=seed, target=target)
-        return -best.value < TARGET, time.process_time() - start, best.nfev
+        return -best.value, time.process_time() - start, best.nfev
 
-    first = search(SEEDS, None)[1]
-    targets = {"zakai": -TARGET, "zakai, no target": None}
-    return first, {name: [search(seed, target) for seed in range(SEEDS)] for name, target in targets.items()}
+    search(SEEDS, None)  # compiles every kind of population
+    return [search(seed) for seed in range(SEEDS)]
+
+
+def summary(runs):
+    least, seconds, evaluations = np.transpose(runs)
+    return (least < TARGET).sum(), 1e3 * seconds.mean(), evaluations.mean() / 1e3, np.median(least)
 
 
 def maximize(cap, kept):
     theirs = peers(cap, kept)
-    print("successes in 20, mean milliseconds, mean thousands of evaluations")
+    print("successes in 20, mean milliseconds, mean thousands of evaluations, median least value")
     for function in EDGES:
         for dim in DIMS:
-            name, (first, ours) = f"{function.__name__} {dim}", searches(function, dim)
-            found = {solver: np.mean(runs, 0) * [SEEDS, 1e3, 1e-3] for solver, runs in (theirs[name] | ours).items()}
-            best = min(theirs[name], key=lambda solver: (-found[solver][0], found[solver][1]))
-            cells = " | ".join("{}: {:.0f}, {:.0f}, {:.1f}".format(solver, *row) for solver, row in found.items())
-            print(
-                f"{name:<13}{cells} | {found[best][1] / found['zakai'][1]:.1f}× {best}; first {first:.1f} s", flush=True
-            )
+            name, ours = f"{function.__name__} {dim}", summary(searches(function, dim))
+            found = {solver: summary(runs) for solver, runs in theirs[name].items()}
+            best = min(found, key=lambda solver: (-found[solver][0], found[solver][1]))
+            cells = ("{}: {}, {:.0f}, {:.1f}, {:.2g}".format(s, *row) for s, row in ({"zakai": ours} | found).items())
+            print(f"{name:<13}{' | '.join(cells)} | {found[best][1] / ours[1]:.1f}× {best}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("name", choices=["ground", "maximize"])
     parser.add_argument("--finest", type=int, default=511, help="the most nodes along an axis for eigsh")
-    parser.add_argument("--cap", type=float, default=1.5, help="the most CPU seconds of one run of a peer")
+    parser.add_argument("--cap", type=float, default=1.0, help="the most CPU seconds of one run of a peer")
     parser.add_argument("--peers", type=Path, default=Path(tempfile.mkdtemp(), "peers.jsonl"))
     given = parser.parse_args()
     ground(given.finest) if given.name == "ground" else maximize(given.cap, given.peers)

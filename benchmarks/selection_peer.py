@@ -39,7 +39,7 @@ EDGES = {rastrigin: 5.12, ackley: 32.768, schwefel: 500.0, griewank: 600.0}
 
 def instance(function, dim, seed):
     """A rotation, and a shift within the middle four fifths of the box."""
-    rng = np.random.default_rng([dim, seed, len(function.__name__)])
+    rng = np.random.default_rng([seed, dim, *function.__name__.encode()])
     q, r = np.linalg.qr(rng.normal(size=(dim, dim)))
     return q * np.sign(np.diag(r)), rng.uniform(-0.8, 0.8, dim) * EDGES[function]
 
@@ -49,7 +49,7 @@ class Stop(Exception):
 
 
 def race(solver, function, dim, seed, cap):
-    """Whether the solver succeeds, its CPU seconds and its evaluations."""
+    """The least value that the solver meets, its CPU seconds and its evaluations."""
     (rotation, shift), count, best, start = instance(function, dim, seed), 0, np.inf, time.process_time()
 
     def cost(x):
@@ -62,7 +62,7 @@ def race(solver, function, dim, seed, cap):
 
     with suppress(Stop):
         solver(cost, dim, EDGES[function], seed + 1)
-    return best < TARGET, time.process_time() - start, count
+    return best, time.process_time() - start, count
 
 
 def solvers():

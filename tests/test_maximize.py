@@ -63,6 +63,15 @@ def test_a_schedule_of_the_users():
     assert best.success and abs(best.x[0]) < 1e-6
 
 
+@pytest.mark.slow
+def test_a_changed_variable_is_seen_though_it_moves_only_one_peak():
+    def fitness(x):
+        return jnp.maximum(0, 1 - 40 * abs(x[0] - peak))
+
+    for peak in (0.4, 0.9):
+        assert maximize(fitness, [(0, 1)]).x == pytest.approx(peak)
+
+
 @pytest.mark.parametrize(
     "given, words",
     [

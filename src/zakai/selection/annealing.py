@@ -126,6 +126,7 @@ class Tempering:
     size: int = static()
     dim: int = static()
     generations: Any
+    slowness: Any = 1  # divides the speed
     schedule: Any = None  # β in each generation, in place of its own choice
 
     def start(self, key: Array) -> Members:
@@ -153,7 +154,8 @@ class Tempering:
         below, scale = _shortfalls(values)
         spread = jnp.minimum(below, 8 * scale).std()
         if self.schedule is None:
-            beta = state.beta + jnp.where(spread > 1e-15 * abs(values.max()) + 1e-290, SPEED / spread, 0)
+            varies = spread > 1e-15 * abs(values.max()) + 1e-290
+            beta = state.beta + jnp.where(varies, SPEED / self.slowness / spread, 0)
         else:
             beta = self.schedule[state.count]
         parents = overwrite(normalise(jnp.where(below < jnp.inf, (state.beta - beta) * below, -jnp.inf))[0], second)

@@ -17,12 +17,15 @@ from zakai.engine.sweep import progress
 from zakai.errors import AccuracyError, InputError, ModelError
 from zakai.numerics.precision import float64
 from zakai.selection.annealing import Blending, Tempering
-from zakai.selection.fitness import blaming, hashable, number
+from zakai.selection.fitness import Traced, blaming
 from zakai.selection.flow import listing
 from zakai.selection.mutation import read_bounds
 
-RUNS, AGREED = 13, 3
-"""At most so many populations anneal, until so many have ended at the best height."""
+SLOWNESS = 0, 1, 0, 0, 2, 0, 0, 4, 0, 0
+"""The populations in turn: 0 blends, and any other tempers so many times more slowly than the first that does."""
+
+AGREED = 3
+"""The search stops when so many have ended at the best height."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -58,13 +61,6 @@ class Maximum(Summarised):
             f"at {n}": f"{x:.8g}" for n, x in zip(self._names, self.x, strict=True)
         }
         return listing(lines | {"evaluations": f"{self.nfev:,}", "stopped because": self.message})
-
-
-class Objective(NamedTuple):
-    """Static, so equal ones share compiled code."""
-
-    function: Callable[..., Any]
-    stamp: float  # one of its values, which changes if a variable that it reads is changed between calls
 
 
 class Best(NamedTuple):
@@ -105,12 +101,11 @@ def maximize(
     size = None if particles is None else whole("particles", particles, 8)
     stages = search.stages(size) if schedule is None else [_scheduled(schedule, size or 256, len(box))]
     success, message = True, "the schedule was completed"
-    heights = []
     for count, stage in enumerate(stages):
-        heights.append(search.anneal(stage, polish))
+        search.heights.append(search.anneal(stage, polish))
         if tell := progress.get():
-            tell(count + 1, RUNS + 1)
-        top, agreed = search.best.value, search.agreed(heights)
+            tell(count + 1, len(SLOWNESS) + 1)
+        top, agreed = search.best.value, search.agreed
         if top >= search.target:
             success, message = True, "the target was reached"
         elif search.left <= 0:
@@ -150,9 +145,10 @@ class Search:
     """Runs populations, and keeps the count and the best point."""
 
     def __init__(self, fitness: Any, box: np.ndarray, args: tuple[Any, ...], seed: int, target: float | None) -> None:
-        self.fitness, self.box, self.args, self.dim = hashable(fitness), box, args, len(box)
+        self.fitness, self.box, self.args, self.dim = fitness, box, args, len(box)
         self.rng, self.target = np.random.default_rng(seed), np.inf if target is None else float(target)
         self.best, self.evaluations, self.generations, self.scale = Best(np.zeros(self.dim), -np.inf, 0), 0, 0, 0.0
+        self.heights: list[float] = []  # at which the populations ended
         self.objective = self._compiled()
         self.budget = np.inf if self.objective else 10_000 * (self.dim + 2)
 
@@ -163,16 +159,18 @@ class Search:
     def place(self, z: Any) -> np.ndarray:
         return np.clip(self.box[:, 0] + np.asarray(z) * np.diff(self.box)[:, 0], *self.box.T)
 
-    def agreed(self, heights: list[float]) -> int:
-        return int((np.array(heights) >= self.best.value - 1e-12 * abs(self.best.value) - 1e-7 * self.scale).sum())
+    @property
+    def agreed(self) -> int:
+        least = self.best.value - 1e-12 * abs(self.best.value) - 1e-7 * self.scale
+        return int((np.array(self.heights) >= least).sum())
 
     def stages(self, size: int | None) -> Iterator[Blending | Tempering]:
         """A small blending population, which settles an easy function at once, and then large ones of both kinds."""
         dim, thrifty = self.dim, self.objective is None
         large, members = size or min(60 * dim + 100, 4000) // (1 + 2 * thrifty), size or (64 if thrifty else 192)
-        for count in range(RUNS):
-            if count % 2:
-                yield Tempering(size=members, dim=dim, generations=80 + 12 * dim)
+        for count, slowness in enumerate(SLOWNESS):
+            if slowness:
+                yield Tempering(size=members, dim=dim, generations=(80 + 12 * dim) * slowness, slowness=slowness)
             else:
                 mean, root = self.rng.uniform(0.3, 0.7, dim), 0.25 * np.eye(dim)
                 yield Blending(size=large if count else self._small, mean=mean, root=root, narrowest=3e-5)
@@ -222,7 +220,7 @@ class Search:
         except (TypeError, ValueError):
             raise ModelError(f"fitness: it must give one real number, not {value!r:.60}.") from None
 
-    def _compiled(self) -> Objective | None:
+    def _compiled(self) -> Traced | None:
         """None if JAX cannot trace the function. Its values at a few points set the scale of agreement."""
         points = self.place(np.random.default_rng(0).random((3, self.dim)))
         with blaming("fitness"), np.errstate(all="ignore"):
@@ -233,20 +231,18 @@ class Search:
                 values = np.array([self._call(jnp.asarray(x)) for x in points])
         self.evaluations, finite = len(values), values[np.isfinite(values)]
         self.scale = float(abs(np.diff(finite)).min()) if len(finite) > 1 else 0.0
-        for stamp in (0.0, float(np.nan_to_num(values).sum())):
-            try:
-                compiled = _probe(objective := Objective(self.fitness, stamp), points, self.args)
-            except Exception:
-                return None
-            # A function that draws random numbers, or counts its calls, is not what its trace says.
-            if np.allclose(compiled, values, 1e-11, 0, equal_nan=True):
-                return objective
-        return None
+        try:
+            objective = Traced.of(self.fitness, points[0], *self.args)
+            compiled = _probe(objective, points, self.args)
+        except Exception:
+            return None
+        # A function that draws random numbers, or counts its calls, is not what its trace says.
+        return objective if np.allclose(compiled, values, 1e-11, 0, equal_nan=True) else None
 
 
 @partial(jax.jit, static_argnums=0)
-def _probe(objective: Objective, points: Array, args: tuple[Any, ...]) -> Array:
-    return jax.vmap(lambda x: number(objective.function(x, *args)))(points)
+def _probe(objective: Traced, points: Array, args: tuple[Any, ...]) -> Array:
+    return jax.vmap(lambda x: objective(x, *args))(points)
 
 
 def _told(stage: Any, state: Any, best: Best, points: Array, values: Array) -> tuple[Any, Best]:
@@ -263,13 +259,11 @@ _tell = jax.jit(_told)
 
 
 @partial(jax.jit, static_argnums=0)
-def _anneal(
-    objective: Objective, stage: Any, seed: Any, best: Best, most: Any, target: Any, box: Any, args: Any
-) -> Any:
+def _anneal(objective: Traced, stage: Any, seed: Any, best: Best, most: Any, target: Any, box: Any, args: Any) -> Any:
     def generation(carried: tuple[Any, Best]) -> tuple[Any, Best]:
         state, z = stage.ask(carried[0])
         x = jnp.clip(box[:, :1] + z * jnp.diff(box), box[:, :1], box[:, 1:])
-        return _told(stage, state, carried[1], z, jax.vmap(lambda x: number(objective.function(x, *args)), 1)(x))
+        return _told(stage, state, carried[1], z, jax.vmap(lambda x: objective(x, *args), 1)(x))
 
     def going(carried: tuple[Any, Best]) -> Array:
         return ~carried[0].done & (carried[1].generations < most) & (carried[1].value < target)
