@@ -130,8 +130,8 @@ def in_sds(name, errors, sd):
 
 
 def assert_loglik(found, name, method):
-    """A prediction that is off by CLOSE moves a row's log density by about half that, perhaps always the same way."""
-    most = {"kalman": 2 * TOL, "grid": 2 * TOL, "particle": 4 * CLOSE}.get(method, len(data_of(name)) * CLOSE / 2)
+    """A prediction that is off by CLOSE moves a row's log density by about as much, either way."""
+    most = {"kalman": 2 * TOL, "grid": 2 * TOL, "particle": 4 * CLOSE}.get(method, len(data_of(name)) ** 0.5 * CLOSE)
     assert abs(found - exact("filter", name).loglik) < most
 
 

@@ -182,7 +182,7 @@ class Ladder:
             return True
         runs = sum(map(self._work, self.done)) * (SMOOTHING if problem.smoothed else 1)
         near = miss < 3 and runs > WORK[False] / 4
-        stuck = crawls and runs + self.compiling * len(self.wasted) > 0.6 * WORK[False]
+        stuck = crawls and runs * (USES if problem.repeated else 1) + self.compiling * len(self.wasted) > 0.6 * WORK[False]
         return not problem.insist and (near or stuck) and min(miss, best) * problem.tol < 0.5
 
     def _piece(self, report: Report) -> float | None:
@@ -295,7 +295,7 @@ class Ladder:
         steps = len(self.rows.t) * (pieces * points if self.splits else 1)
         if method.motion.noiseless:
             return steps * cloud * 1e5
-        each = 1e5 if self.diffuses else 1e4
+        each = min(1e4 + self.diffuses * 2.5 * dim**3 * nodes**2, 1e5)
         pair = {Range.SINGLE: 1.2, Range.DOUBLE: 2, Range.UNLIMITED: 200}[self._span(depth)]
         return steps * (cloud * (pair * nodes**dim + 100 * dim * nodes + each) + 2e6)
 
