@@ -124,3 +124,30 @@ def test_bearings_are_fitted_by_particles():
     assert abs(found.parameters["error_sd"].value - 0.02) < 3 * found.parameters["error_sd"].se
     # A bootstrap filter of a million particles gives 65.7 ± 0.06 at the true values, and twice the gain is χ² on 1.
     assert -4 * found.loglik_error < found.loglik - 65.7 < 3.3
+
+
+def heston_filter(returns, count=200_000, steps=8):
+    """Particles of the variance alone, by its exact transitions. Given its path, a return is Gaussian."""
+    rng, h, total, means = np.random.default_rng(0), 0.004 / steps, 0, []
+    v, scale = rng.gamma(0.32 / 0.09, 0.09 / 8, count), 0.09 * -np.expm1(-4 * h) / 16
+    for seen in returns:
+        start, integral = v, 0
+        for _ in range(steps):
+            before, v = v, scale * rng.noncentral_chisquare(0.64 / 0.09, v * np.exp(-4 * h) / scale)
+            integral += h * (before + v) / 2
+        leverage = -0.7 / 0.3 * (v - start - 4 * (0.04 * 0.004 - integral))
+        weights = norm.pdf(seen, 0.05 * 0.004 - integral / 2 + leverage, np.sqrt(0.51 * integral + 0.0005**2))
+        total, v = total + np.log(weights.mean()), rng.choice(v, count, p=weights / weights.sum())
+        means.append(v.mean())
+    return total, np.array(means)
+
+
+@pytest.mark.slow
+def test_hestons_model_is_filtered_and_forecast():
+    model, data = example("heston")
+    found, (loglik, means) = zk.forecast(model, data[:40], until=0.2), heston_filter(data.log_return[:40])
+    past = found.history
+    # The particles' own errors are about 0.01 in both.
+    assert abs(found.loglik - loglik) < found.loglik_error + 0.04 < 0.15
+    assert (abs(past.mean[:, 0] - means) / past.sd[:, 0]).max() < past.moment_error + 0.04 < 0.15
+    assert found.mean[:, 0] == pytest.approx(0.04 + (past.mean[-1, 0] - 0.04) * np.exp(4 * (0.16 - found.times)), 1e-3)
