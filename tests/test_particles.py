@@ -70,10 +70,10 @@ def test_draws_are_normal_to_their_tails_and_independent_across_places_steps_and
 def test_resampling_gives_each_parent_its_share_and_keeps_runs_together(count):
     rng = np.random.default_rng(count)
     weights = rng.dirichlet(np.full(count, 0.3)).astype(np.float32)
-    parents, starts = systematic(jnp.array(weights), 0.37)
+    parents, ends = systematic(jnp.array(weights), 0.37)
     children = np.bincount(parents, minlength=count)
     assert abs(children - count * weights).max() < 1.001
-    np.testing.assert_array_equal(np.diff(starts), children)
+    np.testing.assert_array_equal(np.diff(ends, prepend=0), children)
     edges = np.sort(np.append(rng.integers(count, size=5), [0, count]))
     below = np.pad(np.cumsum(weights), (1, 0))
     np.testing.assert_allclose(between(jnp.array(weights), jnp.array(edges)), np.diff(below[edges]), atol=1e-5)

@@ -263,9 +263,9 @@ class Particles(Method):
         return (row.pivot.tilt * self.sampler.region.wrap(x - row.pivot.centre)).sum()
 
     def _resampled(self, cloud: Cloud, key: Array) -> tuple[Cloud, Array]:
-        parents, starts = systematic(jnp.exp(cloud.log_weights.astype(jnp.float32)), noise.uniform(key))
+        parents, ends = systematic(jnp.exp(cloud.log_weights.astype(jnp.float32)), noise.uniform(key))
         fresh, _ = self._fresh(cloud, key)
-        (before, old, young), edges = cloud.variance, starts[cloud.edges]
+        (before, old, young), edges = cloud.variance, jnp.where(cloud.edges > 0, ends[cloud.edges - 1], 0)
         children = fresh._replace(
             x=cloud.x.at[:, parents].get(mode="promise_in_bounds", wrap_negative_indices=False),
             tilted=cloud.tilted[parents] if self.guided else None,

@@ -16,14 +16,14 @@ def normalise(log_weights: Array) -> tuple[Array, Array]:
 
 
 def systematic(weights: Array, u: Array) -> tuple[Array, Array]:
-    """Resample with one uniform u. Returns each child's parent, and where each parent's children start, (n + 1,).
+    """Resample with one uniform u. Returns each child's parent, and where each parent's children end.
 
     Children keep their parents' order. Counting them takes linear time, where a search would not.
     """
     below, count = _running(weights.astype(float)), len(weights)
     ends = jnp.minimum(below * (count / below[-1]) + u, count).astype(jnp.int32)
     parents = _running(jnp.zeros(count, jnp.int32).at[ends].add(1, mode="drop", wrap_negative_indices=False))
-    return jnp.minimum(parents, count - 1), jnp.pad(ends, (1, 0))
+    return jnp.minimum(parents, count - 1), ends
 
 
 def _running(values: Array) -> Array:
