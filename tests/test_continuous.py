@@ -4,9 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
+from scipy.linalg import eigh_tridiagonal
 
 import zakai as zk
 from zakai.laws import Increments, Integrated, Mixture, Normal
+from zakai.numerics.extrapolation import to_zero
 
 SMOOTH = {"t": [0, 0.5, 1], "y": [0, 0.5, 1]}
 
@@ -247,3 +249,33 @@ def test_a_long_record_on_a_grid_is_kalman_bucy():
     data = rough(10_000, until=10)
     exact = zk.filter(LINEAR, data, tol=1e-7)
     assert_near(zk.filter(LINEAR, data, method="grid", tol=1e-4), (exact.mean, exact.sd, exact.log_mass), 1e-4)
+
+
+def test_extrapolation_cancels_the_powers_that_it_is_given():
+    pieces = np.array([6.0, 4, 3, 2])
+    assert to_zero(pieces, 0.5, 1.5) @ (7 + pieces**-1.5 - 3 * pieces**-2 + pieces**-2.5) == pytest.approx(7, 1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("h", "low"), [(lambda x: 2.0 * (x > 0) - 1, -12), (abs, -12), (lambda x: x, 0)], ids=["jump", "kink", "wall"]
+)
+def test_a_sensor_with_a_corner_is_right_to_its_stated_error(h, low):
+    t, noise = 0.25 * np.arange(21), np.random.default_rng(0).normal(0, 0.25, 20)
+    changes = 0.175 * np.sign(np.sin(t[1:] + 1)) + noise
+
+    def by_cells(width):
+        """Second differences between reflecting ends, with the exact exponential of each gap."""
+        x, total = np.arange(low + width / 2, 12, width), 0
+        masses, ends = np.exp(-(x**2) / 2) / np.exp(-(x**2) / 2).sum(), np.isin(x, x[[0, -1]])
+        for slope in 4 * changes:
+            diagonal = 4 * (h(x) * slope - h(x) ** 2 / 2) + (ends / 2 - 1) / width**2
+            rates, modes = eigh_tridiagonal(diagonal, np.full(len(x) - 1, 0.5 / width**2))
+            masses = modes @ (np.exp(rates / 4) * (masses @ modes))
+            total, masses = total + np.log(masses.sum()), masses / masses.sum()
+        return total
+
+    state, sensor = zk.State(min=-np.inf if low else 0), {"y": lambda x, t, p: Increments(h(x[0]), 0.5)}
+    model = zk.Model({"x": state}, diffusion=1.0, prior=Normal(0, 1), observations=sensor)
+    found = zk.filter(model, {"t": t, "y": np.append(np.nan, changes)}, tol=0.01)
+    assert abs(found.loglik - (4 * by_cells(0.02) - by_cells(0.04)) / 3) < found.loglik_error <= 0.01

@@ -12,7 +12,7 @@ from scipy import stats
 
 import zakai as zk
 from zakai.cli.process import run
-from zakai.laws import Binomial, Censored, Custom, Normal, Poisson
+from zakai.laws import Binomial, Censored, Custom, Mixture, Normal, Poisson, Uniform, VonMises
 
 ROOT = Path(__file__).parent.parent
 NAN = np.nan
@@ -99,6 +99,30 @@ def test_the_lattice_predicts_a_sharp_observation():
     exact, found = (zk.diagnose(model, data, method=method) for method in ("kalman", "grid"))
     assert exact.pit[0, 0] == pytest.approx(stats.norm.cdf(0.3, 0, (1 + 0.03**2) ** 0.5))
     np.testing.assert_allclose(found.pit, exact.pit, atol=2e-3)
+
+
+@pytest.mark.parametrize(("method", "strays"), [("grid", 0), ("ekf", 0.2)])
+def test_an_angle_is_predicted_on_the_circle(method, strays):
+    """The state straddles the cut at pi, and the reading is written two turns away."""
+
+    def law(x, t, p):
+        return Mixture(1 - strays, VonMises(x[0], 2), strays, Uniform(-np.pi, np.pi)) if strays else VonMises(x[0], 2)
+
+    model = zk.Model({"x": zk.State(period=2 * np.pi)}, diffusion=0.5, prior=Normal(3, 0.5), observations={"y": law})
+    seen = -2.5 if strays else 4 * np.pi - 2.5
+    found = zk.forecast(model, {"t": [0.0], "y": [np.nan]}, until=1, every=1, method=method)
+    pit = zk.diagnose(model, {"t": [0, 1], "y": [np.nan, seen]}, method=method).pit[1, 0]
+
+    x, y = np.linspace(-3, 9, 400)[:, None], 3 + np.linspace(-np.pi, np.pi, 2001)
+    density = 0.03008 * (stats.norm.pdf(x, 3, 0.5**0.5) * stats.vonmises.pdf(y, 2, x)).sum(0)
+    density = (1 - strays) * density + strays / (2 * np.pi)
+    below = np.append(0, np.cumsum(density[1:] + density[:-1]))
+    below, length = below / below[-1], (density * np.cos(y - 3))[1:].sum() / density[1:].sum()
+    assert pit == pytest.approx(np.interp(2 * np.pi - 2.5, y, below), abs=1e-3)
+    assert (found.observation_mean[-1], found.observation_sd[-1]) == pytest.approx(
+        (3, (-2 * np.log(length)) ** 0.5), 1e-3
+    )
+    assert found.observation_quantiles(0.05)[-1, 0] == pytest.approx(np.interp(0.05, below, y), abs=3e-3)
 
 
 def test_censored_values_and_laws_with_no_distribution_function():

@@ -93,16 +93,16 @@ def data_of(name):
     return times_of(name).assign(**dict(zip(model.system.columns, y.T, strict=True)))
 
 
-def options_of(command, method):
-    own = {"forecast": {"until": 11.0, "every": 1.0}, "report": {"skip": "fit"}}.get(command, {})
+def options_of(command, name, method):
+    own = {"forecast": {"until": times_of(name).t.max() + 2, "every": 1.0}, "report": {"skip": "fit"}}.get(command, {})
     return own | {"method": method} | {"particle": {"particles": PARTICLES}, "grid": {"tol": TOL}}.get(method, {})
 
 
 @cache
 def run(command, name, method):
     if command != "Stream":
-        return getattr(zk, command)(model_of(name), data_of(name), **options_of(command, method))
-    stream = zk.Stream(model_of(name), **options_of(command, method))
+        return getattr(zk, command)(model_of(name), data_of(name), **options_of(command, name, method))
+    stream = zk.Stream(model_of(name), **options_of(command, name, method))
     return stream, [stream.update(row) for row in data_of(name).to_dict("records")]
 
 
@@ -195,7 +195,7 @@ def streamed(command, name, method, tmp_path):
         errors = np.array([getattr(update, moment) for update in updates]) - getattr(truth, moment)
         assert rms(in_sds(name, errors, truth.sd)) < margin(method)
     stream.save(tmp_path / "state")
-    assert zk.Stream(model_of(name), tmp_path / "state", **options_of(command, method)).loglik == stream.loglik
+    assert zk.Stream(model_of(name), tmp_path / "state", **options_of(command, name, method)).loglik == stream.loglik
 
 
 def page(command, name, method, tmp_path):

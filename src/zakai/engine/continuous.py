@@ -3,6 +3,7 @@
 Between samples Y is straight, so Zakai's equation is ∂ρ = L*ρ + Vρ with V = hᵀR⁻¹Y' - hᵀR⁻¹h / 2. A gap is cut into n
 pieces, and half of each piece's weight is applied at either end, as an ordinary reading of Y'. That is Strang's
 splitting: it keeps the law positive, and its error is a series in 1/n², which extrapolation over n removes.
+Where V has a jump or a kink, the noise smooths it over a width of √(1/n), and the series has half powers too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +25,7 @@ from zakai.model.structure import structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows, Table
 from zakai.numerics.extrapolation import LEVELS, WINDOW, richardson
-from zakai.numerics.jaxprs import CONSTANT, degree
+from zakai.numerics.jaxprs import CONSTANT, degree, switches
 from zakai.numerics.matrices import EPS
 
 USUAL = 10_000
@@ -107,7 +108,8 @@ class Ladder:
         self.rough = name == "enkf" or not (self.symmetric or problem.insist)
 
     def extrapolated(self) -> Iterator[Attempt]:
-        problem, power, done = self.problem, 2 if self.symmetric else 1, list[Solved]()
+        problem, done = self.problem, list[Solved]()
+        power, first = (1, 1) if not self.symmetric else (0.5, 1.5) if self._cornered() else (2, 2)
         if not problem.insist:
             problem = replace(problem, tol=problem.tol * max(self.weighted.sum() / USUAL, 1))
         for pieces in (levels := list(filter(self.allows, LEVELS))):
@@ -118,7 +120,7 @@ class Ladder:
             if len(done) == 2 and problem.repeated and power == 2:
                 yield self.cheaply(*done)
             if len(done) > 1:
-                value, check = richardson([solved.level.pieces for solved in done], power)
+                value, check = richardson([solved.level.pieces for solved in done], power, first)
                 attempt = self.attempt(done, value, [check])
                 own = problem.miss(Plan(self.name, (), value.tolist()).across([solved.estimate for solved in done]))
                 stuck = own > 1 and own > problem.miss(attempt.estimate) / 2
@@ -239,6 +241,18 @@ class Ladder:
         duration[left] += duration[left + 1]
         kept = np.append(True, ~joins)
         return take(rows, kept), ends[np.searchsorted(ends, owner[kept])]
+
+    def _cornered(self) -> bool:
+        """Whether V may jump or kink in the state. A wall that reflects makes a kink of any slope."""
+        system, params = self.problem.system, self.problem.params
+        laws = [law for (_, law), _ in signals.signals(system, params)]
+
+        def sensors(x: Array, t: Array, params: Values, inputs: Array) -> list[Any]:
+            return [law(x, t, system.values(params, inputs)) for law in laws]
+
+        args = np.zeros(system.dim), np.zeros(()), params, np.zeros(len(system.inputs))
+        reflects = self.problem.region.bounded.any() and self.problem.structure.constant_noise
+        return bool(reflects or jax.eval_shape(switches(sensors), *args).size)
 
     def _steady(self) -> bool:
         """Whether a reading's law is the same on both sides of a row."""

@@ -14,9 +14,8 @@ from zakai.engine.lean import economise
 from zakai.engine.meshing import Round, refine
 from zakai.engine.outset import Outset
 from zakai.engine.pilot import telling
-from zakai.engine.plan import Attempt, Problem, Undefined
+from zakai.engine.plan import Attempt, Problem, Undefined, Unlike
 from zakai.engine.rivals import along, needed_depth, rises_again
-from zakai.engine.solve import Crowded, Mixed
 from zakai.engine.sweep import take
 from zakai.engine.traits import counts
 from zakai.model.table import Rows
@@ -52,8 +51,8 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
             yield attempt
         if coming > SMALL and ladder.suits:
             yield from moving
-        if coming > SMALL and isinstance(problem, Mixed):
-            raise Crowded
+        if coming > SMALL and problem.unlike:
+            raise Unlike
     # Where the lattice does not suit, it takes minutes and seldom gains much.
     if ladder.suits or problem.insist or nearest > CONTENT:
         yield from moving

@@ -182,7 +182,8 @@ class Ladder:
             return True
         runs = sum(map(self._work, self.done)) * (SMOOTHING if problem.smoothed else 1)
         near = miss < 3 and runs > WORK[False] / 4
-        stuck = crawls and runs * (USES if problem.repeated else 1) + self.compiling * len(self.wasted) > 0.6 * WORK[False]
+        spent = runs * (USES if problem.repeated else 1) + self.compiling * len(self.wasted)
+        stuck = crawls and spent > 0.6 * WORK[False]
         return not problem.insist and (near or stuck) and min(miss, best) * problem.tol < 0.5
 
     def _piece(self, report: Report) -> float | None:

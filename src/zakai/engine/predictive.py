@@ -12,7 +12,7 @@ from jax import Array
 from zakai.engine.laws import RunLaws
 from zakai.engine.sweep import take
 from zakai.laws import Custom, Law, Normal
-from zakai.laws.blend import Blend
+from zakai.laws.blend import Angles, Blend
 from zakai.laws.named import holds
 from zakai.methods import affine
 from zakai.methods.gaussian.filter import Gaussian
@@ -62,7 +62,7 @@ class Points(NamedTuple):
             joint = [law(x, t, values) for _, law in system.observations]
             return [None if holds(law, Custom) else law.marginal(i) for law in joint for i in range(law.size)]
 
-        return [None if parts is None else Blend(self.weights, parts) for parts in jax.vmap(laws)(self.x)]
+        return [None if parts is None else Blend.of(self.weights, parts) for parts in jax.vmap(laws)(self.x)]
 
 
 @float64
@@ -119,7 +119,7 @@ def chances(law: Any, y: Array) -> Array:
 
 def met(law: Law, y: Array) -> Array:
     """`chances` of an observed value. One past the end of a censored law stands for that end."""
-    return chances(law, jnp.clip(y, *law.support))
+    return chances(law, law.turned(y) if isinstance(law, Angles) else jnp.clip(y, *law.support))
 
 
 def just_below(y: Any) -> Any:

@@ -105,7 +105,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
 def _extrapolation(parts: np.ndarray) -> np.ndarray:
     """The weights that remove the first powers of the step's length, from as many of the finest runs as that takes."""
     used = parts[: ORDERS + 1]
-    return np.pad(to_zero(1 / used), (0, len(parts) - len(used)))
+    return np.pad(to_zero(used, 1), (0, len(parts) - len(used)))
 
 
 def _family(problem: Problem) -> Family | None:

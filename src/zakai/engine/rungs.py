@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zakai.methods.method import Report
+from zakai.numerics.extrapolation import to_zero
 from zakai.numerics.lattice import Range
 
 COUNTS = {
@@ -82,8 +83,8 @@ class Position(NamedTuple):
         settings = [*(fine._replace(pieces=n) for n in pieces), coarse._replace(pieces=pieces[0])]
         space = [-2.0, *[0.0] * (len(pieces) - 1), 2.0]
         # Two lower extrapolations differ by more than the error of the highest, even if the order is only one.
-        time = np.pad(_extrapolation(pieces[:-1]), (0, 2)) - np.pad(_extrapolation(pieces[1:]), 1)
-        return Design(settings, np.pad(_extrapolation(pieces), (0, 1)), [space, 1.5 * time])
+        time = np.pad(to_zero(pieces[:-1], 2), (0, 2)) - np.pad(to_zero(pieces[1:], 2), 1)
+        return Design(settings, np.pad(to_zero(pieces, 2), (0, 1)), [space, 1.5 * time])
 
     def deepened(self, report: Report, setting: Setting, needed: float) -> "Position | None":
         """The position with the depth that this run has shown to be `needed`, if that is not the present one."""
@@ -121,9 +122,3 @@ class Position(NamedTuple):
 
     def quickened(self, miss: float) -> "Position":
         return self._replace(level=self.level + 1 + (miss > 300))
-
-
-def _extrapolation(pieces: Sequence[int]) -> np.ndarray:
-    """Weights that cancel the terms in 1/n², 1/n⁴, … of results with n pieces."""
-    squares = np.square(pieces, dtype=float)
-    return (squares[:, None] / (squares[:, None] - squares + np.diag(squares))).prod(1)

@@ -39,12 +39,9 @@ class Shortfall(Exception):
         self.attempt, self.best = attempt, attempt if np.isfinite(attempt.estimate.loglik).all() else None
 
 
-class Mixed(Problem):
-    """A problem whose series are so unlike that they would sooner be planned apart than on many nodes."""
-
-
-class Crowded(Exception):
-    """A planner leaves a `Mixed` problem to be divided."""
+def default_tol(name: str, dim: int) -> float:
+    """What a method aims at if the user sets none."""
+    return DEFAULT_TOL[{"kalman": 1, "particle": 3}.get(name, min(dim, 3))]
 
 
 def choose(model: Model, method: str, exacting: bool = False) -> str:
@@ -76,7 +73,7 @@ def pose(model: Model, table: Table, options: Options, **asks: bool) -> tuple[Pr
     """Check the input, and state it as a problem for a planner. `asks` are further fields of `Problem`."""
     name, tol = choose(model, options.method, options.exacting or asks.get("repeated", False)), options.tol
     check(model, table)
-    aim = DEFAULT_TOL[{"kalman": 1, "particle": 3}.get(name, min(model.system.dim, 3))] if tol is None else float(tol)
+    aim = default_tol(name, model.system.dim) if tol is None else float(tol)
     problem = Problem(model.system, model.values, table, aim, options, insist=tol is not None, **asks)
     planner = import_module(f"zakai.engine.{PLANNERS[name]}").attempts
     if signals.columns(model.system, model.values).any():

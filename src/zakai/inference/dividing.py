@@ -7,15 +7,15 @@ all fail too. Each failure points to as many series as it can, so that their num
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from zakai.engine.options import SMALLEST_TOL
-from zakai.engine.plan import ROUNDING, Attempt, Planner, Problem
-from zakai.engine.solve import Crowded, Mixed, Shortfall, accepts, choose, shortfall, solve
+from zakai.engine.plan import ROUNDING, Attempt, Planner, Problem, Unlike
+from zakai.engine.solve import Shortfall, accepts, choose, shortfall, solve
 from zakai.engine.traits import counts
 from zakai.errors import AccuracyError, DataError, InputError, ModelError, ZakaiError
 from zakai.inference.parts import Part, joined
@@ -60,12 +60,11 @@ class Search:
             return 0
         problem = self._posed(rows, tol)
         table, unlike = problem.table, self._unlike(problem) if self.patience > 0 else []
-        mixed = Mixed(*(getattr(problem, field.name) for field in fields(problem))) if unlike else problem
         try:
-            attempt = solve(self.model, mixed, self._watched)
+            attempt = solve(self.model, replace(problem, unlike=bool(unlike)), self._watched)
             self.patience += REWARD
             return self._keep(rows, attempt, tol)
-        except Crowded:
+        except Unlike:
             self.patience -= 1
             return self._each(rows, tol, unlike)
         except _Astray as astray:

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from zakai.laws.combined import Censored
+from zakai.laws.combined import Censored, Mixture
+from zakai.laws.continuous import Uniform, VonMises
 from zakai.laws.named import Named, holds, kernel
 
 
@@ -17,6 +18,10 @@ class Blend(Named):
 
     A part that is invalid has no weight: the filter has checked that there is next to no mass where that is so.
     """
+
+    @staticmethod
+    def of(weights: Any, parts: Any) -> "Blend":
+        return (Angles if holds(parts, VonMises) else Blend)(weights, parts)
 
     def __init__(self, weights: Any, parts: Any) -> None:
         self.parts = parts
@@ -73,3 +78,48 @@ class Blend(Named):
 
     def _invalid(self) -> Any:
         return jnp.isnan(self.weights).any()
+
+
+class Angles(Blend):
+    """A blend of laws on the circle, as a law on the turn that is centred on its mean. Its moments are circular."""
+
+    @property
+    def support(self) -> tuple[Any, Any]:
+        return self.mean - np.pi, self.mean + np.pi
+
+    @property
+    def mean(self) -> Any:
+        return jnp.angle(self._average(_resultant))
+
+    @property
+    def sd(self) -> Any:
+        return jnp.sqrt(-2 * jnp.log(abs(self._average(_resultant))))
+
+    def turned(self, y: Any) -> Array:
+        """The same angle within the support."""
+        return y - 2 * np.pi * jnp.round((y - self.mean) / (2 * np.pi))
+
+    @kernel
+    def tails(self, x: Any) -> tuple[Array, Array]:
+        low, high = self.support
+        cuts = jnp.stack([low, jnp.clip(x, low, high), high])
+
+        def arcs(part: Any) -> Array:
+            """The logs of its masses between the cuts, on its own turn and on the next to either side."""
+            turns = jnp.round((part.mean - self.mean) / (2 * np.pi)) + np.array([[-1], [0], [1]])
+            below, above = part.tails(cuts + 2 * np.pi * turns)
+            left = below[:, :-1] < above[:, :-1]  # subtract in the tail where the masses are small
+            large, small = jnp.where(left, below[:, 1:], above[:, :-1]), jnp.where(left, below[:, :-1], above[:, 1:])
+            return jnp.where(large > small, large + jnp.log(-jnp.expm1(small - large)), -jnp.inf)
+
+        weights = self.weights[:, None, None]
+        below, above = jax.nn.logsumexp(jax.vmap(arcs)(self.parts) + jnp.log(weights), (0, 1), where=weights > 0)
+        return below, above
+
+
+def _resultant(law: Any) -> Array:
+    """E exp(iY): exact for von Mises, normal and uniform laws, and their mixtures."""
+    if isinstance(law, Mixture):
+        return sum(w * _resultant(part) for w, part in zip(law.weights, law.parts, strict=True)) / sum(law.weights)
+    length = jnp.sinc((law.high - law.low) / (2 * np.pi)) if isinstance(law, Uniform) else jnp.exp(-(law.sd**2) / 2)
+    return length * jnp.exp(1j * law.mean)

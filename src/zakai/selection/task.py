@@ -125,11 +125,11 @@ def limit(pieces: list[int], levels: list[Figures], power: float = 2) -> tuple[n
     At a kink, a jump or a cliff in the fitness the error is no series in this power, and may fall as slowly as the
     root of the step. So the last change of the limit counts as one term of a sum that converges that slowly.
     """
-    value, check = richardson(pieces[:WINDOW], power)  # type: ignore[arg-type]
+    value, check = richardson(pieces[:WINDOW], power)
     figures = mixed(value, levels[:WINDOW])
     if len(levels) == 1:
         return value, figures, jax.tree.map(lambda figure: np.full_like(figure, np.inf), figures)
-    before = mixed(richardson(pieces[1 : WINDOW + 1], power)[0], levels[1 : WINDOW + 1])  # type: ignore[arg-type]
+    before = mixed(richardson(pieces[1 : WINDOW + 1], power)[0], levels[1 : WINDOW + 1])
     terms = 1.25 / (np.sqrt(pieces[0] / pieces[1]) - 1)
     changes = mixed(check, levels[:WINDOW]), mixed([terms, -terms], [figures, before])
     return value, figures, largest(*changes)

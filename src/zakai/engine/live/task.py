@@ -11,7 +11,7 @@ import numpy as np
 from zakai.engine.live.stepper import Origin, Stepper
 from zakai.engine.options import Options
 from zakai.engine.plan import Attempt, Problem
-from zakai.engine.solve import DEFAULT_TOL, Shortfall, choose, pose, solve
+from zakai.engine.solve import Shortfall, choose, default_tol, pose, solve
 from zakai.errors import AccuracyError, ZakaiError
 from zakai.laws import Integrated
 from zakai.methods.anchors import Anchor
@@ -42,8 +42,7 @@ class Task:
 
     @cached_property
     def tol(self) -> float:
-        usual = DEFAULT_TOL[{"kalman": 1, "particle": 3}.get(self.name, min(self.model.system.dim, 3))]
-        return float(self.options.tol or usual)
+        return float(self.options.tol or default_tol(self.name, self.model.system.dim))
 
     @cached_property
     def identity(self) -> dict[str, Any]:

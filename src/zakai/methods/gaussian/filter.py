@@ -163,7 +163,7 @@ class Gaussian(Method):
     def points(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
         (z, weights), region = cloud(self.system.dim), self.motion.region
         x = note.mean + z @ (np.sqrt(note.P.D)[:, None] * note.P.T)
-        return np.asarray(region.wrap(region.clamp(x))), weights
+        return np.asarray(region.clamp(x)), weights
 
     def quantiles(self, notes: Note, levels: np.ndarray) -> np.ndarray:
         found = notes.mean[..., None] + np.sqrt(notes.P.var)[..., None] * np.vectorize(NormalDist().inv_cdf)(levels)

@@ -99,7 +99,7 @@ class MovingGrid(OnNodes):
         if self.motion.noiseless:
             return lax.cond(moves, lambda: state.carried(self.motion.whole(state.x, row, transition)), lambda: state)
         if not self.motion.pointwise:
-            moves |= observed(row) & ~row.first  # a further reading at the same time may need nodes of its own
+            moves |= observed(row) & ~row.first & ~self._serves(state, row)
         return lax.cond(moves, lambda: self._step(state, row, transition), lambda: state)
 
     def update(self, state: Cloud, terms: tuple[Rows, Any]) -> tuple[Cloud, Note]:
@@ -162,6 +162,20 @@ class MovingGrid(OnNodes):
         likelihood = likelihood_at(self.system, self.params, row)
         corners = corners_at(self.system, self.params, row, self.spikes)
         return Placement(self.shape, self.count, self.depth, self.rule, likelihood, corners)
+
+    def _serves(self, state: Cloud, row: Rows) -> Array:
+        """Whether a further reading at the same time can do without nodes of its own.
+
+        It can if it leaves many of them weight, and they already run between its corners. Spreading would blur those.
+        """
+        if not self.corners:
+            return jnp.array(False)
+        placement, (x, weights) = self._placement(row), lax.stop_gradient((state.x, abs(state.weights)))
+        sides = jax.vmap(placement.corners)(x).reshape(-1, self.size, len(placement.corners(x[0]))) > 0
+        held = (weights > 0).reshape(-1, self.size, 1)
+        divides = ((sides & held).any(1) & (~sides & held).any(1)).any()
+        shares = jax.nn.softmax(jax.vmap(placement.likelihood)(x) + jnp.log(weights))
+        return ~divides & (shares @ shares < 3 * weights @ weights)
 
     def _step(self, state: Cloud, row: Rows, transition: Any) -> Cloud:
         dim, nodes = self.system.dim, indices(self.size, self.system.dim)
