@@ -13,6 +13,10 @@ from zakai.cli.process import compiler_flags
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=1 {compiler_flags(cores=1)}")
 
+# Nor should a worker use the cores of the others.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, {(cores := sorted(os.sched_getaffinity(0)))[int(worker[2:]) % len(cores)]})
+
 # Workers and subprocesses inherit the folder.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="zakai-tests-")

@@ -95,7 +95,8 @@ def data_of(name):
 
 def options_of(command, name, method):
     own = {"forecast": {"until": times_of(name).t.max() + 2, "every": 1.0}, "report": {"skip": "fit"}}.get(command, {})
-    return own | {"method": method} | {"particle": {"particles": PARTICLES}, "grid": {"tol": TOL}}.get(method, {})
+    effort = {"particle": {"particles": PARTICLES}, "enkf": {"particles": PARTICLES // 2}, "grid": {"tol": TOL}}
+    return own | {"method": method} | effort.get(method, {})
 
 
 @cache

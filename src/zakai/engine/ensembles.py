@@ -57,7 +57,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     system, params, method = problem.system, problem.params, _method(problem)
     rows = controlled_steps(problem, 1e-4) if system.dim <= SMALL else problem.table.rows
     longest = max((n for n in CHUNKS[:-1] if n * system.dim * method.size <= CHUNK_ENTRIES), default=CHUNKS[0])
-    run = Run(method, rows, longest, problem.smoothed, problem.origin)
+    run = problem.run(method, rows, longest)
     report = run.reports(params)
     if method.together and np.isnan(report.loglik).any():
         # Beside readings far sharper than the law, their joint covariance may be singular to rounding.

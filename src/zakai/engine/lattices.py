@@ -7,6 +7,7 @@ from itertools import count
 
 import numpy as np
 
+from zakai.engine.cores import cores, side_by_side
 from zakai.engine.knots import most_steps, resolve_time, subdivide
 from zakai.engine.plan import Attempt, Plan, Problem
 from zakai.engine.rivals import far_modes, needed_depth
@@ -49,6 +50,7 @@ class Ladder:
     rows: Rows  # the data's rows, with their gaps cut into pieces
     done: dict[Setting, tuple[Run, Report]] = field(default_factory=dict)
     wasted: dict[int, float] = field(default_factory=dict)  # on idle nodes, for each size that has been compiled
+    ahead: dict[tuple[Setting, int], Report] = field(default_factory=dict)  # by size, and not yet asked for
 
     @classmethod
     def of(cls, problem: Problem) -> "Ladder":
@@ -117,7 +119,7 @@ class Ladder:
         counts = np.ceil(rows.gap / longest) if self.splits and not self.template.motion.exact else np.ones(len(rows.t))
         if counts.sum() > most_steps(rows):
             return False
-        self.rows, self.done = subdivide(rows, counts), {}
+        self.rows, self.done, self.ahead = subdivide(rows, counts), {}, {}
         return True
 
     def attempts(self) -> Iterator[Attempt]:
@@ -138,6 +140,7 @@ class Ladder:
             fine = design.settings[0]
             if tried and self._memory(fine) > MEMORY:
                 return
+            self._foresee(design.in_space().settings)
             first = self._report(fine)
             piece, deeper = self._piece(first), at.deepened(first, fine, self._needed(fine))
             if piece or deeper:
@@ -197,6 +200,7 @@ class Ladder:
 
     def _attempt(self, design: Design) -> tuple[Attempt, list[float]]:
         """The attempt, and by how much each check alone says that it misses."""
+        self._foresee(design.settings)
         problem, reports = self.problem, [self._report(setting) for setting in design.settings]
         runs = tuple(self.done[setting][0] for setting in design.settings)
         if len(runs) > 1:
@@ -233,9 +237,19 @@ class Ladder:
 
     def _report(self, setting: Setting) -> Report:
         if setting not in self.done:
-            run = self._run(setting, self._size(setting))
-            self.done[setting] = run, run.reports(self.problem.params)
+            run = self._run(setting, size := self._size(setting))
+            self.done[setting] = run, self.ahead.pop((setting, size), None) or run.reports(self.problem.params)
         return self.done[setting][1]
+
+    def _foresee(self, settings: list[Setting]) -> None:
+        """Make these runs side by side, if there are the cores and the memory. That alters no choice, and no result."""
+        twin = replace(self, wasted=dict(self.wasted))
+        keys = [(setting, twin._size(setting)) for setting in settings if setting not in self.done]
+        keys = [key for key in keys if key not in self.ahead]
+        if cores() > 1 and sum(self._memory(setting._replace(nodes=size)) for setting, size in keys) <= MEMORY:
+            self.ahead |= zip(
+                keys, side_by_side(lambda key: self._run(*key).reports(self.problem.params), keys), strict=True
+            )
 
     def _run(self, setting: Setting, size: int) -> Run:
         nodes, depth, pieces, points = setting

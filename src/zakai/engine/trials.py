@@ -5,19 +5,20 @@ lacks them is too low and has no sign of it. So a large error is measured again,
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from zakai.engine import lookahead
+from zakai.engine.cores import side_by_side
 from zakai.engine.paths import resolved, sampler_for
 from zakai.engine.plan import Estimate, Plan, Problem
 from zakai.engine.reversal import MEMORY
 from zakai.engine.sweep import Run, take
 from zakai.methods.method import Report
-from zakai.methods.particles import HARD, Particles
+from zakai.methods.particles import Particles
 from zakai.methods.sampler import Sampler
 from zakai.methods.swarm import Swarm
 from zakai.model.table import Rows
@@ -30,6 +31,9 @@ RATIO = 3
 
 WORK = 5e9
 """Plain steps of one state of one particle, in all runs: a minute. Six times that with a tol; more past 2000 rows."""
+
+HARD = {True: 0.15, False: 0.02}
+"""A row that keeps less of the effective number is guided: sooner if particles share a guide, or most rows need one."""
 
 ENTRIES = 2**23
 """The most particles × states."""
@@ -120,7 +124,8 @@ class Search:
     problem: Problem
     guided: bool = False
     detours: dict[int, lookahead.Detour] = field(default_factory=dict)
-    spent: float = 0.0
+    sharp: bool = False  # most readings are
+    costs: list[float] = field(default_factory=list)  # of every run so far
     confirmed: dict[Job, Noise] = field(default_factory=dict)
     _done: dict[Job, Outcome] = field(default_factory=dict)
 
@@ -147,6 +152,7 @@ class Search:
                 sampler=self.sampler,
                 count=job.size,
                 guided=self.guided,
+                hard=HARD[self.sharp or self.swarm.alike],
                 # Runs that are compared must be independent.
                 seed=np.random.SeedSequence([problem.options.seed, *job[:2]]).generate_state(job.copy + 1)[-1],
                 substeps=job.substeps,
@@ -154,11 +160,11 @@ class Search:
                 enough=16 / problem.tol**2,
             )
             longest = 64 if 64 * 8 * job.size * (problem.system.dim + 2) <= MEMORY else 8
-            run = Run(method, rows, longest, job.smoothed, problem.origin)
+            run = replace(problem.run(method, rows, longest), smoothed=job.smoothed)
             report = run.reports(problem.params)
             first = np.flatnonzero(rows.pivot.reported) if self.guided else np.arange(len(rows.t))
             self._done[job] = Outcome(run, report, first, take(report, first))
-            self.spent += job.size * self._cost(job)
+            self.costs.append(job.size * self._cost(job))
         return self._done[job]
 
     def noise(self, job: Job) -> Noise:
@@ -169,7 +175,7 @@ class Search:
         """Measure a run's noise from copies. Unless they are cheap they are smaller, and so cost as much in all."""
         cheap = COPIES * job.size * self._cost(job) < WORK / 20
         size = job.size if cheap else min(job.size, rung(job.size / COPIES))
-        copies = [self.outcome(job._replace(size=size, copy=k + 1)).found for k in range(COPIES)]
+        copies = side_by_side(lambda k: self.outcome(job._replace(size=size, copy=k + 1)).found, range(COPIES))
         loglik, mean, sd = (np.array([copy[i][self.rows.real] for copy in copies]) for i in range(3))
         # The spread of so few is rough. Their own estimates steady it, and owe nothing to the luck of the run itself.
         variance = (loglik.sum(1).var(ddof=1) + np.mean([copy.extra.variance[-1] for copy in copies])) / 2
@@ -180,7 +186,7 @@ class Search:
     def affordable(self, job: Job) -> int:
         """How many particles the next run may have, if it is like this one."""
         problem = self.problem
-        left = WORK * (6 if problem.insist else 1) * max(len(problem.table) / 2000, 1) - self.spent
+        left = WORK * (6 if problem.insist else 1) * max(len(problem.table) / 2000, 1) - sum(self.costs)
         return rung(min(left / 2 / self._cost(job), ENTRIES / problem.system.dim / (4 if self.guided else 1)))
 
     def _cost(self, job: Job) -> float:
@@ -210,7 +216,8 @@ class Search:
             return False
         if not self.guided:
             costs = 1 / np.maximum(signs.kept, 1e-9) - 1
-            dear = costs[signs.kept < min(HARD.values())].sum() > costs.sum() / 2
+            self.sharp = bool(2 * (signs.kept < HARD[True]).sum() > (~np.isnan(self.rows.y)).any(1).sum())
+            dear = costs[signs.kept < HARD[self.sharp]].sum() > costs.sum() / 2
             self.guided = bool(failed.any() or dear and signs.variance[-1] * job.size / self.problem.tol**2 > 2**17)
         else:
             steps = [step for step in np.flatnonzero(failed | (signs.kept < 0.01)).tolist() if step not in self.detours]

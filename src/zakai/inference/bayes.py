@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from numpyro.infer import NUTS
 
+from zakai.engine.cores import side_by_side
 from zakai.engine.options import Options
 from zakai.errors import AccuracyError, ModelError
 from zakai.inference.atlas import Atlas, Density
@@ -130,26 +131,30 @@ def _sample(atlas: Atlas, effort: Effort) -> tuple[np.ndarray, dict[str, np.ndar
 
         return lax.scan(draw, state, length=BLOCK)
 
-    warmup, rng, chains = -(-effort.warmup // BLOCK) * BLOCK, np.random.default_rng(effort.seed), []
+    warmup, rng = -(-effort.warmup // BLOCK) * BLOCK, np.random.default_rng(effort.seed)
     begin = jax.jit(lambda key, z: kernel.init(key, warmup, z, (), {}))
-    for chain, key in enumerate(jax.random.split(jax.random.key(effort.seed), effort.chains)):
-        # Chains start apart, so that R-hat means something, but where there is a density.
-        z, kept, known = 1.5 * rng.normal(size=len(atlas.centre)), [], len(escapes)
-        states = (begin(key, shrink * z) for shrink in (1, 0.5, 0.2, 0))
-        state = next((state for state in states if np.isfinite(state.potential_energy)), None)
-        if state is None:
-            raise AccuracyError("The sampler could not start: the likelihood has no gradient at the posterior's mode.")
-        for done in range(-warmup, effort.draws, BLOCK):
-            announce(f"chain {chain + 1} of {effort.chains}: {'warming up' if done < 0 else f'{done} draws'}")
-            state, found = jax.block_until_ready(block(state))
-            jax.effects_barrier()
-            if done < 0:
-                del escapes[known:]
-            else:
-                kept.append(found)
-        chains.append(jax.tree.map(lambda *parts: np.concatenate(parts)[: effort.draws], *kept))
-    draws, stats = jax.tree.map(lambda *parts: np.stack(parts), *chains)
-    return draws, stats, [z for z in escapes if np.isfinite(z).all()]
+
+    def first(key: Any) -> Any:
+        """Chains start apart, so that R-hat means something, but where there is a density."""
+        z = 1.5 * rng.normal(size=len(atlas.centre))
+        for shrink in (1, 0.5, 0.2, 0):
+            if np.isfinite((state := begin(key, shrink * z)).potential_energy):
+                return state
+        raise AccuracyError("The sampler could not start: the likelihood has no gradient at the posterior's mode.")
+
+    states: Any
+    states, kept = list(map(first, jax.random.split(jax.random.key(effort.seed), effort.chains))), []
+    for done in range(-warmup, effort.draws, BLOCK):
+        announce("warming up" if done < 0 else f"{done} draws in each chain")
+        states, found = zip(*side_by_side(lambda state: jax.block_until_ready(block(state)), states), strict=True)
+        jax.effects_barrier()
+        if done < 0:
+            escapes.clear()
+        else:
+            kept.append(jax.tree.map(lambda *chains: np.stack(chains), *found))
+    draws, stats = jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, : effort.draws], *kept)
+    # In an order that does not depend on the threads' timing.
+    return draws, stats, sorted((z for z in escapes if np.isfinite(z).all()), key=tuple)
 
 
 def _recheck(atlas: Atlas, u: np.ndarray, lp: float) -> float:

@@ -36,9 +36,6 @@ TRIBES = 32
 MIXED = 0.1
 """New tribes are drawn once the youngest have gathered this much variance."""
 
-HARD = {True: 0.15, False: 0.02}
-"""A row that keeps less of the effective number is guided: sooner if the particles can share a guide."""
-
 FAR = 1e100
 """A particle beyond this has exploded."""
 
@@ -121,6 +118,7 @@ class Particles(Method):
     seed: Any = 0
     substeps: Any = 1
     resample: Any = 0.5  # when the effective number falls below this share
+    hard: Any = 0.0  # a row that keeps less of it is guided
     enough: Any = np.inf  # lineages, for the smoother
     clock: Any = 0  # steps taken before the first
 
@@ -215,7 +213,7 @@ class Particles(Method):
                 steered = swarm.guided(lambda x: log_g(x) + self._tilt(row, x), keys[2], self.count)
                 return self._try(steered, cloud, keys[3])
 
-            trial = lax.cond((kept < HARD[swarm.alike]) & observed(row) | tilted, again, lambda: blind)
+            trial = lax.cond((kept < self.hard) & observed(row) | tilted, again, lambda: blind)
 
         x, weights, tribes = trial.x, trial.weights, self.tribes
         escaped, undefined, at = lax.cond(jnp.isnan(trial.log_g.sum()), self._losses, self._no_losses, cloud, trial)

@@ -127,7 +127,7 @@ def _tilted(log_likelihood: Any) -> tuple[Array, Array, Array]:
     z = lax.stop_gradient(lax.fori_loop(0, 3, lambda _, z: close_in(z), close_in(jnp.asarray(_SEARCH))))
     found = logs(z)
     top = lax.stop_gradient(found.max())
-    w = jnp.exp(found - top)
+    w = jnp.exp(jnp.where(top > -jnp.inf, found - top, 0))  # an empty cell of counts must not spoil the gradient
     mean = w @ z / w.sum()
     loglik = top + jnp.log(w.sum() * (z[1] - z[0])) - LOG_2PI / 2
     return mean, w @ (z - mean) ** 2 / w.sum(), jnp.where(top > -jnp.inf, loglik, top)
