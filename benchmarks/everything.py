@@ -3,7 +3,8 @@
     python benchmarks/everything.py [WORD ...] [--two-cores]
 
 It prints the table of docs/benchmarks.md, for the jobs whose names hold one of the words. Figures are CPU seconds on
-one core, and with --two-cores wall-clock seconds on two, which needs a quiet machine.
+one core. With --two-cores it prints the table's last columns instead: Python's calls in wall-clock seconds, which needs
+a quiet machine.
 """
 
 import json
@@ -68,8 +69,9 @@ def row(name):
     settings = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     line = [sys.executable, __file__, "--here", name, *["--two-cores"] * TWO]
     seconds = json.loads(subprocess.run(line, stdout=subprocess.PIPE, env=settings, check=True).stdout)
-    seconds += as_command(job) if job.command else [None] * 3
-    seconds.append(job.baseline and baseline((job.model or job.baseline, job.size)))
+    if not TWO:
+        seconds += as_command(job) if job.command else [None] * 3
+        seconds.append(job.baseline and baseline((job.model or job.baseline, job.size)))
     cells = ("" if s is None else f"{s:.2g}" if s < 10 else f"{s:.0f}" for s in seconds)
     return f"| {name} | {job.size:,} | {' | '.join(cells)} |"
 
@@ -78,8 +80,8 @@ if __name__ == "__main__":
     words = [word for word in sys.argv[1:] if not word.startswith("--")]
     if "--here" in sys.argv:
         sys.exit(print(json.dumps(in_python(jobs.JOBS[words[0]]))))
-    print("| job | size | Python, first | again | 10× | command, first | again | 10× | baseline |")
-    print("| --- " * 9 + "|", flush=True)
+    header = "| job | size | Python, first | again | 10× |" + " command, first | again | 10× | baseline |" * (not TWO)
+    print(header, "| --- " * (header.count("|") - 1) + "|", sep="\n", flush=True)
     with tempfile.TemporaryDirectory() as work, chdir(work):
         for name in jobs.JOBS:
             if not words or any(word in name for word in words):

@@ -235,7 +235,7 @@ JOBS = {
     "diagnose": on_table("growth", 500, "diagnose"),
     "simulate": on_table("growth", 500, "simulate", "--out drawn.csv"),
     "fit": on_table("growth", 500, "fit"),
-    "fit, Bayesian": on_table("growth", 50, "fit", "--bayes", bayes=True, chains=1, draws=200),
+    "fit, Bayesian": on_table("growth", 50, "fit", "--bayes", bayes=True, chains=2, draws=100),
     "check": on_table("growth", 500, "check", method="ekf"),
     "stability": on_table("growth", 500, "stability"),
     "report": on_table("growth", 500, "report", "--out report.html"),
