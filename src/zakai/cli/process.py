@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from zakai.errors import AccuracyError, ExecutorError, InputError
+from zakai.numerics.flags import compiler_flags
 
 
 def main() -> NoReturn:
@@ -74,18 +75,6 @@ def _fail(status: int, message: str) -> int:
     with suppress(OSError):
         print(f"zakai: {message}", file=sys.stderr)
     return status
-
-
-def compiler_flags(cores: int) -> str:
-    """XLA's flags for a process that spends most of its time compiling. XLA stops at any flag that it does not know."""
-    from jaxlib import __version__
-
-    release, flags = __version__.split(".")[:2], []
-    if release in (["0", "10"], ["0", "11"], ["0", "12"]):
-        flags.append(f"--xla_cpu_parallel_codegen_split_count={min(cores, 32)}")  # each part has its overhead
-    if release == ["0", "10"]:
-        flags.append("--xla_cpu_use_fusion_emitters=false")  # a third less time to compile, and a tenth more to run
-    return " ".join(flags)
 
 
 def _cache_compilations() -> None:

@@ -178,7 +178,12 @@ class Kalman(Method):
             return (mean + gain * innovation, lax.stop_gradient(blur - gain * error)), (innovation, abs(error) + fresh)
 
         readings = terms.readings.y, terms.readings.H, spread.gains
-        (mean, blur), (innovation, slip) = lax.scan(absorb, (state.mean, state.mean_blur), readings)
+        count = len(spread.gains)
+        if count == 1 and (self.settles or self.usual is not None):
+            # XLA makes one kernel of the whole sweep, ten times faster, only if a loop is left outside the conds.
+            readings = jax.tree.map(lambda a: jnp.concatenate([a, jnp.zeros_like(a)]), readings)
+        (mean, blur), found = lax.scan(absorb, (state.mean, state.mean_blur), readings)
+        innovation, slip = (a[:count] for a in found)
         return State(mean, blur, spread, memory, age), Note(mean, spread.P, innovation, slip, spread.S, spread.S_blur)
 
     def after_row(self, state: State, terms: Terms) -> State:

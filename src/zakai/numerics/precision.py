@@ -1,12 +1,15 @@
-"""float64 on the host and plain JAX under a trace, with no change to any global setting."""
+"""float64 on the host and plain JAX under a trace, with no change to JAX's settings."""
 
+import os
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from zakai.numerics.flags import WHOLE_LOOPS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -17,10 +20,22 @@ def float64(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        _start_xla()
         with jax.enable_x64(True):
             return function(*args, **kwargs)
 
     return call
+
+
+@cache
+def _start_xla() -> None:
+    """With the flag that its release needs, unless the user has given flags or started it."""
+    if WHOLE_LOOPS and "XLA_FLAGS" not in os.environ:
+        os.environ["XLA_FLAGS"] = WHOLE_LOOPS
+        try:
+            jax.devices()
+        finally:
+            os.environ.pop("XLA_FLAGS", None)
 
 
 def on_cpu() -> bool:
