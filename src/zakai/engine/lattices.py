@@ -238,7 +238,8 @@ class Ladder:
     def _report(self, setting: Setting) -> Report:
         if setting not in self.done:
             run = self._run(setting, size := self._size(setting))
-            self.done[setting] = run, self.ahead.pop((setting, size), None) or run.reports(self.problem.params)
+            report = self.ahead.pop((setting, size), None)
+            self.done[setting] = run, report or run.reports(self.problem.params)
         return self.done[setting][1]
 
     def _foresee(self, settings: list[Setting]) -> None:

@@ -117,7 +117,7 @@ class Angles(Blend):
         return below, above
 
 
-def _resultant(law: Any) -> Array:
+def _resultant(law: Any) -> Any:
     """E exp(iY): exact for von Mises, normal and uniform laws, and their mixtures."""
     if isinstance(law, Mixture):
         return sum(w * _resultant(part) for w, part in zip(law.weights, law.parts, strict=True)) / sum(law.weights)
