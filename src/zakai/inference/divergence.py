@@ -8,7 +8,7 @@ import numpy as np
 import zakai.methods.grid.density  # noqa: F401 (it registers the grids' laws)
 from zakai.errors import AccuracyError, InputError
 from zakai.inference.result import Result
-from zakai.laws import Law, MultiNormal
+from zakai.laws import Law, MultiNormal, Point
 from zakai.laws.divergences import Found, between, read_kind
 from zakai.methods.ensemble.law import Members
 from zakai.methods.grid.common import Region
@@ -75,6 +75,8 @@ def _plain(law: Law) -> Law:
     """An ensemble's density is the Gaussian of its members."""
     if not isinstance(law, Members):
         return law
+    if (law.nodes == law.nodes[0]).all():
+        return Point(law.nodes[0])
     if law.size >= len(law.nodes):
         raise InputError("An ensemble has no density unless it has more members than states.")
     return MultiNormal(np.ravel(law.mean), np.atleast_2d(np.cov(law.nodes.T)))
