@@ -75,7 +75,8 @@ def _run(problem: Problem, method: Kalman, rows: Rows) -> Run:
     if method.structure.timed:
         size *= method.stages
     longest = max((n for n in CHUNKS[:-1] if n * size**2 <= CHUNK_ENTRIES), default=CHUNKS[0])
-    return problem.run(method, rows, longest)
+    # Given several cores, XLA splits the writing of longer stacks of matrices, and a sweep is ten times slower.
+    return problem.run(method, rows, min(longest, CHUNKS[2]) if size > 2 else longest)
 
 
 def _tabulated(method: Kalman, params: Values, rows: Rows) -> Kalman:
