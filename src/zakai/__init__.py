@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from zakai.inference.stability import stability as stability
     from zakai.inference.streaming import Stream as Stream
     from zakai.io.model_file import load_model as load_model
-    from zakai.model.model import Layout as Layout
+    from zakai.model.layout import Layout as Layout
     from zakai.model.model import Model as Model
     from zakai.model.model import Parameter as Parameter
     from zakai.model.model import State as State
@@ -48,7 +48,7 @@ _HOMES = {
     "Diagnosis": "inference.diagnose",
     "Fit": "inference.fitted",
     "Forecast": "inference.prediction",
-    "Layout": "model.model",
+    "Layout": "model.layout",
     "Model": "model.model",
     "Parameter": "model.model",
     "Pathwise": "inference.pathwise",

@@ -14,7 +14,7 @@ from zakai.io.numbers import looks_numeric, read_numbers, shown_mark
 from zakai.io.sheet import TEXT, BadCell, Notation, Sheet, as_cell, as_label, locate, quoted, refuse
 from zakai.io.tables import require_time_first
 from zakai.io.times import SECONDS, read_clock
-from zakai.model.model import Layout
+from zakai.model.layout import Layout
 
 _EXACT = Context(prec=60)
 _EPOCH = dt.datetime(1970, 1, 1)

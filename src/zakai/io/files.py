@@ -15,7 +15,7 @@ from charset_normalizer import from_bytes
 from zakai.errors import DataError
 from zakai.io.packed import read_netcdf, read_parquet, sheets
 from zakai.io.sheet import MAX_BYTES, TEXT, Notation, Sheet, Wanted, as_cell, count_matches, locate, quoted
-from zakai.model.model import Layout
+from zakai.model.layout import Layout
 
 SEPARATORS = ",;\t| "
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")

@@ -13,7 +13,7 @@ from zakai.io.numbers import looks_numeric
 from zakai.io.schedule import MOST_ROWS, read_date, read_number, steps_from
 from zakai.io.sheet import as_text
 from zakai.io.times import SECONDS
-from zakai.model.model import Layout
+from zakai.model.layout import Layout
 from zakai.model.table import Table
 
 

@@ -11,7 +11,8 @@ from zakai.errors import ModelError
 from zakai.io.sheet import quoted
 from zakai.model.formulas import Formula, Kind, Vocabulary
 from zakai.model.functions import CONSTANTS, FUNCTIONS, LAWS
-from zakai.model.model import Layout, Model, Parameter, State, located, require_distinct
+from zakai.model.layout import Layout
+from zakai.model.model import Model, Parameter, State, located, require_distinct
 from zakai.model.names import suggest
 from zakai.model.syntax import is_name
 

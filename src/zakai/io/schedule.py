@@ -15,7 +15,7 @@ from zakai.io.numbers import looks_numeric
 from zakai.io.sheet import TEXT, BadCell, as_text
 from zakai.io.tables import read_table
 from zakai.io.times import SECONDS
-from zakai.model.model import Layout
+from zakai.model.layout import Layout
 from zakai.model.table import Table
 
 MOST_ROWS = 50_000_000

@@ -15,7 +15,7 @@ from zakai.io.frames import read_frame
 from zakai.io.numbers import read_numbers, shown_mark
 from zakai.io.sheet import TEXT, BadCells, Notation, Sheet, as_label, locate, quoted, refuse
 from zakai.io.times import Clock, read_clock
-from zakai.model.model import Layout
+from zakai.model.layout import Layout
 from zakai.model.table import Rows, Table
 
 _COUNTER = re.compile(r"(?i)unnamed: \d+|\.\.\.1|index|id|row|rownames|#|no\.?")

@@ -11,7 +11,7 @@ from zakai.errors import DataError
 from zakai.io.dates import EPOCHS, read_dates
 from zakai.io.numbers import MISSING, looks_numeric, read_numbers
 from zakai.io.sheet import TEXT, BadCell, BadCells, Notation, Sheet, as_text, quoted, refuse
-from zakai.model.model import Layout
+from zakai.model.layout import Layout
 
 SECONDS = {
     "second": 1,

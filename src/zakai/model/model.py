@@ -1,7 +1,6 @@
 """A model: its equations, its parameters, and how to read its data."""
 
 import copy
-import datetime
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,11 +14,10 @@ import numpy as np
 from zakai.errors import ModelError
 from zakai.laws import Custom, Law
 from zakai.model import equations
+from zakai.model.layout import Layout
 from zakai.model.names import suggest
 from zakai.model.system import System, Values
 from zakai.numerics.precision import float64, real
-
-UNITS = ("second", "minute", "hour", "day", "week", "month", "year")
 
 
 @dataclass(frozen=True)
@@ -40,36 +38,6 @@ class State:
     min: Any = -np.inf
     max: Any = np.inf
     period: Any = np.inf
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How to read the data: the [data] table of a model file."""
-
-    time: str | None = None
-    unit: str | None = None
-    dates: str | None = None
-    start: float | str | datetime.date | np.datetime64 | None = None
-    inputs: Sequence[str] = ()
-    series: str | None = None
-    decimal: str | None = None  # the mark in numbers such as 1.234, which leave it open
-    sheet: str | None = None
-    encoding: str | None = None  # of text that is not Unicode
-
-    def __post_init__(self) -> None:
-        for key in ("time", "unit", "dates", "series", "decimal", "sheet", "encoding"):
-            if not isinstance(value := getattr(self, key), str | None) or value == "":
-                raise ModelError(f"{key} must be text, not {value!r}")
-        if self.decimal not in (None, ".", ","):
-            raise ModelError(f'decimal must be "." or ",", not {self.decimal!r}')
-        if self.unit not in (None, *UNITS):
-            raise ModelError(f"unknown unit {self.unit!r}. {suggest(self.unit, UNITS)}")
-        if not isinstance(self.start, str | datetime.date | np.datetime64 | None):
-            _number(self.start, "start", finite=True)
-        inputs = (self.inputs,) if isinstance(self.inputs, str) else self.inputs
-        if not (isinstance(inputs, Sequence) and all(isinstance(name, str) and name for name in inputs)):
-            raise ModelError(f"inputs must be a list of column names, not {inputs!r}")
-        object.__setattr__(self, "inputs", tuple(inputs))
 
 
 class Model:

@@ -16,7 +16,7 @@ from zakai.io.tables import read_table
 from zakai.laws import Law
 from zakai.laws.paths import Potential
 from zakai.model import equations
-from zakai.model.model import Layout
+from zakai.model.layout import Layout
 from zakai.model.system import Observation
 from zakai.numerics.extrapolation import LEVELS, WINDOW
 from zakai.selection.fitness import undefined
