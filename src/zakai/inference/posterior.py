@@ -13,7 +13,7 @@ import xarray as xr
 from zakai.inference.fitted import Estimate, Estimates, held
 from zakai.inference.surface import Surface
 from zakai.io.export import FORMAT_VERSION
-from zakai.io.outputs import replacing
+from zakai.io.outputs import save_netcdf
 from zakai.model.model import Model
 from zakai.numerics.ascent import Height
 
@@ -131,8 +131,7 @@ class Posterior(Estimates):
     def _save_table(self, path: Path) -> None:
         if path.suffix.lower() != ".nc":
             return super()._save_table(path)
-        with replacing(path) as draft:
-            self._tree().to_netcdf(draft, engine="h5netcdf")
+        save_netcdf(self._tree(), path)
 
 
 def _marginal(draws: np.ndarray, level: float) -> Marginal:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import numpy as np
 
-from zakai.io.outputs import replacing
+from zakai.io.outputs import replacing, save_netcdf, writing
 from zakai.io.sheet import as_cell
 
 if TYPE_CHECKING:
@@ -58,8 +58,7 @@ class Export:
 
     def save(self, path: Path) -> None:
         write = {".csv": self._write_csv, ".parquet": self._write_parquet, ".nc": self._write_netcdf}
-        with replacing(path) as draft:
-            write[path.suffix.lower()](draft)
+        write[path.suffix.lower()](path)
 
     def print_csv(self, file: TextIO) -> None:
         columns = [dates_as_text(column) if column.dtype.kind == "M" else column for column in self.columns.values()]
@@ -69,16 +68,17 @@ class Export:
             writer.writerows(zip(*(_cells(column[start : start + 4096]) for column in columns), strict=True))
 
     def _write_csv(self, path: Path) -> None:
-        with path.open("w", encoding="utf-8", newline="") as file:
+        with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             self.print_csv(file)
 
     def _write_parquet(self, path: Path) -> None:
-        self.frame().to_parquet(path, index=False)
+        with writing(path) as file:
+            self.frame().to_parquet(file, index=False)
 
     def _write_netcdf(self, path: Path) -> None:
         dataset = self.dataset()
         slashed = {name: str(name).replace("/", "_") for name in dataset.variables if "/" in str(name)}
-        dataset.rename(slashed).to_netcdf(path, engine="h5netcdf")
+        save_netcdf(dataset.rename(slashed), path)
 
 
 def dates_as_text(dates: np.ndarray) -> np.ndarray:

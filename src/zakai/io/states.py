@@ -16,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from zakai.errors import InputError
-from zakai.io.outputs import replacing
+from zakai.io.outputs import blaming, writing
 
 FORMAT, VERSION = "zakai stream", 1
 
@@ -32,12 +32,9 @@ def write_state(path: Path, state: dict[str, Any]) -> None:
         return {"$at": size - array.size, "$shape": array.shape}
 
     text = json.dumps({"format": FORMAT, "version": VERSION, **state}, default=refer)
-    with replacing(path) as draft, draft.open("wb") as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(zipfile.ZipInfo("state.json"), text)
-            archive.writestr(zipfile.ZipInfo("numbers.bin"), b"".join(arrays))
-        file.flush()
-        os.fsync(file.fileno())
+    with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("state.json"), text)
+        archive.writestr(zipfile.ZipInfo("numbers.bin"), b"".join(arrays))
 
 
 def read_state(path: Path) -> dict[str, Any]:
@@ -93,6 +90,18 @@ def claimed(path: Path) -> Iterator[IO[bytes]]:
                         with suppress(OSError):
                             name.unlink()
                 return
+
+
+def post(outbox: IO[bytes], text: str) -> None:
+    """Add all of the text to a lock file, or else empty it."""
+    rest = text.encode()
+    with blaming(outbox.name):
+        try:
+            while rest:
+                rest = rest[outbox.write(rest) :]
+        except OSError:
+            outbox.truncate(0)
+            raise
 
 
 def _lock(file: IO[bytes]) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from zakai.display.presented import Presented
 from zakai.io.export import FORMAT_VERSION, Export
-from zakai.io.outputs import TABLE_SUFFIXES, check_output, replacing
+from zakai.io.outputs import TABLE_SUFFIXES, check_output, save_netcdf, writing
 from zakai.spde.equations import Equation
 from zakai.spde.problem import Problem
 
@@ -96,16 +96,15 @@ class Field(Presented):
         if (path := Path(path)).suffix.lower() != ".nc":
             return super().save(path)
         check_output(path, TABLE_SUFFIXES)
-        with replacing(path) as draft:
-            self.to_xarray().to_netcdf(draft, engine="h5netcdf")
+        save_netcdf(self.to_xarray(), path)
 
     def animate(self, path: str | os.PathLike[str]) -> None:
         """The first path, as a .gif or .webp."""
         from zakai.spde.pictures import animate
 
         check_output(path := Path(path), ANIMATION_SUFFIXES)
-        with replacing(path) as draft:
-            animate(self, draft, path.suffix[1:].lower())
+        with writing(path) as file:
+            animate(self, file, path.suffix[1:].lower())
 
     def __repr__(self) -> str:
         facts = self.to_dict()

@@ -1,7 +1,6 @@
 """Pictures and animations of a field's first path."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -49,7 +48,7 @@ def draw(field: "Field") -> Figure:
     return figure
 
 
-def animate(field: "Field", path: Path, form: str) -> None:
+def animate(field: "Field", file: BinaryIO, form: str) -> None:
     """Frames evenly spaced in time. Only what moves is drawn again."""
     from PIL import Image
 
@@ -90,7 +89,7 @@ def animate(field: "Field", path: Path, form: str) -> None:
         entries[np.asarray(frames[0])[0, 0]] = 255  # the page stays white
         for frame in frames:
             frame.putpalette(entries.ravel().tolist())
-    frames[0].save(path, form, save_all=True, append_images=frames[1:], duration=FRAME_MS, loop=0)
+    frames[0].save(file, form, save_all=True, append_images=frames[1:], duration=FRAME_MS, loop=0)
 
 
 def _fields(field: "Field") -> dict[str, np.ndarray]:

@@ -15,7 +15,7 @@ from zakai.inference.streaming import saving
 from zakai.inference.streaming.stream import Stream, Update
 from zakai.io.feed import Reading
 from zakai.io.lines import Header, Lines
-from zakai.io.states import write_state
+from zakai.io.states import post, write_state
 
 PATIENCE = 0.5
 """While more rows wait, the state is saved after so many seconds, or ten times as long as saving takes."""
@@ -73,7 +73,7 @@ class Relay:
             return
         text, began, self.unsent = "".join(self.unsent), time.monotonic(), []
         if self.outbox:
-            self.outbox.write(text.encode())
+            post(self.outbox, text)
             self.stream.save()
         self.due = time.monotonic() + max(PATIENCE, 10 * (time.monotonic() - began))
         self._send(text)
@@ -98,7 +98,7 @@ class Relay:
         before = saving.contents(self.stream) if self.outbox else {}
         text = _line(self.stream.take(reading)) * (not told)
         if self.outbox and self.stream.path:
-            self.outbox.write(text.encode())
+            post(self.outbox, text)
             write_state(self.stream.path, before | {"notes": {"header": header, "draft": [*header, fields, text]}})
         self._send(text)
         return f"{self.stream.feed.source}, line {reading.line} has no line break, so it may have been cut short."
