@@ -27,6 +27,7 @@ from zakai.methods.grid.nodes import OnNodes
 from zakai.methods.kalman import Kalman
 from zakai.methods.particles import Particles
 from zakai.methods.sampler import Sampler
+from zakai.model.cache import compiled
 from zakai.model.structure import structure
 from zakai.model.system import Values
 from zakai.model.table import Rows, Table
@@ -87,7 +88,7 @@ def _exact(laws: RunLaws, count: int, rng: np.random.Generator) -> np.ndarray:
     return np.concatenate(found).swapaxes(0, 1)
 
 
-@jax.jit
+@compiled()
 def _bridges(method: Kalman, notes: Any, rows: Rows, x: Array, noise: Array) -> tuple[Array, Array]:
     bridge = jax.vmap(method.bridge, (None, None, 0, 0))
     return lax.scan(lambda x, step: bridge(step[0], step[1], x, step[2])[::-1], x, (notes, rows, noise))
@@ -160,12 +161,12 @@ def _lookahead(x: Any, filtered: np.ndarray, smoothed: np.ndarray, region: Regio
     return lambda points: np.maximum(interpolate(offsets @ axes, logs, region.wrap(points - centre) @ axes), floor)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _move(sampler: Sampler, params: Values, row: Rows, x: Array, seed: Array) -> tuple[Array, Array]:
     moved, _ = jax.vmap(partial(sampler.move, params, row))(x, jax.random.split(jax.random.key(seed), len(x)))
     return moved, jax.vmap(likelihood_at(sampler.system, params, row))(moved)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _jump(sampler: Sampler, params: Values, row: Rows, x: Array) -> Array:
     return jax.vmap(partial(sampler.after_row, params, row))(x)

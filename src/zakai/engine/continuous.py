@@ -8,7 +8,6 @@ Where V has a jump or a kink, the noise smooths it over a width of √(1/n), and
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +20,7 @@ from zakai.engine.plan import Attempt, Estimate, Plan, Planner, Problem, Undefin
 from zakai.engine.sweep import CHUNKS, join, pad, take
 from zakai.methods.method import Report
 from zakai.model import signals
+from zakai.model.cache import compiled
 from zakai.model.structure import structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows, Table
@@ -277,7 +277,7 @@ def _evened(rows: Rows) -> np.ndarray:
     return np.where(alike, rows.gap[alike].mean(), rows.gap) if alike.any() else rows.gap
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(static_argnums=(0, 1))
 def _pure_noise(system: System, sensors: tuple[tuple[Callable[..., Any], Any], ...], params: Values, rows: Rows) -> Any:
     def at(row: Rows) -> Array:
         total = jnp.zeros(())

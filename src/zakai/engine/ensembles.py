@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,6 +23,7 @@ from zakai.methods.ensemble.filter import Ensemble
 from zakai.methods.ensemble.pacing import MOST_STEPS
 from zakai.methods.ensemble.readings import Kind, kinds_of
 from zakai.methods.method import Report
+from zakai.model.cache import compiled
 from zakai.model.equations import compact
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -193,7 +193,7 @@ def _trouble(problem: Problem, run: Run, report: Report) -> str:
     return f"A member explodes, or the dynamics are too fast to cross this gap accurately in {steps}."
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(static_argnums=(0, 1))
 def _undefined(system: System, reading: bool, params: Values, row: Rows, places: Any) -> Any:
     def at(x: Any) -> Any:
         if reading:

@@ -16,6 +16,7 @@ from zakai.engine.sweep import CHUNKS, Run, take
 from zakai.errors import AccuracyError
 from zakai.methods import affine
 from zakai.methods.kalman import Kalman
+from zakai.model.cache import compiled
 from zakai.model.structure import structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -131,7 +132,7 @@ def _swing(method: Kalman, params: Values, rows: Rows) -> np.ndarray:
     return swing
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _slopes(system: System, params: Values, times: Array, held: Array) -> Array:
     slope = jax.jacfwd(system.drift)
     return jax.vmap(lambda t, held: slope(jnp.zeros(system.dim), t, system.values(params, held)))(times, held)

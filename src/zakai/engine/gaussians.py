@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
-from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -22,6 +21,7 @@ from zakai.methods.gaussian.motion import Motion
 from zakai.methods.gaussian.regression import moments
 from zakai.methods.gaussian.sensors import Sensors
 from zakai.methods.grid.common import Region
+from zakai.model.cache import cached, compiled
 from zakai.model.structure import Structure
 from zakai.model.system import System, Values
 from zakai.numerics import cubature
@@ -111,13 +111,13 @@ def _may_slide(problem: Problem) -> bool:
     return _switches.eval_shape(problem.system, problem.params).size > 0
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _switches(system: System, params: Values) -> Any:
     values = dict(system.values(params, jnp.zeros(len(system.inputs))))
     return switches(system.drift)(jnp.zeros(system.dim), jnp.zeros(()), values)
 
 
-@lru_cache(64)
+@cached
 def _sensors(system: System, structure: Structure, region: Region, rule: cubature.Rule, shapes: Any) -> Sensors:
     """Reading the observations' form takes longer than a pass over thousands of rows, and only shapes matter to it."""
     return Sensors.of(system, structure, region, {name: np.zeros(shape) for name, shape in shapes}, rule)

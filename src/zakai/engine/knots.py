@@ -15,6 +15,7 @@ from jax import Array
 from numpy.polynomial import chebyshev
 
 from zakai.errors import AccuracyError
+from zakai.model.cache import compiled
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.jaxprs import landmarks
@@ -171,7 +172,7 @@ def _dynamics(system: System, t: Array, x: Array, params: Values, held: Array) -
     return jnp.append(system.drift(x, t, values), system.diffusion(x, t, values))
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _coefficients(system: System, params: Values, points: Array, times: Array, held: Array) -> Array:
     def at(t: Array, held: Array) -> Array:
         return jax.vmap(lambda x: _dynamics(system, t, x, params, held))(points).ravel()
@@ -179,7 +180,7 @@ def _coefficients(system: System, params: Values, points: Array, times: Array, h
     return jax.vmap(at)(times, held)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _landmarks(system: System, params: Values, x: Array, times: Array, held: Array) -> Array:
     """The signs of the landmarks and of their slopes."""
     marks = landmarks(partial(_dynamics, system))

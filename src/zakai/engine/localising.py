@@ -17,6 +17,7 @@ from zakai.engine.plan import Problem
 from zakai.errors import InputError
 from zakai.methods.ensemble.analysis import Reach
 from zakai.methods.ensemble.readings import Kind, blended, leading
+from zakai.model.cache import compiled
 from zakai.model.system import System, Values
 
 MOST_PAIRS = 2**25
@@ -138,7 +139,7 @@ def _slopes(f: Callable[..., Array], probes: tuple[Array, ...], row: Array) -> A
     return (found / jnp.maximum(found.max(1, keepdims=True), 1e-300)).sum(0)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _dynamics(system: System, params: Values, probes: tuple[Array, ...], rows: Array) -> Array:
     def onward(x: Array, t: Array, inputs: Array) -> Array:
         args = x, t, system.values(params, inputs)
@@ -147,7 +148,7 @@ def _dynamics(system: System, params: Values, probes: tuple[Array, ...], rows: A
     return lax.map(partial(_slopes, onward, probes), rows)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(static_argnums=(0, 1))
 def _single(system: System, kinds: tuple[Kind, ...], params: Values, probes: tuple[Array, ...]) -> Array:
     """The state that each reading depends on, or -1 unless there is just one: from three derivatives for them all."""
     index = jnp.arange(system.dim, dtype=float)
@@ -162,7 +163,7 @@ def _single(system: System, kinds: tuple[Kind, ...], params: Values, probes: tup
     return jnp.where((sites == sites[0]).all(0), sites[0], -1)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(static_argnums=(0, 1))
 def _spans(system: System, kinds: tuple[Kind, ...], params: Values, probes: tuple[Array, ...], rows: Array) -> Array:
     index = jnp.arange(system.dim)
 

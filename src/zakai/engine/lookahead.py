@@ -5,7 +5,6 @@ of the later rows' log-likelihood along that path is the tilt that moves each fi
 where to put particles: their weights are exact whatever it is.
 """
 
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from zakai.methods.grid.common import likelihood_at
 from zakai.methods.particles import Cue
 from zakai.methods.sampler import Sampler
 from zakai.methods.swarm import Swarm
+from zakai.model.cache import compiled
 from zakai.model.system import Values
 from zakai.model.table import Rows
 from zakai.numerics.matrices import colouring
@@ -118,7 +118,7 @@ def _tilt(cue: Cue, end: int, found: Detour) -> None:
     cue.tilt[steps], cue.centre[steps] = found.tilt, found.centre
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _linearised(sampler: Sampler, params: Values, rows: Rows, before: Array, after: Array) -> Any:
     """For each step along a path: the slope, mean and noise of the move, and the slope and curvature of log g."""
     dim, rest = sampler.system.dim, (jnp.eye(sampler.system.dim), jnp.zeros((sampler.system.dim,) * 2))

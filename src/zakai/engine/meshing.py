@@ -23,6 +23,7 @@ from zakai.engine.signs import require_defined
 from zakai.engine.sweep import Run, take
 from zakai.methods.grid.fixed import FixedGrid, coefficients
 from zakai.methods.method import Report
+from zakai.model.cache import compiled
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.elements import Mesh, Operators
@@ -172,6 +173,6 @@ def _show_priors(rows: Rows) -> Rows:
     )
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _coefficients(system: System, params: Values, row: Rows, x: Array) -> tuple[Array, Array]:
     return jax.vmap(lambda x: coefficients(system, x, row.t, system.values(params, row.held)))(x)

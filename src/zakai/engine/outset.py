@@ -1,6 +1,5 @@
 """What is known of a model with one state before any mesh has run: where its priors lie, and where it is not smooth."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from zakai.errors import ModelError
 from zakai.laws import Point, Stationary
 from zakai.methods.grid.common import Region, extent
 from zakai.methods.grid.fixed import coefficients, prior_law
+from zakai.model.cache import compiled
 from zakai.model.structure import structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -56,7 +56,7 @@ def kinks(problem: Problem, mesh: Mesh) -> np.ndarray:
     return roots[roots > probes[0]]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(static_argnums=(0, 1))
 def _priors(system: System, region: Region, params: Values, firsts: Rows) -> Any:
     """The centres and widths of each series' prior, and the ends of its support."""
 
@@ -74,7 +74,7 @@ def _priors(system: System, region: Region, params: Values, firsts: Rows) -> Any
     return jax.vmap(one)(firsts)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _roots(system: System, params: Values, row: Rows, probes: Array) -> Array | None:
     corners = switches(lambda x: coefficients(system, x, row.t, system.values(params, row.held)))
     return crossings(jax.vmap(jax.vmap(corners)), probes[None], 16)[0] if corners(probes[0]).size else None

@@ -1,6 +1,5 @@
 """Draw whole paths through a table, in blocks of paths and chunks of steps of a few fixed sizes."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from zakai.engine.knots import resolve_time
 from zakai.engine.plan import Problem
 from zakai.engine.sweep import CHUNKS, join, pad, progress, take
 from zakai.methods.sampler import Sampler
+from zakai.model.cache import compiled
 from zakai.model.system import Values
 from zakai.model.table import Rows
 
@@ -84,7 +84,7 @@ def draw_paths(sampler: Sampler, params: Values, rows: Rows, count: int, seed: i
     return join(blocks)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _advance(
     sampler: Sampler, params: Values, seed: Array, rows: Rows, labels: Any, paths: Array, x: Array, starts: Any
 ) -> tuple[Array, tuple[Array, ...]]:

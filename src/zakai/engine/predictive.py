@@ -1,7 +1,6 @@
 """The law of each observed column, given a run's law of the state: the column's own law, averaged over the state."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +18,7 @@ from zakai.methods.gaussian.filter import Gaussian
 from zakai.methods.gaussian.sensors import linear_reading
 from zakai.methods.grid.common import Region
 from zakai.methods.kalman import Kalman
+from zakai.model.cache import compiled
 from zakai.model.structure import structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -101,7 +101,7 @@ def _batches(laws: RunLaws, observed: bool) -> Iterator[tuple[np.ndarray, int, l
             yield rows, count, forms
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(static_argnums=(0, 1))
 def _answer(system: System, question: Question, params: Values, states: Any, rows: Rows, numbers: Array) -> Array:
     def at(forms: list[Linear | Points], row: Rows, numbers: Array) -> Array:
         each = zip(*(form.columns(system, row.t, system.values(params, row.inputs)) for form in forms), strict=True)

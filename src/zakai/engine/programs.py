@@ -3,7 +3,6 @@
 Their rows are steps, or steps × lanes as `lanes.pack` gives them. A state then has the lanes along its first axis.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax import lax
 
 from zakai.engine import lanes
 from zakai.methods.method import Method, Report
+from zakai.model.cache import compiled
 from zakai.model.system import Values
 from zakai.model.table import Rows
 from zakai.numerics.guarded import KEEP_CHOICES
@@ -60,20 +60,20 @@ def _started(method: Method, params: Values, row: Rows, count: int = 1) -> tuple
     return method, state if count == 1 else jax.vmap(lambda: method.in_lane(state), axis_size=count)()
 
 
-begin = jax.jit(_started, static_argnames="count")
+begin = compiled(static_argnames="count")(_started)
 
 
 def _scan(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[Any, Report, Any]:
     return lanes.across(lambda rows, state: scan(method, state, rows, restarts), rows, (0,), (0, 1, 1))(rows, state)
 
 
-@partial(jax.jit, static_argnames=("restarts", "notes"))
+@compiled(static_argnames=("restarts", "notes"))
 def advance(method: Method, state: Any, rows: Rows, restarts: bool, notes: bool) -> tuple[Any, Report, Any]:
     state, reports, kept = _scan(method, state, rows, restarts)
     return state, reports, kept if notes else None
 
 
-@partial(jax.jit, static_argnames="restarts")
+@compiled(static_argnames="restarts")
 def remember(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[Any, list[Any]]:
     def lane(own: Rows, state: Any) -> tuple[Any, list[Any]]:
         state, *found, memo = method.remember(lambda at, *tilts: scan(method, at, own, restarts, *tilts), state, own)
@@ -82,7 +82,7 @@ def remember(method: Method, state: Any, rows: Rows, restarts: bool) -> tuple[An
     return lanes.across(lane, rows, (0,), (0, [1, 1, (0, None)]))(rows, state)
 
 
-@jax.jit
+@compiled()
 def recall(method: Method, later: Any, rows: Rows, report: Report, notes: Any, memo: Any) -> tuple[Any, Report, Any]:
     def lane(own: Rows, later: Any, report: Report, notes: Any, memo: Any) -> tuple[Any, Report, Any]:
         earlier, smoothed = method.recall(later, notes, memo if rows.t.ndim == 1 else lanes.together(*memo), own)

@@ -5,7 +5,6 @@ depth, or the particles, that would have followed it. Where that is dear, there 
 another mode of the likelihood far from the law, or the only one where its tails are too long to draw the law there.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from zakai.engine.sweep import pad, take
 from zakai.engine.traits import heavy, heavy_observations
 from zakai.methods.grid.common import Region, likelihood_at
 from zakai.methods.method import Report
+from zakai.model.cache import compiled
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
 
@@ -92,7 +92,7 @@ def _survey(problem: Problem, mean: np.ndarray, sd: np.ndarray) -> tuple[np.ndar
     return best, distance, other
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(static_argnums=(0, 1))
 def _along(
     system: System, region: Region, params: Values, rows: Rows, centres: Array, lines: Array, reach: Array
 ) -> Any:

@@ -12,6 +12,7 @@ from zakai.engine.plan import Plan
 from zakai.engine.programs import through
 from zakai.engine.sweep import Run, join, take
 from zakai.methods.method import Method, Report
+from zakai.model.cache import compiled
 from zakai.model.system import Values
 from zakai.model.table import Rows
 
@@ -59,7 +60,7 @@ def _slopes(run: Run, params: Values, scored: bool) -> tuple[Values, Report | No
     return slopes, take(reports, places)
 
 
-@partial(jax.jit, static_argnames=("restarts", "scored"))
+@compiled(static_argnames=("restarts", "scored"))
 def _score(method: Method, params: Values, rows: Rows, restarts: bool, scored: bool) -> Any:
     def loglik(params: Values) -> tuple[Array, Report | None]:
         report = through(method, params, rows, restarts)

@@ -1,6 +1,5 @@
 """Features of a model that decide how a method treats it, and whether it can."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from zakai.errors import ModelError
 from zakai.laws import Custom, Law, MultiNormal, MultiStudentT, Point, Stationary
 from zakai.methods.grid.common import Region, corners_at
 from zakai.methods.sampler import Sampler
+from zakai.model.cache import compiled
 from zakai.model.structure import Structure, structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -52,7 +52,7 @@ class Laws(NamedTuple):
         return joint and bool(not found.gaussian_steps or region.bounded.any())
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _laws(system: System, params: Values) -> Laws:
     place = jnp.zeros(system.dim), jnp.zeros(()), system.values(params, jnp.zeros(len(system.inputs)))
     steps = system.next(*place) if system.next else ()
@@ -116,7 +116,7 @@ def spiky(problem: Problem) -> bool:
     return bool(_ratios.eval_shape(*args)) and any(ratio > SPIKE for ratio in jax.device_get(_ratios(*args)))
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _ratios(system: System, params: Values, row: Rows, x: Array) -> list[Array]:
     laws = [law(x, row.t, system.values(params, row.inputs)) for _, law in system.observations]
     scales = [jnp.reshape(law.landmarks()[1], (-1, law.size)) for law in laws]
@@ -130,7 +130,7 @@ def corner_count(problem: Problem, spikes: bool) -> int:
     return min(2 * count, 8) if dim == 1 else min(count, 2)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(static_argnums=(0, 1))
 def _corners(system: System, spikes: bool, params: Values, row: Rows, x: Array) -> Array:
     return corners_at(system, params, row, spikes)(x)
 
@@ -151,7 +151,7 @@ def logarithmic(problem: Problem) -> tuple[bool, ...]:
     return tuple((logs & fits & np.isinf(problem.region.high)[logs].all()).tolist())
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _noise_terms(system: System, params: Values, x: Array, times: Array, held: Array) -> tuple[Array, Array]:
     def terms(t: Array, held: Array) -> tuple[Array, Array]:
         values = system.values(params, held)

@@ -1,8 +1,6 @@
 """A model with one part changed: its prior, or its drift, diffusion or parameters."""
 
-import copy
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -40,10 +38,7 @@ def changed(model: Model, changes: Mapping[str, Any]) -> Model:
             if key != "prior" and model.system.next is not None:
                 raise ModelError("a Markov chain has none")
             fields[key] = _BUILDERS[key](_completed(model, key, _read(model, key, given)), model.system.states)
-    variant = copy.copy(model)
-    vars(variant)["system"] = replace(model.system, **fields)
-    variant.check_shapes()
-    return variant
+    return model.with_equations(**fields)
 
 
 def _read(model: Model, key: str, given: Any) -> Any:

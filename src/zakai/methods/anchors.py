@@ -7,7 +7,6 @@ of shape (..., states), in the order of a lattice if they form one, with masses 
 from functools import cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -23,6 +22,7 @@ from zakai.methods.kalman import Kalman
 from zakai.methods.method import Method
 from zakai.methods.particles import Particles
 from zakai.methods.projection.filter import Projection
+from zakai.model.cache import compiled
 from zakai.numerics.boxes import reach, whiten
 from zakai.numerics.elements import lobatto
 from zakai.numerics.lattice import Kernel, Scaled, indices, spread
@@ -125,17 +125,17 @@ def _finer(degree: int) -> tuple[np.ndarray, np.ndarray]:
     return u, (legendre.legvander(u, degree) @ lobatto(degree)[3]).T * rule
 
 
-@jax.jit
+@compiled()
 def _onto_mesh(method: FixedGrid, x: Array, weights: Array) -> Array:
     return method.mesh.deposit(method._onto_mesh(x), weights)
 
 
-@jax.jit
+@compiled()
 def _onto_family(method: Projection, x: Array, weights: Array) -> Any:
     return method._refit(None, x, weights, method._blank())
 
 
-@jax.jit
+@compiled()
 def _onto_lattice(method: MovingGrid, x: Array, masses: Scaled) -> Cloud:
     """Spread the masses as a step with no noise would."""
     dim, shape, motion = method.system.dim, x.shape[:-1], method.motion

@@ -5,16 +5,15 @@ A file's formulas are compared as text. Python's functions have none, so every m
 
 import hashlib
 import json
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from zakai.laws import Integrated, Law, Point, Stationary
 from zakai.laws.paths import Continuous
+from zakai.model.cache import compiled
 from zakai.model.equations import compact
 from zakai.model.model import Model
 from zakai.model.system import System, Values
@@ -71,7 +70,7 @@ def _probes(model: Model) -> list[np.ndarray]:
     return [np.where((x < low) | (x > high), inside, x), t[:, 0], inputs, y]
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _values(system: System, params: Values, *probes: Array) -> Array:
     """For each equation, a sum over the probes of positive terms, in which no rounding can be magnified."""
 

@@ -1,6 +1,5 @@
 """What can be known of a model's laws, row by row, without knowing the state."""
 
-from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, Var
 
 from zakai.laws import Law
+from zakai.model.cache import cached, compiled
 from zakai.model.system import System, Values
 from zakai.numerics.precision import traced
 
@@ -44,7 +44,7 @@ def known(system: System, function: Any, params: Values, t: np.ndarray, inputs: 
     ]
 
 
-@lru_cache(maxsize=32)
+@cached
 def _traced(system: System, function: Any, params: tuple[tuple[str, Any], ...]) -> tuple[Any, ...]:
     """The laws' arguments, tree and sizes; which arguments are not yet numbers, and which read the state."""
     laws: list[Law] = []
@@ -63,7 +63,7 @@ def _traced(system: System, function: Any, params: tuple[tuple[str, Any], ...]) 
     return numbers, tree, [law.size for law in laws], pending, hidden
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@compiled(static_argnums=(0, 1, 2))
 def _evaluate(system: System, function: Any, wanted: tuple[int, ...], params: Values, t: Any, inputs: Any) -> list[Any]:
     def row(t: Any, inputs: Any) -> list[Any]:
         leaves = jax.tree.leaves(function(jnp.zeros(system.dim), t, system.values(params, inputs)))

@@ -14,6 +14,7 @@ import numpy as np
 from zakai.errors import ModelError
 from zakai.laws import Custom, Law
 from zakai.model import equations
+from zakai.model.cache import Cache, CacheLink
 from zakai.model.layout import Layout
 from zakai.model.names import suggest
 from zakai.model.system import System, Values
@@ -103,6 +104,7 @@ class Model:
             limits=lambda values: _limits(ranges, values),
         )
         vars(self).update(system=system, parameters=MappingProxyType(checked), layout=layout, source=source)
+        vars(self)["_cache"] = Cache(system.cache)
         with located(source):
             roles = {"the time column": layout.time, "the series column": layout.series}
             require_distinct({**{k: [v] for k, v in roles.items() if v}, "an observed column": system.columns})
@@ -145,6 +147,13 @@ class Model:
         """A copy with other equations, which are not checked."""
         model = copy.copy(self)
         vars(model)["system"] = system
+        return model
+
+    def with_equations(self, **equations: Any) -> "Model":
+        """A model of its own, with other functions for these fields of its `system`."""
+        model = self.with_system(replace(self.system, cache=CacheLink(), **equations))
+        vars(model)["_cache"] = Cache(model.system.cache)
+        model.check_shapes()
         return model
 
     def _check_limits(self) -> tuple[str, ...]:

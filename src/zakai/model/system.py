@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from zakai.laws import Law
+from zakai.model.cache import CacheLink
 
 Values = Mapping[str, Any]
 """Parameters and inputs, by name."""
@@ -40,6 +41,7 @@ class System:
     after_row: Field | None  # (states,)
     observations: tuple[Observation, ...]
     limits: Callable[[Values], tuple[Array, Array, Array]]  # min, max, period (inf if none), each (states,)
+    cache: CacheLink = field(default_factory=CacheLink, repr=False)
     document: dict[str, Any] = field(default_factory=dict, init=False, repr=False)  # its file's; `replace` drops it
 
     @property

@@ -1,6 +1,6 @@
 """An upper bound on a row's likelihood over all states, from the form of its laws."""
 
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from zakai import laws
 from zakai.engine.sweep import CHUNKS, pad, take
 from zakai.laws.continuous import Symmetric
 from zakai.laws.multivariate import Elliptical
+from zakai.model.cache import compiled
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.jaxprs import CONSTANT, degrees
@@ -24,7 +25,7 @@ def ceilings(system: System, params: Values, rows: Rows) -> np.ndarray:
     return np.concatenate([_ceilings(system, params, piece) for piece in pieces])[:count]
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _ceilings(system: System, params: Values, rows: Rows) -> Array:
     def read(x: Array, t: Array, params: Values, inputs: Array) -> list[laws.Law]:
         return [law(x, t, system.values(params, inputs)) for _, law in system.observations]

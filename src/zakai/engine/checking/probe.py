@@ -21,6 +21,7 @@ from zakai.methods import affine
 from zakai.methods.gaussian.filter import Gaussian, Link
 from zakai.methods.gaussian.motion import Linear
 from zakai.methods.gaussian.regression import Normal
+from zakai.model.cache import compiled
 from zakai.numerics.matrices import product, repair
 
 FORGOTTEN, REMEMBERED = 0.05, 0.3
@@ -158,7 +159,7 @@ def _read(law: Normal, z: np.ndarray, logs: np.ndarray, slopes: np.ndarray) -> t
     )
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled(static_argnums=1)
 def _paths(method: Gaussian, lag: int, steps: Step, live: Array, z: Array, seed: Array) -> tuple[Array, Array]:
     """Each path's log weight at the lag and at its very end, and the first one's gradient in z."""
     (groups, ends, dim), key = z.shape, jax.random.key(seed)

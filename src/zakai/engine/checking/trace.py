@@ -10,7 +10,7 @@ at each node.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +27,7 @@ from zakai.laws import Point, Stationary
 from zakai.methods.gaussian.filter import Gaussian, Link
 from zakai.methods.gaussian.motion import Linear
 from zakai.methods.gaussian.regression import Normal
+from zakai.model.cache import compiled
 from zakai.model.table import Rows
 from zakai.numerics.jaxprs import jumps
 
@@ -118,12 +119,12 @@ class Trace:
         count, found = len(jax.tree.leaves(arguments)[0]), []
         for start in range(0, count, BLOCK):
             block = take(arguments, np.minimum(start + np.arange(BLOCK), count - 1))
-            found.append(jax.device_get(_each(f, self.method, block, min(BLOCK, count - start))))
+            found.append(jax.device_get(_each(self.method, f, block, min(BLOCK, count - start))))
         return take(join(found), slice(count))
 
 
-@partial(jax.jit, static_argnums=0)
-def _each(f: Callable[..., Any], method: Gaussian, arguments: Any, count: Array) -> Any:
+@compiled(static_argnums=1)
+def _each(method: Gaussian, f: Callable[..., Any], arguments: Any, count: Array) -> Any:
     def one(k: Array, found: Any) -> Any:
         return jax.tree.map(lambda a, b: a.at[k].set(b), found, call(take(arguments, k)))
 

@@ -6,7 +6,6 @@
 The first term is supplied by the wrong model, and the second dissipated by the noise.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ from jax import Array
 from zakai.laws import Law, Point
 from zakai.laws.divergences.views import Rule, View, view
 from zakai.methods.grid.law import Marginal
+from zakai.model.cache import compiled
 from zakai.model.system import System, Values
 from zakai.numerics.quadrature import panels
 
@@ -42,7 +42,7 @@ def rates(p: Law, q: Law, true: Dynamics, wrong: Dynamics, t: float, inputs: np.
     x, own = np.concatenate([x, other]), len(x)
     padded = x[np.minimum(np.arange(2 ** max(9, (len(x) - 1).bit_length())), len(x) - 1)]
     shift, a, excess = (
-        np.asarray(part)[: len(x)] for part in _gaps(true[0], wrong[0], true[1], wrong[1], padded, t, inputs)
+        np.asarray(part)[: len(x)] for part in _gaps(wrong[0], true[0], true[1], wrong[1], padded, t, inputs)
     )
     wrong_score = _score(views[1], x)
     delta = shift - np.where(excess == 0, 0, excess * wrong_score[:, None]).sum(2) / 2
@@ -63,8 +63,8 @@ def thin(law: Law) -> bool:
     return isinstance(seen.law, Point) or seen.flat
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _gaps(true: System, wrong: System, params: Values, others: Values, x: Array, t: Array, inputs: Array) -> Any:
+@compiled(static_argnums=(0, 1))
+def _gaps(wrong: System, true: System, params: Values, others: Values, x: Array, t: Array, inputs: Array) -> Any:
     """b - b̃ - ½ div(a - ã), a, and a - ã."""
     values, changed = true.values(params, inputs), wrong.values(others, inputs)
 

@@ -14,6 +14,7 @@ from zakai.engine.forgetting.schedule import Schedule
 from zakai.laws.paths import Signal
 from zakai.methods import affine
 from zakai.methods.grid.common import Region
+from zakai.model.cache import compiled
 from zakai.model.structure import Structure, structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -42,7 +43,7 @@ def steady_state(system: System, params: Values, schedule: Schedule, paths: list
         raise Unprovable("some readings are missing")
     if continuous and (system.after_row or system.next):
         raise Unprovable("it mixes continuous observation with steps at the rows")
-    F, Q, H, R, B = map(np.asarray, jax.jit(_matrices, static_argnums=(0, 1))(system, continuous, params, *when))
+    F, Q, H, R, B = map(np.asarray, _matrices(system, continuous, params, *when))
     spacing = 1.0 if continuous else schedule.spacing
     if spacing is None:
         raise Unprovable("the rows are not evenly spaced" if schedule.given else "the rows' spacing is not given")
@@ -63,6 +64,7 @@ def _path_sensor(system: System, params: Values, x: Array, t: Array, inputs: Arr
     return jnp.concatenate(rates), block_diag(*covs)
 
 
+@compiled(static_argnums=(0, 1))
 def _matrices(system: System, continuous: bool, params: Values, t: Array, inputs: Array) -> tuple[Array, ...]:
     """The slope and the noise of the dynamics and of the readings, and the slope of `after_row`."""
     zero, values = jnp.zeros(system.dim), system.values(params, inputs)
@@ -82,7 +84,7 @@ def _matrices(system: System, continuous: bool, params: Values, t: Array, inputs
     return *jax.jacfwd(dynamics, has_aux=True)(zero), *jax.jacfwd(sensor, has_aux=True)(zero), jump
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(static_argnums=(0, 1))
 def _step(system: System, found: Structure, params: Values, gap: Array) -> affine.Transition:
     inputs = jnp.ones(len(system.inputs))
     return affine.transition(system, found, params, Rows(gap, gap, False, False, True, None, inputs, inputs))

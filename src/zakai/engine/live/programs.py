@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import prod
 from operator import add
 from struct import Struct
@@ -22,6 +21,8 @@ from zakai.methods.grid.moving import MovingGrid
 from zakai.methods.method import Method, Report
 from zakai.methods.particles import Particles
 from zakai.methods.projection.filter import Projection
+from zakai.model.cache import cached
+from zakai.model.system import System
 from zakai.model.table import Rows
 from zakai.numerics.precision import on_cpu
 
@@ -96,7 +97,7 @@ class Program:
         self.arguments = [jnp.asarray(pack(small)), *(a for a, b in zip(arrays, small, strict=True) if b is None)]
         self.first = pack(states).tobytes()
         self.line, self.found = Struct(f"{self.shapes.row.size}d"), Struct(f"{MOMENTS + 2 * methods[0].system.dim}d")
-        self.step = _compiled(self.shapes, isinstance(methods[0], FixedGrid) and _handed_over())
+        self.step = _compiled(methods[0].system, self.shapes, isinstance(methods[0], FixedGrid) and _handed_over())
 
     def through(self, states: bytes, lines: Iterable[Any]) -> tuple[bytes, Found]:
         """Take a step for each line. Whatever is not finite is found as NaN."""
@@ -111,8 +112,8 @@ class Program:
         return states, found
 
 
-@lru_cache(maxsize=64)
-def _compiled(shapes: Shapes, inline: bool) -> Callable[..., Array]:
+@cached
+def _compiled(system: System, shapes: Shapes, inline: bool) -> Callable[..., Array]:
     def step(vector: Array, small: Array, *large: Array) -> Array:
         rest = iter(large)
         arrays = [next(rest) if a is None else a for a in shapes.small.unpack(small)]

@@ -27,6 +27,7 @@ from zakai.methods.kalman import Kalman
 from zakai.methods.method import Method
 from zakai.methods.projection.filter import Projection
 from zakai.methods.sampler import Sampler
+from zakai.model.cache import compiled
 from zakai.model.table import Rows, Table
 
 States = Sequence[bytes]
@@ -220,6 +221,6 @@ def _lasting(run: Run, method: Method, state: Any) -> tuple[Run, Method, Any]:
     return run, method, bare(state)
 
 
-@jax.jit
+@compiled()
 def _note(method: Method, state: Any, row: Rows) -> Any:
     return advance(method, state, row)[2]
