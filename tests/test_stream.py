@@ -357,11 +357,16 @@ def test_a_bad_line_ends_the_command_with_the_rows_before_it_saved(command):
 @pytest.mark.parametrize("stop", range(1, 8))
 def test_used_rows_are_recognised_wherever_the_feed_begins(stop, command):
     rows = [{"t": t, "y": k / 10} for k, t in enumerate([1, 2, 2, 2, 3, 4, 4, 5])]
+    news = "--no-replay"
     wanted = command(as_csv(rows))[1]
     assert command(as_csv(rows[:stop]), "--state", "kept")[1] == wanted[:stop]
     for start in range(stop + 1):
         shutil.copy("kept", "s")
-        assert command(as_csv(rows[start:], header=start % 2 == 0), "--state", "s") == (0, wanted[stop:], "")
+        status, lines, note = command(as_csv(rows[start:], header=start % 2 == 0), "--state", "s")
+        assert (status, lines) == ((2, []) if start == stop == 2 else (0, wanted[stop:]))  # the first tie of all
+        assert news in note if rows[start]["t"] == rows[stop - 1]["t"] else not note
+    shutil.copy("kept", "s")
+    assert command(as_csv(rows[stop:]), "--state", "s", news) == (0, wanted[stop:], "")
     assert command(as_csv(rows), "--state", "s") == (0, [], "")
     assert sorted(path.name for path in Path().iterdir()) == ["kept", "m", "s"]
 
@@ -382,12 +387,55 @@ def test_a_last_line_with_no_break_is_provisional(cut, then, printed, command):
     assert command("t,y\n" + then, "--state", "s")[1] == command("t,y\n1,1\n2,0.45\n3,0\n")[1][-printed:]
 
 
-@pytest.mark.parametrize("then", [[(3, 0)], [(1, 1), (2, 0.5), (3, 0)]])
+@pytest.mark.parametrize("then", [[(3, 0)], [(2, 0.5), (3, 0)], [(0, 1), (1, 1), (2, 0.5), (3, 0)]])
 def test_python_goes_on_from_a_provisional_line(then, command):
-    command("t,y\n1,1\n2,0.50", "--state", "s")
+    command("t,y\n0,1\n1,1\n2,0.50", "--state", "s")
     stream = zk.Stream(load(OU), "s")
     last = [stream.update(t=t, y=y) for t, y in then][-1]
-    assert last.loglik == pytest.approx(zk.filter(load(OU), {"t": [1, 2, 3], "y": [1, 0.5, 0]}).loglik, abs=1e-12)
+    assert last.loglik == pytest.approx(zk.filter(load(OU), {"t": range(4), "y": [1, 1, 0.5, 0]}).loglik, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    "was, now",
+    [
+        ("1,1\n2,0.3\n3,\n4,2\n", "1,1\n2,0.4\n3,1\n4,2\n"),
+        ("1,1\n2,0.3\n3,1\n", "1,1\n2,0.3\n3,-1\n4,2\n"),
+        ("1,1\n2,0.3\n3,1", "1,1\n2,0.3\n3,-1"),
+        ("1,1\n2,0.3\n3,1", "1,1\n2,0.4\n3,1"),
+        ("1,1\n2,0.3\n3,1", "1,1\n2,0.3\n3.5,1\n"),
+    ],
+)
+def test_the_last_line_after_a_correction_is_that_of_the_corrected_table(was, now, command):
+    command("t,y\n" + was, "--state", "s")
+    status, lines, _ = command("t,y\n" + now, "--state", "s")
+    wanted = command("t,y\n" + now)[1][-1]
+    assert status == 0 and (lines[-1]["rows"], lines[-1]["time"]) == (wanted["rows"], wanted["time"])
+    assert lines[-1]["loglik"] == pytest.approx(wanted["loglik"], abs=1e-12)
+    assert lines[-1]["last"]["x"] == pytest.approx(wanted["last"]["x"], abs=1e-12)
+    assert command("t,y\n" + now, "--state", "s")[:2] == (0, [])
+
+
+@pytest.mark.parametrize(
+    "feed, words",
+    [
+        ("1,1\n3,0\n4,1\n5,2\n", "row 2 (line 3), column 't': time '3' follows a hole in the feed: row 2 at time 2"),
+        ("2,0\n3,0\n5,2\n", "row 4 at time 4 was used, and is left out"),
+        ("4,1.5\n5,2\n", "row 1 (line 2), column 't': time '4' is the last that was used, so this row may be new"),
+        ("3,0\n4,1.5", "has no line break"),
+    ],
+)
+def test_a_change_that_can_be_read_in_two_ways_is_refused(feed, words, command):
+    command("t,y\n1,1\n2,0\n3,0\n4,1\n", "--state", "s")
+    before = Path("s").read_bytes()
+    status, lines, message = command("t,y\n" + feed, "--state", "s")
+    assert (status, lines) == (2, []) and words in message
+    assert Path("s").read_bytes() == before
+
+
+def test_a_provisional_line_counts_once_after_the_new_rows_of_another_series(command):
+    model, now = '[data]\nseries = "who"' + OU, "t,who,y\n1,a,1\n2,a,0\n3,a,1\n1,b,2\n2,b,1"
+    command(now.replace("3,a,1\n", ""), "--state", "s", model=model)
+    assert [line["rows"] for line in command(now, "--state", "s", model=model)[1]] == [5]
 
 
 def test_more_rows_at_one_time_than_the_history_holds_are_not_counted_again(command):

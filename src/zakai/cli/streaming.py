@@ -12,6 +12,7 @@ from zakai.cli.options import FILTERING, ModelPath, count
 from zakai.io.outputs import check_output
 
 STATE = "Resume from this file if it exists, and keep it up to date. Rows that it has used are passed over."
+REPLAY = "With --no-replay the feed holds only new rows, so that none is passed over or taken as a correction."
 HISTORY = "Keep N to 2N rows of each series to recover from. By default 1000."
 TUNING = [name for name in FILTERING if name not in ("out", "plot")]
 
@@ -21,6 +22,7 @@ def stream(
     model: ModelPath,
     state: Annotated[Path | None, Option("--state", metavar="FILE", help=STATE, readable=False)] = None,
     history: Annotated[int, count("--history", HISTORY)] = 1000,
+    replay: Annotated[bool, Option(help=REPLAY)] = True,
     **options: Any,
 ) -> None:
     """Read CSV rows from standard input, and print one line of JSON for each, with the keys of filter --json.
@@ -39,9 +41,14 @@ def stream(
     if state:
         check_output(state, (), [Path(model.source)])
     with claimed(state) if state else nullcontext() as outbox:
-        live = Stream(model, state, history=history, source="standard input", **options)
+        live = Stream(model, state, history=history, replay=replay, source="standard input", **options)
+        live.warn = _note
         if note := Relay(live, _read, _emit, outbox).run():
-            print(f"zakai: {note}", file=sys.stderr)
+            _note(note)
+
+
+def _note(message: str) -> None:
+    print(f"zakai: {message}", file=sys.stderr)
 
 
 def _read() -> bytes:

@@ -9,12 +9,13 @@ the other serves to forget the anchor's error. Every decision depends on the row
 import math
 from array import array
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from zakai.engine.live.checksum import Checksum
 from zakai.engine.live.programs import ODD, Found
 from zakai.engine.live.recipes import Unfit
 from zakai.engine.live.stepper import States, Stepper, Steps
@@ -65,6 +66,7 @@ class Track:
     closed: Sums = Sums()  # of the blocks before the current one
     sums: Sums = Sums()  # of all
     pace: Pace | None = None
+    dropped: Checksum | None = Checksum()  # of the rows before the history; None if a saved state lacked it
 
     @cached_property
     def width(self) -> int:
@@ -72,6 +74,10 @@ class Track:
 
     def entries(self, *more: Entry) -> np.ndarray:
         return np.concatenate([self.history, *more]).reshape(-1, self.width)
+
+    def cells(self, place: int) -> array:
+        """The observations and inputs of an entry."""
+        return self.history[place * self.width + 4 : (place + 1) * self.width]
 
     def take(self, entry: Entry, share: float, other: Basis | None) -> Answer:
         """Use a row or, on any error, stay as before. `share` is of the allowance, and `other` another series' plan."""
@@ -98,10 +104,29 @@ class Track:
         self.pace, self.marks, self.sums = pace, marks, self.closed.plus(pace.tally.sums)
         if count - self.start >= task.block:
             if self.start:
+                gone = self.entries()[: self.start - 1]
+                self.dropped = self.dropped and self.dropped.added(gone[:, 2], gone[:, 4:])
                 self.history, self.anchors = self.history[(self.start - 1) * self.width :], self.marks
             self.start, self.marks = len(self.history) // self.width, pace.basis.stepper.anchors(pace.states, found)
             self.pace, self.closed = pace._replace(tally=pace.tally.renewed()), self.sums
         return answer
+
+    def revise(self, entries: np.ndarray, changed: int, share: float) -> Answer:
+        """Take a history whose cells differ from entry `changed` on or, on any error, stay as before."""
+        closed = self.closed
+        if changed < self.start:
+            closed = self._block(entries, share)
+            if self.anchors:
+                was = self._block(self.entries(), share)
+                closed = closed.plus(self.closed).plus(was._replace(loglik=-was.loglik))
+        pace, answer, _, marks = self._recover(entries, share, None)
+        self.history, self.pace, self.marks = array("d", entries.ravel()), pace, marks
+        self.closed, self.sums = closed, closed.plus(pace.tally.sums)
+        return answer
+
+    def _block(self, entries: np.ndarray, share: float) -> Sums:
+        """Of the block before the current one."""
+        return replace(self, start=0)._recover(entries[: self.start], share, None).pace.tally.sums
 
     def law(self) -> Law:
         pace, entries = self.pace, self.entries()

@@ -12,13 +12,17 @@ from typing import IO, Any
 
 from zakai.errors import DataError, ZakaiError
 from zakai.inference.streaming import saving
-from zakai.inference.streaming.stream import Stream, Update
+from zakai.inference.streaming.stream import Admitted, Stream, Update
 from zakai.io.feed import Reading
 from zakai.io.lines import Header, Lines
 from zakai.io.states import post, write_state
 
 PATIENCE = 0.5
 """While more rows wait, the state is saved after so many seconds, or ten times as long as saving takes."""
+
+CUT_SHORT = (
+    "was used with other cells. This line has no line break, so it may be cut short: add one to correct the row."
+)
 
 
 class Relay:
@@ -29,6 +33,7 @@ class Relay:
     ) -> None:
         self.stream, self.read, self.emit, self.outbox = stream, read, emit, outbox
         self.unsent, self.due = list[str](), 0.0
+        self.corrections: dict[str | None, list[Admitted]] = {}  # each series' are used together, which is quicker
 
     def run(self) -> str | None:
         """Returns a note for the user, if there is one."""
@@ -40,12 +45,18 @@ class Relay:
         try:
             for header, fields, line in lines:
                 notes["header"] = header
-                reading, told = stream.admit(header.names, fields, line, header.separator)
-                if reading is None:
+                if (row := stream.admit(header.names, fields, line, header.separator)) is None:
                     continue
+                if row.corrects is not None:
+                    if not lines.ended:
+                        feed.refuse_time(row.reading, CUT_SHORT)
+                    self.corrections.setdefault(row.reading.label, []).append(row)
+                    continue
+                told = not self._revise() and row.told
                 if not lines.ended:
-                    return self._draft(header, fields, reading, told)
-                self._tell(stream.take(reading), told)
+                    return self._draft(header, fields, row.reading, told)
+                self._tell(stream.take(row.reading), told)
+            self._revise()
         except ZakaiError:
             self._flush()
             raise
@@ -60,8 +71,16 @@ class Relay:
         return False
 
     def _waited(self) -> bytes:
+        self._revise()
         self._flush()
         return self.read()
+
+    def _revise(self) -> bool:
+        """Use any corrections, and say whether there were some."""
+        corrections, self.corrections = self.corrections, {}
+        for rows in corrections.values():
+            self._tell(self.stream.revise(rows), False)
+        return bool(corrections)
 
     def _tell(self, update: Update, told: bool) -> None:
         self.unsent.append("" if told else _line(update))
@@ -89,7 +108,8 @@ class Relay:
             self.outbox.seek(0)
             text, saved = self.outbox.read().decode(errors="replace"), False
             with suppress(ValueError, LookupError, TypeError):
-                saved = text.endswith("\n") and json.loads(text.splitlines()[-1])["rows"] == self.stream.rows
+                last = json.loads(text.splitlines()[-1])
+                saved = text.endswith("\n") and (last["rows"], last["loglik"]) == (self.stream.rows, self.stream.loglik)
             self._send(text if saved or text in self.stream.notes.get("draft", ())[3:] else "")
 
     def _draft(self, header: Header, fields: list[str], reading: Reading, told: bool) -> str:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zakai.engine.live.checksum import Checksum
 from zakai.engine.live.tally import Sums, Tally
 from zakai.engine.live.task import Basis, Task
 from zakai.engine.live.track import Pace, Track
@@ -53,6 +54,7 @@ def contents(stream: "Stream") -> dict[str, Any]:
                 "count": series.count,
                 "opener": None if series.opener is None else np.array(series.opener),
                 "history": track.entries(),
+                "dropped": track.dropped,
                 "start": track.start,
                 "anchors": track.anchors,
                 "closed": track.closed,
@@ -88,8 +90,10 @@ def restore(stream: "Stream", path: Path) -> None:
         for saved in state["series"]:
             track = Track(task, array("d", saved["history"].ravel()), int(saved["start"]), list(saved["anchors"]))
             track.closed, track.sums = Sums(*saved["closed"]), Sums(*saved["sums"])
+            if track.anchors:
+                track.dropped = Checksum(*saved["dropped"]) if saved.get("dropped") else None
             stamps = Decimal(saved["first"]), Decimal(saved["last"])
-            stream.each[saved["label"]] = Series(track, *stamps, int(saved["count"]), saved.get("opener"), behind=True)
+            stream.each[saved["label"]] = Series(track, *stamps, int(saved["count"]), saved.get("opener"))
 
         if (shortcut := state["shortcut"])["layout"] == LAYOUT:
             bases = [Basis(task, *saved) for saved in shortcut["bases"]]

@@ -2,7 +2,8 @@
 
 import datetime as dt
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,17 +11,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from zakai.engine.live.tally import Sums
+from zakai.engine.live.tally import Answer, Sums
 from zakai.engine.live.task import STRETCH, Basis, Task
 from zakai.engine.live.track import Track
 from zakai.engine.options import APPROXIMATE, Options, whole
-from zakai.errors import DataError, InputError
+from zakai.errors import DataError, InputError, ZakaiError
 from zakai.inference.streaming import saving
-from zakai.inference.streaming.series import Series, alike
+from zakai.inference.streaming.replay import Mismatch, Replay, Verdict, alike
+from zakai.inference.streaming.series import Series
 from zakai.io.feed import Feed, Reading
 from zakai.io.outputs import check_output
 from zakai.io.sheet import as_label, as_text, quoted
 from zakai.io.states import write_state
+from zakai.io.times import SECONDS
 from zakai.laws import Law
 from zakai.model.model import Model
 from zakai.numerics.precision import float64
@@ -40,6 +43,7 @@ class Update(NamedTuple):
     loglik_error: float | None
     moment_error: float | None  # of the worst mean or sd so far, in its row's sd
     moments: tuple[list[float], list[float]]
+    revised: tuple[int, ...] = ()  # the numbers of used rows that were corrected; all else is then as of the last row
 
     @property
     def mean(self) -> np.ndarray:
@@ -61,6 +65,7 @@ class Update(NamedTuple):
             "series": self.series,
             "time": str(np.datetime_as_string(self.time, "auto")) if dated else np.asarray(self.time).item(),
             **({} if self.label is None else {"label": self.label}),
+            **({"revised": list(self.revised)} if self.revised else {}),
             "row_loglik": self.row_loglik,
             "loglik": self.loglik,
             "loglik_error": self.loglik_error,
@@ -73,12 +78,21 @@ class Update(NamedTuple):
         return f"<Update at row {self.rows}: loglik {self.loglik:.10g}, mean {self.mean}, sd {self.sd}>"
 
 
+class Admitted(NamedTuple):
+    """A row that is to be used."""
+
+    reading: Reading
+    corrects: int | None = None  # the place in its series' history of the row that it replaces
+    told: bool = False  # it has been answered already, as a draft
+
+
 class Stream:
     """Filter one row at a time, in constant memory. `method`, `tol` and `options` are those of `filter`.
 
     `tol` bounds the error of the log-likelihood of any 1000 rows, and of each row's means and sds. To recover from a
     row that the plan in use cannot follow, the stream keeps the last `history` to 2 · `history` rows of each series.
-    If the file `state` exists the stream resumes from it, and `save` writes it.
+    If the file `state` exists the stream resumes from it, and `save` writes it. The feed may then repeat or correct
+    rows that were used; with `replay=False` every row is a new one.
     """
 
     @float64
@@ -90,6 +104,7 @@ class Stream:
         method: str = "auto",
         tol: float | None = None,
         history: int = STRETCH,
+        replay: bool = True,
         source: str = "stream",
         **options: Any,
     ) -> None:
@@ -107,6 +122,9 @@ class Stream:
             check_output(self.path, ())
             if self.path.exists():
                 saving.restore(self, self.path)
+        self.warn: Callable[[str], None] = lambda message: warnings.warn(message, stacklevel=2)
+        self._replays: dict[str | None, Replay | None] = dict.fromkeys(self.each if replay else ())
+        self._replay, self._sent, self._since = replay, 0, np.inf
 
     def __repr__(self) -> str:
         return f"<Stream of {self.model.source!r} by {self.method}: {self.rows} rows, loglik {self.loglik:.10g}>"
@@ -123,35 +141,83 @@ class Stream:
     def update(self, row: Any = None, /, **cells: Any) -> Update | None:
         """Use a row: a dict, a named tuple or a pandas row, or else keywords. None or NaN is a missing value.
 
-        Returns None if the stream was resumed and had used this row. After any error the stream is as it was.
+        If the stream was resumed and had used this row, it returns None, or the revised filter if the cells differ.
+        After any error the stream is as it was.
         """
-        reading, _ = self.admit(*_named(cells if row is None else row, cells))
-        return reading and self.take(reading)
+        if (admitted := self.admit(*_named(cells if row is None else row, cells))) is None:
+            return None
+        return self.take(admitted.reading) if admitted.corrects is None else self.revise([admitted])
 
     def admit(
         self, header: Sequence[Any], cells: Sequence[Any], line: int = 0, separator: str = ","
-    ) -> tuple[Reading | None, bool]:
-        """The first half of `update`: the row unless it has been used, and whether it was answered as a draft.
+    ) -> Admitted | None:
+        """The first half of `update`: the row, unless it has been used as it is.
 
-        A draft is the command's last line, if that had no line break. It is used now unless this row completes it.
+        A draft is the command's last line, if that had no line break. It is used now unless this row replaces it.
         """
-        reading = self.feed.read(header, cells, self.rows + 1, line, separator)
-        series = self.each.get(reading.label)
-        if series and series.behind and series.recognises(reading.stamp, self._t(reading, series), reading.values):
-            return None, False
+        reading, self._sent = self.feed.read(header, cells, self.rows + 1, line, separator), self._sent + 1
         if "draft" not in self.notes:
-            return reading, False
-        mark, names, fields, _ = self.notes["draft"]
+            return self._judge(reading) if reading.label in self._replays else Admitted(reading)
+        mark, names, fields, text = self.notes["draft"]
         draft = self.feed.read(names, fields, self.rows + 1, 0, mark)
-        if (draft.label, draft.stamp) == (reading.label, reading.stamp) and alike(draft.values, reading.values):
-            return reading, True
-        if "\n".join(map(as_text, cells)).startswith("\n".join(fields)):
-            return reading, False
+        replay = self._replays.get(reading.label)
+        repeated = replay.sent if replay and draft.label == reading.label else 0
+        at_once = (draft.label, draft.stamp) == (reading.label, reading.stamp)
+        same = at_once and alike(draft.values, reading.values)
+        longer = not same and "\n".join(map(as_text, cells)).startswith("\n".join(fields))
+        # Unless the feed begins with the draft, the used rows come first.
+        if repeated or not at_once:
+            admitted = self._judge(reading)
+            if admitted is None or admitted.corrects is not None:
+                return admitted
+        if same and self._replay or longer or repeated > (not at_once):
+            return Admitted(reading, told=same and text is not None)
         self.take(draft)
-        return self.admit(header, cells, line, separator)
+        self._replays |= {draft.label: None} if self._replay else {}
+        return self._judge(reading._replace(number=self.rows + 1))
+
+    def _judge(self, reading: Reading) -> Admitted | None:
+        """Compare a row with those that its series had used when it was resumed."""
+        if reading.label not in self._replays:
+            return Admitted(reading)
+        series, as_sent = self.each[reading.label], reading._replace(number=self._sent)
+        replay = self._replays[reading.label] or Replay(series, lambda t: self._time_at(t, series))
+        self._replays[reading.label] = replay
+        try:
+            verdict, remarks = replay.judge(reading.stamp, self._t(reading, series), reading.values, self._since)
+        except Mismatch as mismatch:
+            self.feed.refuse_time(as_sent, str(mismatch))
+        for remark in remarks:
+            try:
+                self.feed.refuse_time(as_sent, remark)
+            except DataError as worded:
+                self.warn(str(worded))
+        self._since = min(self._since, replay.since)
+        return None if verdict is Verdict.USED else Admitted(reading, None if verdict is Verdict.NEW else verdict)
+
+    @float64
+    def revise(self, corrections: Sequence[Admitted]) -> Update:
+        """The second half of `update`, for corrections of one series: filter its history again."""
+        label = corrections[0].reading.label
+        series = self.each[label]
+        entries, before = series.track.entries(), series.track.sums
+        changes = {place: reading for reading, place, _ in corrections if place is not None}
+        for place, reading in changes.items():
+            entries[place, 1], entries[place, 4:] = reading.line, reading.values
+        try:
+            answer = series.track.revise(entries, min(changes), self._share(label))
+        except ZakaiError:
+            self._replays[label] = None
+            raise
+        if series.count <= len(entries):
+            series.opener = entries[-series.count, 4:].tolist()
+        if "draft" in self.notes:  # the line that it was given no longer holds
+            self.notes["draft"] = [*self.notes["draft"][:3], None]
+        update = self._account(label, series, self._time(series.last), before, answer)
+        return update._replace(revised=tuple(int(entries[place, 0]) for place in changes))
 
     def take(self, reading: Reading) -> Update:
-        """The second half: use the row."""
+        """The second half of `update`, for a new row."""
         number, line, label, stamp, time, values, spelling = reading
         each, layout = self.each, self.model.layout
         series = each.get(label) or Series(Track(self.task), stamp, Decimal(spelling.start or stamp))
@@ -164,18 +230,27 @@ class Stream:
         elif gap == np.inf:
             self.feed.refuse_time(reading, "is too far from the time before it.")
 
-        track, before = series.track, series.track.sums
-        # The errors of all series add up. These shares do so to less than two.
-        share = 1 / (4 * (len(each) + (label not in each))) if layout.series else 1.0
+        before = series.track.sums
         with jax.enable_x64(True):
-            answer = track.take((number, line, t, gap, *values), share, self._latest())
+            answer = series.track.take((number, line, t, gap, *values), self._share(label), self._latest())
         series.add(stamp, values)
-        each[label] = each.pop(label, series)
+        self._replays.pop(label, None)
         self.notes.pop("draft", None)
-        self.feed.spelling, self.rows, self.worst = spelling, number, max(self.worst, answer.error)
-        self.sums = self.sums.plus(track.sums.minus(before)) if layout.series else track.sums
+        self.feed.spelling, self.rows = spelling, number
+        return self._account(label, series, time, before, answer)
+
+    def _share(self, label: str | None) -> float:
+        """The errors of all series add up. These shares of the allowance do so to less than two."""
+        return 1 / (4 * (len(self.each) + (label not in self.each))) if self.model.layout.series else 1.0
+
+    def _account(self, label: str | None, series: Series, time: Any, before: Sums, answer: Answer) -> Update:
+        """Bring the totals up to date with a series whose sums were those `before`."""
+        each, sums = self.each, series.track.sums
+        each[label] = each.pop(label, series)
+        self.worst = max(self.worst, answer.error)
+        self.sums = self.sums.plus(sums.minus(before)) if self.model.layout.series else sums
         error, worst = (None, None) if self.method in APPROXIMATE else (self.sums.error, self.worst)
-        facts = self.model, self.method, number, len(each), label, time, answer.loglik, self.sums.loglik
+        facts = self.model, self.method, self.rows, len(each), label, time, answer.loglik, self.sums.loglik
         return Update(*facts, error, worst, (answer.mean, answer.sd))
 
     @float64
@@ -201,6 +276,20 @@ class Stream:
             if reading.spelling.dated
             else float(reading.stamp)
         )
+
+    def _time(self, stamp: Decimal) -> Any:
+        """A stamp as a number or a datetime64."""
+        if not self.feed.spelling.dated:
+            return int(stamp) if stamp == int(stamp) else float(stamp)
+        places, unit = (6, "us") if stamp == round(stamp, 6) else (9, "ns")
+        return np.datetime64(int(stamp.scaleb(places)), unit)  # type: ignore[call-overload]
+
+    def _time_at(self, t: float, series: Series) -> str:
+        """The inverse of `_t`, for a message."""
+        if not self.feed.spelling.dated:
+            return str(self._time(Decimal(t)))
+        stamp = series.first + round(Decimal(t) * SECONDS[self.model.layout.unit or "second"], 3)
+        return str(np.datetime_as_string(self._time(stamp), "auto"))
 
     def _latest(self) -> Basis | None:
         pace = self.task.shares and self.each and next(reversed(self.each.values())).track.pace
