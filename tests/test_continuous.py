@@ -119,6 +119,71 @@ def test_a_path_is_straight_across_empty_cells_and_inserted_times():
     assert (abs(paths.mean(0) - plain.mean) < 4 * plain.sd / 4000**0.5).all()
 
 
+def holed(count, empty, seed=0):
+    data = rough(count, seed, count / 4)
+    data["y"][empty] = np.nan
+    return data
+
+
+def cut_at_each_row(data):
+    """The last row of Kalman and Bucy's filter for the model LINEAR, on the table up to each row."""
+    found, one = [([0.0], [1.0], 0.0)], np.ones((1, 1))
+    for k in range(2, len(data["t"]) + 1):
+        t, y = data["t"][:k], data["y"][:k]
+        slopes = np.diff(np.interp(t, t[~np.isnan(y)], y[~np.isnan(y)], np.nan, np.nan)) / np.diff(t)
+        found.append([a[-1] for a in kalman_bucy(-one, one, lambda t: one, one / 4, t, slopes[:, None], [0.0], one)])
+    return list(map(np.array, zip(*found, strict=True)))
+
+
+@pytest.mark.parametrize(
+    "options, tol",
+    [
+        ({"tol": 1e-8}, 1e-8),
+        ({"method": "grid", "tol": 1e-5}, 1e-5),
+        ({"method": "particle", "tol": 0.03}, 0.12),
+        pytest.param({"method": "ukf", "tol": 1e-5}, 1e-5, marks=pytest.mark.slow),
+        pytest.param({"method": "enkf"}, 0.3, marks=pytest.mark.slow),
+        pytest.param({"method": "projection", "tol": 1e-3}, 1e-3, marks=pytest.mark.slow),
+    ],
+)
+def test_the_filter_at_an_empty_cell_knows_nothing_of_the_next_sample(options, tol):
+    data = holed(10, [2, 5, 6, 7, 10])
+    data["y"][8:] += 2
+    truth, result = cut_at_each_row(data), zk.filter(LINEAR, data, **options)
+    for found, exact in zip((result.mean, result.sd, result.log_mass), truth, strict=True):
+        np.testing.assert_allclose(found, exact, rtol=0, atol=tol)
+    np.testing.assert_allclose(result.quantiles(0.5), truth[0], rtol=0, atol=max(tol, 0.01))
+    assert result.law(7).mean == pytest.approx(truth[0][7, 0], abs=max(tol, 0.01))
+
+
+def test_a_stream_goes_back_over_empty_cells_when_their_sample_comes(tmp_path):
+    data, updates = holed(24, [2, 5, 6, 7, 8, 9, 16, 20, 21]), []
+    rows, truth = [{"t": t, "y": y} for t, y in zip(*data.values(), strict=True)], cut_at_each_row(data)
+    for part in rows[:7], rows[7:]:
+        stream = zk.Stream(LINEAR, tmp_path / "s", history=8, tol=1e-4)
+        updates += map(stream.update, part)
+        stream.save()
+    np.testing.assert_allclose([u.mean for u in updates], truth[0], rtol=0, atol=1e-4)
+    np.testing.assert_allclose([u.loglik for u in updates], truth[2], rtol=0, atol=1e-4)
+    np.testing.assert_allclose([u.row_loglik for u in updates], np.diff(truth[2], prepend=0), rtol=0, atol=1e-4)
+
+
+def test_paths_that_are_sampled_in_turn_beside_a_reading_and_in_several_series():
+    laws = {name: lambda x, t, p: Integrated(x[0], 0.5) for name in "ab"} | {"z": lambda x, t, p: Normal(x[0], 0.7)}
+    parts = {"drift": lambda x, t, p: -x, "diffusion": 1, "prior": Normal(0, 1), "observations": laws}
+    model, rng = zk.Model("x", **parts, data=zk.Layout(series="s")), np.random.default_rng(0)
+    data = {"t": np.arange(20) / 4, "s": np.arange(20) // 12}
+    data |= {name: np.where(rng.random(20) < 0.5, np.nan, rng.normal(size=20)) for name in "abz"}
+    cuts = [zk.filter(model, {name: cells[: k + 1] for name, cells in data.items()}, tol=1e-7) for k in range(20)]
+    result, stream = zk.filter(model, data, tol=1e-7), zk.Stream(model, tol=1e-5)
+    updates = [stream.update({name: cells[k] for name, cells in data.items()}) for k in range(20)]
+    streamed = [u.mean for u in updates], [u.loglik for u in updates]
+    for (mean, loglik), tol in (((result.mean, result.row_loglik.cumsum()), 2e-7), (streamed, 1e-5)):
+        np.testing.assert_allclose(mean, [cut.mean[-1] for cut in cuts], rtol=0, atol=tol)
+        np.testing.assert_allclose(loglik, [cut.loglik for cut in cuts], rtol=0, atol=tol)
+    assert zk.likelihood(model, data, tol=1e-5)() == pytest.approx(result.loglik, abs=1e-5)
+
+
 def test_a_discrete_reading_beside_the_record_is_bayes_rule():
     laws = {"y": lambda x, t, p: Increments(x[0], 0.5), "z": lambda x, t, p: Normal(x[0], 0.3)}
     model = zk.Model("x", drift=lambda x, t, p: -x, diffusion=1, prior=Normal(0, 1), observations=laws)

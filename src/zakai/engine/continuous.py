@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from zakai.engine.branches import Branches
 from zakai.engine.options import APPROXIMATE, SMALLEST_TOL
 from zakai.engine.plan import Attempt, Estimate, Plan, Planner, Problem, Undefined, best_of
 from zakai.engine.sweep import CHUNKS, join, pad, take
@@ -57,19 +58,26 @@ class Split(Plan):
 
     levels: tuple[Level, ...] = ()
     outer: Plan = Plan("", ())
+    branches: Branches | None = None  # if the levels' rows are those of its sweep, and not the table's
 
     @classmethod
-    def of(cls, levels: Sequence[Level], outer: Plan, table: Table) -> "Split":
+    def of(cls, levels: Sequence[Level], outer: Plan, table: Table, branches: Branches | None) -> "Split":
         first, pairs = levels[0], zip(levels, outer.value, strict=True)
         runs = tuple(run for level in levels for run in level.plan.runs)
         value = [weight * part for level, weight in pairs for part in level.plan.value]
-        rows = first.last if first.plan.rows is None else first.plan.rows[first.last]
-        return cls(outer.name, runs, value, rows=rows, finer=(table, first.last), levels=tuple(levels), outer=outer)
+        last = first.last[branches.reported] if branches else first.last
+        rows = last if first.plan.rows is None else first.plan.rows[last]
+        parts: dict[str, Any] = {"levels": tuple(levels), "outer": outer, "branches": branches}
+        return cls(outer.name, runs, value, rows=rows, finer=(table, last), **parts)
 
     def combine(self, reports: Sequence[Report], xp: Any = np) -> Estimate:
         rest = iter(reports)
         found = [lv.gathered(lv.plan.combine([next(rest) for _ in lv.plan.runs], xp), xp) for lv in self.levels]
-        return self.outer.across(found, xp)
+        return self.from_levels(found, xp)
+
+    def from_levels(self, found: Sequence[Estimate], xp: Any = np) -> Estimate:
+        joined = self.outer.across(found, xp)
+        return self.branches.gathered(joined) if self.branches else joined
 
 
 def attempts(name: str, planner: Planner, problem: Problem) -> Iterator[Attempt]:
@@ -97,10 +105,17 @@ class Ladder:
     """One problem at several levels."""
 
     def __init__(self, name: str, planner: Planner, problem: Problem) -> None:
+        system, params, table = problem.system, problem.params, problem.table
+        self.system, self.marked = signals.as_readings(system, params), signals.columns(system, params)
+        self.y, self.branches = signals.slopes(system, params, table), None
+        # A likelihood, a smoother and a stream's plan report no filtered law before the last row.
+        filters = not (problem.repeated or problem.smoothed or problem.origin)
+        if filters and ((waits := signals.last_samples(system, params, table.rows)) >= 0).any():
+            self.system, self.branches = signals.with_branches(system, params), Branches.of(waits)
+            self.y = np.where(self.branches.unseen, np.nan, self.y[self.branches.source])
+            rows, numbers = take((table.rows, table.numbers), self.branches.source)
+            problem = replace(problem, table=replace(table, rows=rows, times=rows.t, numbers=numbers))
         self.name, self.planner, self.problem = name, planner, problem
-        self.system = signals.as_readings(problem.system, problem.params)
-        self.marked = signals.columns(problem.system, problem.params)
-        self.y = signals.slopes(problem.system, problem.params, problem.table)
         self.weighted = ~np.isnan(self.y[:, self.marked]).all(1)
         self.gaps = _evened(problem.table.rows)
         # An approximate filter's update is not symmetric in time, so its series has odd powers too.
@@ -168,8 +183,8 @@ class Ladder:
 
     def attempt(self, done: Sequence[Solved], value: Any, checks: Any) -> Attempt:
         outer = type(done[0].level.plan)(self.name, (), value, checks, self.problem.region.wrap)
-        plan = Split.of([solved.level for solved in done], outer, done[0].table)
-        return Attempt(plan, outer.across([solved.estimate for solved in done]), done[0].trouble)
+        plan = Split.of([solved.level for solved in done], outer, done[0].table, self.branches)
+        return Attempt(plan, plan.from_levels([solved.estimate for solved in done]), done[0].trouble)
 
     def solve(self, pieces: int, tol: float) -> Solved:
         problem, (rows, owner, noise) = self.problem, self.finer(pieces)
@@ -182,7 +197,8 @@ class Ladder:
         try:
             plan, found, trouble = best_of(inner, self.planner)
         except Undefined as error:
-            raise Undefined(int(owner[error.row]), error.x) from None
+            row = owner[error.row]
+            raise Undefined(int(self.branches.source[row] if self.branches else row), error.x) from None
         level = Level(pieces, plan, last, noise)
         return Solved(level, table, level.gathered(found), trouble, found.sd if self.rough else None)
 
@@ -215,6 +231,7 @@ class Ladder:
         own = take(rows._replace(gap=self.gaps), owner)
         duration = np.where(reads, length / (1 + (opens | (place == pieces))), 1)
         inputs = np.where(reads[:, None], own.held, own.inputs)
+        added = [self.branches.number[owner], duration] if self.branches else [duration]
         finer = Rows(
             t=np.where(reads, own.inside((pieces - place) * length), own.t),
             gap=np.where(weighted, length * (reads & ~opens), rows.gap[owner]),
@@ -222,8 +239,8 @@ class Ladder:
             opening=own.opening,
             real=np.ones(len(owner), bool),
             y=np.where(reads[:, None] == marked, self.y[owner], np.nan),
-            inputs=np.column_stack([inputs, duration]),
-            held=np.column_stack([own.held, duration]),
+            inputs=np.column_stack([inputs, *added]),
+            held=np.column_stack([own.held, *added]),
             inserted=~((np.diff(owner, append=-1) != 0) & own.jumps),
         )
         return finer, owner

@@ -20,6 +20,7 @@ from zakai.methods.particles import Cue
 from zakai.methods.sampler import Sampler
 from zakai.methods.swarm import Swarm
 from zakai.model.cache import compiled
+from zakai.model.signals import BRANCH
 from zakai.model.system import Values
 from zakai.model.table import Rows
 from zakai.numerics.matrices import colouring
@@ -42,6 +43,9 @@ class Detour(NamedTuple):
 def detour(sampler: Sampler, params: Values, rows: Rows, step: int, mean: np.ndarray, sd: np.ndarray) -> Detour | None:
     """For an outlier at this step, given rough filtered moments at every step. None if no tilt is called for."""
     start = max(step - WINDOW + 1, np.flatnonzero(rows.first[: step + 1])[-1])
+    if BRANCH in sampler.system.inputs:  # steps cannot be taken again across the end of one
+        branch = rows.held[start : step + 1, sampler.system.inputs.index(BRANCH)]
+        start += np.flatnonzero(np.diff(branch, prepend=-1))[-1]
     count, dim = step + 1 - start, sampler.system.dim
     if count == 1 or count * dim > 1000 or not np.isfinite(mean[max(start - 1, 0) : step + 1]).all():
         return None

@@ -3,7 +3,7 @@
 Their rows are steps, or steps × lanes as `lanes.pack` gives them. A state then has the lanes along its first axis.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -11,9 +11,27 @@ from jax import lax
 from zakai.engine import lanes
 from zakai.methods.method import Method, Report
 from zakai.model.cache import compiled
+from zakai.model.signals import BRANCH
 from zakai.model.system import Values
 from zakai.model.table import Rows
 from zakai.numerics.guarded import KEEP_CHOICES
+
+
+class Forked(NamedTuple):
+    """The state of a sweep that may be on a branch: see `engine.branches`."""
+
+    state: Any
+    trunk: Any  # the state where the branch left
+    branch: Any  # its number, or 0
+
+    def onto(self, branch: Any) -> "Forked":
+        """Before a step of that branch."""
+
+        def switch() -> Forked:
+            trunk = lax.cond(self.branch > 0, lambda: self.trunk, lambda: self.state)
+            return Forked(trunk, trunk, branch)
+
+        return lax.cond(branch == self.branch, lambda: self, switch)
 
 
 def scan(
@@ -33,8 +51,13 @@ def scan(
         state, note = method.update(tilt(state, factors) if tilt else state, terms)
         return (state if method.system.after_row is None else method.after_row(state, terms)), note
 
+    def forked_step(fork: Forked, inputs: tuple[Rows, Any, Any]) -> tuple[Forked, Any]:
+        fork = fork.onto(inputs[0].held[method.system.inputs.index(BRANCH)])
+        state, note = step(fork.state, inputs)
+        return fork._replace(state=state), note
+
     terms = jax.vmap(method.terms)(rows)
-    state, notes = lax.scan(step, state, (rows, terms, tilts))
+    state, notes = lax.scan(forked_step if isinstance(state, Forked) else step, state, (rows, terms, tilts))
     return state, jax.vmap(method.report)(notes, terms), notes
 
 

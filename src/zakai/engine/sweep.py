@@ -17,6 +17,7 @@ from zakai.engine.programs import take as take
 from zakai.engine.reversal import MEMORY, backwards, size_of
 from zakai.methods.grid.nodes import OnNodes
 from zakai.methods.method import Method, Report
+from zakai.model.signals import BRANCH
 from zakai.model.system import Values
 from zakai.model.table import Rows
 
@@ -204,6 +205,9 @@ class Run:
         # Needless notes are never fetched, and on a short table cost less than a second program for the laws.
         room = 2**24 if isinstance(method, OnNodes) else 2**20  # a grid's step takes far longer than writing its note
         cheap = self.rows.t.size <= 4096 and self._size * size_of(state) < room
+        if BRANCH in method.system.inputs:
+            state = method.in_lane(state)
+            state = programs.Forked(state, state, np.zeros(self.rows.t.shape[1:]))
         for start in range(0, len(self.rows.t), self._size):
             steps, rows = self._piece(start, self._size)
             state, report, kept = programs.advance(method, state, rows, self.restarts, notes or cheap)

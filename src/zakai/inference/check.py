@@ -24,6 +24,7 @@ from zakai.inference.result import Result
 from zakai.io.tables import read_table
 from zakai.methods.gaussian.filter import Gaussian
 from zakai.methods.kalman import Kalman
+from zakai.model import signals
 from zakai.model.model import Model
 from zakai.numerics.precision import float64
 
@@ -77,7 +78,12 @@ def check_of(
     optimal: Result | None = None,
 ) -> Check:
     """`check`, for a filter that has been run with these options. `optimal` is an exact filter's result, if at hand."""
-    name = optimal.method if optimal else _referee(result.model, reference)
+    model = result.model
+    if (signals.last_samples(model.system, model.values, result.table.rows) >= 0).any():
+        # The probe and the scout follow one line of steps, with no branches.
+        table = signals.straightened(model.system, model.values, result.table)
+        result, optimal = infer(Result, "filtered", model, table, options), None
+    name = optimal.method if optimal else _referee(model, reference)
     subject, errors, notes = _Subject(result, options), None, []
     if name not in ("probe", "particle"):
         try:

@@ -87,12 +87,13 @@ class Pathwise:
 
     @float64
     def filter(self, *, restart: int = 1, tol: float | None = None, **options: Any) -> Result:
-        """The filter, as e^ψ u, at every `restart`-th row and the last.
+        """The filter, as e^ψ u, at every `restart`-th row and the last, but none between two samples of a path.
 
         Y is measured anew from each of those rows. Otherwise e^ψ would grow until the filter lay in u's far tail.
         """
         ends = np.arange(len(self.table)) % whole("restart", restart) == 0
         ends[-1] = True
+        ends &= (signals.last_samples(self.model.system, self.model.values, self.table.rows) < 0).all(1)
         found, rows = self._solve(ends, Options.of(tol=tol, **options)), np.flatnonzero(ends)
         laws: Any = found.laws
         return replace(

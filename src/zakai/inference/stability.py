@@ -176,7 +176,7 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
     from zakai.inference.result import Result
     from zakai.io.tables import read_table
 
-    table = read_table(data, model.layout, model.system.columns)
+    table = signals.straightened(model.system, model.values, read_table(data, model.layout, model.system.columns))
     starts, other = _starts(model, priors), _other(model, wrong)
     continuous = bool(signals.columns(model.system, model.values).any())
 
@@ -203,9 +203,15 @@ def stability_of(result: "Result") -> Stability:
     """The two rates, for a filter that has been run."""
     from zakai.engine.forgetting.slope import mean_rate, settled
     from zakai.engine.forgetting.tangent import FOLLOWED, Decay, follow
+    from zakai.inference.filter import infer
     from zakai.inference.parts import PartedLaws
     from zakai.io.inserting import series_spans
 
+    system, values = result.model.system, result.model.values
+    if (signals.last_samples(system, values, result.table.rows) >= 0).any():
+        # A perturbation is followed along one line of steps, with no branches.
+        straight = signals.straightened(system, values, result.table)
+        result = infer(type(result), "filtered", result.model, straight, Options(result.method))
     model, table, laws = result.model, result.table, result.laws
     parts: Any = list(zip(laws.laws, laws.shares, strict=True)) if isinstance(laws, PartedLaws) else [(laws, ...)]
     if not all(isinstance(own.run.method, FOLLOWED) for own, _ in parts):

@@ -25,6 +25,9 @@ T = TypeVar("T")
 DURATION = "the time that a reading stands for"
 """The last input of a system `as_readings`."""
 
+BRANCH = "the branch that a step is on"
+"""The input before that in a system `with_branches`. See `engine.branches`."""
+
 
 def _once(make: Callable[[System, Values], T]) -> Callable[[System, Values], T]:
     """Only the names of the parameters matter, and programs are compiled for each system, so one must be kept."""
@@ -96,6 +99,36 @@ def as_readings(system: System, params: Values) -> System:
 
     observations = tuple(Observation(names, read(law)) for names, law in system.observations)
     return replace(system, inputs=(*system.inputs, DURATION), observations=observations)
+
+
+@_once
+def with_branches(system: System, params: Values) -> System:
+    """`as_readings`, with one more input, `BRANCH`."""
+    return replace(as_readings(system, params), inputs=(*system.inputs, BRANCH, DURATION))
+
+
+def last_samples(system: System, params: Values, rows: Rows) -> np.ndarray:
+    """Rows × columns: for an empty cell between two samples of a path, the row of the earlier one; otherwise -1.
+
+    A time that is inserted among the rows counts as the row after it.
+    """
+    found, index, series = np.full(rows.y.shape, -1), np.arange(len(rows.t)), np.cumsum(rows.first)
+    for j in np.flatnonzero(columns(system, params, Integrated)):
+        samples = np.flatnonzero(~np.isnan(rows.y[:, j]))
+        after = np.searchsorted(samples, index)
+        empty = np.flatnonzero(np.isnan(rows.y[:, j]) & (after > 0) & (after < len(samples)))
+        earlier, later = samples[after[empty] - 1], samples[after[empty]]
+        found[empty, j] = np.where(series[earlier] == series[later], earlier, -1)
+    return found[np.minimum.accumulate(np.where(rows.jumps, index, index[-1])[::-1])[::-1]]
+
+
+def straightened(system: System, params: Values, table: Table) -> Table:
+    """The table with the empty cells between two samples of a path filled in, on the straight line between them."""
+    y, clock = table.rows.y.copy(), np.cumsum(table.rows.gap)
+    for column, empty in zip(y.T, last_samples(system, params, table.rows).T >= 0, strict=True):
+        if empty.any():
+            column[empty] = np.interp(clock[empty], clock[~np.isnan(column)], column[~np.isnan(column)])
+    return replace(table, rows=table.rows._replace(y=y))
 
 
 def slopes(system: System, params: Values, table: Table) -> np.ndarray:

@@ -20,13 +20,14 @@ from zakai.engine.live.programs import ODD, Found
 from zakai.engine.live.recipes import Unfit
 from zakai.engine.live.stepper import States, Stepper, Steps
 from zakai.engine.live.tally import Answer, Sums, Tally
-from zakai.engine.live.task import Basis, Task
+from zakai.engine.live.task import STRETCH, Basis, Task
 from zakai.engine.options import SMALLEST_TOL
 from zakai.engine.plan import ROUNDING
 from zakai.errors import AccuracyError, DataError, ZakaiError
 from zakai.laws import Law
 from zakai.methods.anchors import Anchor
 from zakai.methods.grid.fixed import FixedGrid
+from zakai.model import signals
 from zakai.model.checks import check
 from zakai.model.table import Table
 
@@ -54,6 +55,7 @@ class Outcome(NamedTuple):
     answer: Answer
     found: Found
     marks: list[Anchor]
+    fork: tuple[States, Tally] | None = None  # as they were after the last of the rows that are `_final`
 
 
 @dataclass(eq=False)
@@ -66,6 +68,7 @@ class Track:
     closed: Sums = Sums()  # of the blocks before the current one
     sums: Sums = Sums()  # of all
     pace: Pace | None = None
+    fork: tuple[States, Tally] | None = None  # as in `Outcome`; a saved state does not keep it
     dropped: Checksum | None = Checksum()  # of the rows before the history; None if a saved state lacked it
 
     @cached_property
@@ -82,15 +85,17 @@ class Track:
     def take(self, entry: Entry, share: float, other: Basis | None) -> Answer:
         """Use a row or, on any error, stay as before. `share` is of the allowance, and `other` another series' plan."""
         task, count = self.task, len(self.history) // self.width + 1
-        for column in task.paths:
-            if entry[4 + column] != entry[4 + column]:
-                raise DataError(
-                    f"{task.table(np.array([entry]), False).where(0)}, column {task.model.system.columns[column]!r}: "
-                    "a stream needs an Integrated column on every row, as the path up to an empty cell depends on "
-                    "later ones. Leave the row out, or use filter."
-                )
+        before = tuple(self.history[-self.width :])
+        holed = bool(task.paths) and any(math.isnan(row[4 + j]) for row in (before, entry) if row for j in task.paths)
+        final = self._final(self.entries(entry)) if holed else count
+        if final < count and count - self.start > task.block + STRETCH:
+            raise DataError(
+                f"{task.table(np.array([entry]), False).where(0)}: for {STRETCH} rows, none has had a sample of every "
+                "Integrated column, which a stream needs to let go of its history. Use filter, a longer history, or "
+                "Increments."
+            )
         try:
-            outcome = self._step(self.pace, tuple(self.history[-self.width :]), entry, count, share)
+            outcome = self._bridge(entry, share) if holed else self._step(self.pace, before, entry, count, share)
         except Unfit:
             outcome = None
         if outcome is None:
@@ -99,10 +104,12 @@ class Track:
             with suppress(AccuracyError):
                 outcome = self._recover(self.entries(entry), share, other, routine=True)
 
-        pace, answer, found, marks = outcome
+        (pace, answer, found, marks, self.fork), loglik = outcome, self.sums.loglik
         self.history.extend(entry)
         self.pace, self.marks, self.sums = pace, marks, self.closed.plus(pace.tally.sums)
-        if count - self.start >= task.block:
+        if holed:  # a sample tells of all the rows since the one before
+            answer = answer._replace(loglik=self.sums.loglik - loglik)
+        if count - self.start >= task.block and final == count:
             if self.start:
                 gone = self.entries()[: self.start - 1]
                 self.dropped = self.dropped and self.dropped.added(gone[:, 2], gone[:, 4:])
@@ -115,11 +122,14 @@ class Track:
         """Take a history whose cells differ from entry `changed` on or, on any error, stay as before."""
         closed = self.closed
         if changed < self.start:
+            if self._final(entries[: self.start]) < self.start:
+                where = self.task.table(entries, False).where(self.start - 1)
+                raise DataError(f"{where}: the stream has stored its law at this sample, so it cannot be taken back.")
             closed = self._block(entries, share)
             if self.anchors:
                 was = self._block(self.entries(), share)
                 closed = closed.plus(self.closed).plus(was._replace(loglik=-was.loglik))
-        pace, answer, _, marks = self._recover(entries, share, None)
+        pace, answer, _, marks, self.fork = self._recover(entries, share, None)
         self.history, self.pace, self.marks = array("d", entries.ravel()), pace, marks
         self.closed, self.sums = closed, closed.plus(pace.tally.sums)
         return answer
@@ -157,6 +167,31 @@ class Track:
                 raise Unfit
         return Outcome(Pace(pace.basis, states, tally, pace.vetted, pace.slack), answer, found, self.marks)
 
+    def _final(self, entries: np.ndarray) -> int:
+        """How many of the entries no later sample can change: those up to the last sample of every path."""
+        sampled = (np.flatnonzero(~np.isnan(entries[:, 4 + column])) for column in self.task.paths)
+        return min((int(rows[-1]) + 1 for rows in sampled if rows.size), default=len(entries))
+
+    def _bridge(self, entry: Entry, share: float) -> Outcome:
+        """`_step`, where a path lacks a sample. The next one sends the filter back over the rows since the last."""
+        entries, pace = self.entries(entry), self.pace
+        done, final, empty = len(entries) - 1, self._final(entries[:-1]), np.isnan(entries[-2:, 4:][:, self.task.paths])
+        if final < done and (empty[0] & ~empty[-1]).any():
+            done, pace = final, pace and self.fork and pace._replace(states=self.fork[0], tally=self.fork[1])
+        return self._walk(pace, entries, done, share)
+
+    def _walk(self, pace: Pace | None, entries: np.ndarray, done: int, share: float) -> Outcome:
+        """Through the entries after the first `done`, by the plan in use."""
+        model, count, final, fork = self.task.model, len(entries), self._final(entries), self.fork
+        y = signals.straightened(model.system, model.values, self.task.table(entries, False)).rows.y
+        rows = np.column_stack([entries[:, :4], y, entries[:, 4 + y.shape[1] :]])
+        for k in range(done, count):
+            if k == final and pace:
+                fork = pace.states, pace.tally
+            outcome = self._step(pace, tuple(rows[k - 1].tolist()) if k else (), tuple(rows[k].tolist()), count, share)
+            pace = outcome.pace
+        return outcome._replace(fork=fork)
+
     def _wasteful(self, pace: Pace, count: int) -> bool:
         """Whether a cheaper plan may do: this one was made for few rows, or for a surprise that is long past."""
         basis, task = pace.basis, self.task
@@ -178,17 +213,14 @@ class Track:
         untried = other and task.shares and not self.start and other is not (self.pace and self.pace.basis)
         if other and untried and other.holds and (other.roomy or not roomy):
             with suppress(Unfit):
-                pace, rows = Pace(other, other.stepper.first, Tally()), list(map(tuple, entries.tolist()))
-                for before, entry in zip([(), *rows], rows, strict=False):
-                    pace = (outcome := self._step(pace, before, entry, count, share)).pace
-                return outcome
+                return self._walk(Pace(other, other.stepper.first, Tally()), entries, 0, share)
 
         # With one state, accuracy is so cheap that a plan should last. Otherwise the stream may end before it pays.
         cheap = task.model.system.dim == 1 and task.name != "particle"
         aim = max(task.allowance(count, share / (8 if cheap else 2)), SMALLEST_TOL)
         for tried in ([(aim, True)] if roomy else []) + [(aim, False), (max(aim / 4, SMALLEST_TOL), False)]:
             basis = Basis(task, entries, self.anchors, *tried, routine)
-            pace, answer, found, marks, steps = self._replay(basis)
+            (pace, answer, found, marks, fork), steps = self._replay(basis)
             problem, attempt, _ = basis.planned
             miss, missed = self._miss(pace.tally, answer, count, share), problem.miss(attempt.estimate) > 1
             if miss <= 1 or missed and not basis.roomy:
@@ -201,19 +233,22 @@ class Track:
             raise self._shortfall(basis, pace.tally, answer, missed)
         if self.anchors and _suspect(basis.stepper, steps, found, pace.tally):
             self._require_forgotten(basis, pace, answer)
-        return Outcome(pace, answer, found, marks)
+        return Outcome(pace, answer, found, marks, fork)
 
-    def _replay(self, basis: Basis) -> tuple[Pace, Answer, Found, list[Anchor], Steps]:
+    def _replay(self, basis: Basis) -> tuple[Outcome, Steps]:
         """Take the history by a new plan's own steps."""
         stepper, tally, vetted, marks = basis.stepper, Tally(), 0.0, []
         states: States = stepper.first
+        final, fork = self._final(basis.entries), None
         for count, steps in enumerate(stepper.planned(), 1):
             states, found = stepper.advance(states, steps)
             tally, answer = stepper.mix.added(tally, found, 0.0)
             vetted = max(vetted, tally.alarm)
             if count == self.start:
                 tally, marks = tally.renewed(), stepper.anchors(states, found)
-        return Pace(basis, states, tally, vetted), answer, found, marks, steps
+            if count == final < len(basis.entries):
+                fork = states, tally
+        return Outcome(Pace(basis, states, tally, vetted), answer, found, marks, fork), steps
 
     def _require_forgotten(self, basis: Basis, pace: Pace, answer: Answer) -> None:
         """A mode that the anchor lacks cannot matter if the history gives the same answer from the model's prior."""
