@@ -1,7 +1,7 @@
 """The log-likelihood as a function of the parameters: planned once, compiled once, and checked on every call."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,10 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.engine.continuous import Split
 from zakai.engine.options import Options
 from zakai.engine.plan import ROUNDING, Plan
 from zakai.engine.solve import Shortfall
+from zakai.engine.sweep import Run
+from zakai.engine.trust import Trust
 from zakai.errors import AccuracyError, InputError
+from zakai.inference.parts import Parted
 from zakai.inference.series import Faults, solve_all
 from zakai.model.model import Model
 from zakai.model.signals import noise_parameters
@@ -95,6 +99,7 @@ def checked(model: Model, plan: Plan, tol: float, xp: Any = jnp) -> Callable[[Ar
     built_in += noise_parameters(model.system, model.values)
     frozen = np.array([name in built_in for name in model.values], bool)
     low, high = np.array([(p.min, p.max) for p in model.parameters.values()]).reshape(-1, 2).T
+    trusts = dict(_trusts(plan, model.values)) if plan.name == "particle" else {}
 
     def evaluate(vector: Array) -> Array:
         params = dict(zip(model.values, vector, strict=True))
@@ -102,13 +107,31 @@ def checked(model: Model, plan: Plan, tol: float, xp: Any = jnp) -> Callable[[Ar
             run.reports(params) if xp is np else run.traced(params if weight else lax.stop_gradient(params))
             for run, weight in zip(plan.runs, plan.value, strict=True)
         ]
+        sound = True
+        for k, (run, report) in enumerate(zip(plan.runs, reports, strict=True)):
+            if trust := trusts.get(run):
+                sound &= report.extra.variance.max() <= trust.most.variance
+                reports[k] = report._replace(
+                    extra=report.extra._replace(variance=trust.factor.variance * report.extra.variance)
+                )
         with np.errstate(all="ignore"):
             estimate = plan.combine(reports, xp)
         total, error = estimate.loglik.sum(), lax.stop_gradient(estimate.loglik_error)
         total += sum(jnp.sqrt(0 * params[name]) for name in built_in)  # zero, with a derivative of NaN
         allowed = jnp.isfinite(vector) & (vector >= low) & (vector <= high) & ~(frozen & (vector != planned))
-        holds = allowed.all() & jnp.isfinite(total) & (error <= tol + ROUNDING * abs(total))
+        holds = sound & allowed.all() & jnp.isfinite(total) & (error <= tol + ROUNDING * abs(total))
         # A product, so that the gradient is NaN wherever the value is.
         return jnp.stack([total * jnp.where(holds, 1, jnp.nan), error])
 
     return evaluate
+
+
+def _trusts(plan: Plan, params: Values) -> Iterator[tuple[Run, Trust]]:
+    """Each run of particles that gives a part of the log-likelihood, and how far its own error holds."""
+    if isinstance(plan, Parted):
+        for part in plan.plans:
+            yield from _trusts(part, params)
+    elif isinstance(plan, Split):
+        yield from _trusts(plan.levels[0].plan, params)
+    else:
+        yield plan.runs[list(plan.value).index(1)], Trust.of(plan, params)

@@ -18,6 +18,7 @@ from zakai.engine.plan import Plan, Problem
 from zakai.engine.rivals import rival
 from zakai.engine.sweep import Run, take
 from zakai.engine.trials import Sampled
+from zakai.engine.trust import Trust
 from zakai.laws import Law
 from zakai.methods.anchors import Anchor, enter, leave, weighted
 from zakai.methods.grid.common import Region
@@ -74,7 +75,9 @@ class Stepper:
     def __init__(self, problem: Problem, plan: Plan, anchors: Sequence[Anchor], restarts: bool) -> None:
         echo = len(anchors) > 1 and plan.name != "particle" and (any(plan.value[1:]) or len(plan.runs) == 1)
         self.problem, self.plan, self.name, self.echo = problem, plan, plan.name, int(echo)
-        self.mix, runs = Mix.of(plan, problem.region, echo), (*plan.runs, *plan.runs[:echo])
+        self.levels = [level.plan for level in plan.levels] if isinstance(plan, Split) else [plan]
+        trust = Trust.of(self.levels[0], problem.params) if plan.name == "particle" else None
+        self.mix, runs = Mix.of(plan, problem.region, echo, trust), (*plan.runs, *plan.runs[:echo])
         runs = _unpadded(runs) if isinstance(runs[0].method, MovingGrid) else runs
         starts = [anchors[-(0 < k == len(runs) - 1)] if anchors else None for k in range(len(runs))]
         begun = (
@@ -82,7 +85,6 @@ class Stepper:
             for anchor, run in zip(starts, runs, strict=True)
         )
         self.runs, self.methods, states = zip(*(_lasting(*found) for found in begun), strict=True)
-        self.levels = [level.plan for level in plan.levels] if isinstance(plan, Split) else [plan]
         self.recipes = [Recipe.each(level.runs, problem.tol) for level in self.levels]
         whole = not isinstance(plan, Split) and all(len(recipe.steps) == 1 for recipe in self.recipes[0])
         # What ends the line of a row that is one step for every run.

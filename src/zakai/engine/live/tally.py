@@ -9,6 +9,7 @@ import numpy as np
 from zakai.engine.continuous import Split
 from zakai.engine.live.programs import ALARM, DOUBT, MOMENTS, NOISE, VARIANCE, Found
 from zakai.engine.plan import ROUNDING, Plan
+from zakai.engine.trust import Trust
 from zakai.methods.grid.common import Region
 
 
@@ -37,7 +38,7 @@ class Tally(NamedTuple):
     sums: Sums = Sums()
     doubt: float = 0.0
     alarm: float = 0.0  # its greatest sum over a stretch of rows that ends here
-    variance: float = 0.0  # the particles' own count of it
+    variance: float = 0.0  # the particles' own count of it, unscaled
     earlier: float = 0.0  # and that when the block began
     checks: tuple[float, ...] = ()  # for each: its sum, the largest of its partial sums, and its sum of squares
 
@@ -60,11 +61,11 @@ class Mix(NamedTuple):
 
     weights: list[list[tuple[int, float]]]  # the answer's, then each check's: of later runs' differences from the first
     doubts: list[tuple[int, float]]  # the runs whose doubt counts, and how much
-    sampled: bool
+    trust: Trust | None  # in the first run's own noise, if it has particles
     circles: list[tuple[int, float]]  # the fields that are means of angles, and their periods
 
     @classmethod
-    def of(cls, plan: Plan, region: Region, echo: bool) -> "Mix":
+    def of(cls, plan: Plan, region: Region, echo: bool, trust: Trust | None) -> "Mix":
         """An `echo` is one more run, which should agree with the first."""
         weights, doubts = list[Any]([plan.value, *plan.checks]), [(0, 1.0)]
         if isinstance(plan, Split):
@@ -81,13 +82,19 @@ class Mix(NamedTuple):
         sparse = [[(k, float(weight)) for k, weight in enumerate(line) if k and weight] for line in weights]
         sparse += [[(len(plan.runs), 1.0)]] * echo
         circles = [(MOMENTS + i, period) for i, period in enumerate(region.period) if period < math.inf]
-        return cls(sparse, doubts, plan.name == "particle", circles)
+        return cls(sparse, doubts, trust, circles)
 
     def furthest(self, found: Found) -> int:
         """The run whose moments differ most from the first's, or else the last."""
         sd = np.tile(np.reshape(found[0][MOMENTS:], (2, -1))[1], 2)
         changes = np.array([self._mixed([(k, 1.0)], found)[MOMENTS:] for k in range(len(found))])
         return len(found) - 1 - int(np.nan_to_num(abs(changes) / np.where(sd > 0, sd, np.inf)).max(1)[::-1].argmax())
+
+    def doubted(self, tally: Tally, found: Found) -> bool:
+        """Whether the particles' noise has grown too large to be taken on their word."""
+        if self.trust is None:
+            return False
+        return tally.variance - tally.earlier > self.trust.most.variance or found[0][NOISE] > self.trust.most.moments
 
     def added(self, tally: Tally, found: Found, doubt: float) -> tuple[Tally, Answer]:
         """Add a row. If a run broke down, an error is NaN or infinite."""
@@ -112,10 +119,13 @@ class Mix(NamedTuple):
                     worst = max(worst, excess / value[i + dim] if value[i + dim] > 0 < excess else math.inf)
 
         loglik, variance = tally.sums.loglik + value[0], lead[VARIANCE]
-        if self.sampled:
-            own = max(variance - tally.earlier, 0)
+        if self.trust:
+            own, noise = (
+                self.trust.factor.variance * max(variance - tally.earlier, 0),
+                self.trust.factor.moments * lead[NOISE],
+            )
             # The log of an unbiased estimate is too low by half its variance.
-            sums, worst = Sums(loglik, doubt, own, bias + own / 2), math.hypot(worst, lead[NOISE])
+            sums, worst = Sums(loglik, doubt, own, bias + own / 2), math.hypot(worst, noise)
         else:
             sums, worst = Sums(loglik, doubt + spread), worst + lead[NOISE]
         tally = Tally(sums, doubt, max(0.0, tally.alarm + lead[ALARM]), variance, tally.earlier, tuple(kept))

@@ -89,6 +89,8 @@ class Task:
         table, options = self.table(entries, anchored), replace(self.options, method=self.name, seed=seed)
         problem, planner = pose(self.model, table, options, repeated=roomy, roomy=roomy)
         problem = replace(problem, tol=aim, origin=Origin(anchor, problem.region))
+        if self.options.particles:  # they may miss the aim and yet serve, so the planner must not give up on them
+            problem = replace(problem, insist=False)
         try:
             return Planned(problem, solve(self.model, problem, planner), "")
         except Shortfall as short:

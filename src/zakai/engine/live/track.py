@@ -23,6 +23,7 @@ from zakai.engine.live.tally import Answer, Sums, Tally
 from zakai.engine.live.task import STRETCH, Basis, Task
 from zakai.engine.options import SMALLEST_TOL
 from zakai.engine.plan import ROUNDING
+from zakai.engine.trust import Trust
 from zakai.errors import AccuracyError, DataError, ZakaiError
 from zakai.laws import Law
 from zakai.methods.anchors import Anchor
@@ -159,7 +160,7 @@ class Track:
         if found[0][ODD] or not before:
             check(task.model, table())
         tally, answer = stepper.mix.added(pace.tally, found, steps.doubt)
-        if not self._miss(tally, answer, count, share, pace.slack) <= 1:
+        if not self._miss(tally, answer, count, share, pace.slack) <= 1 or stepper.mix.doubted(tally, found):
             raise Unfit
         if tally.alarm > pace.vetted:
             spare = stepper.spare if stepper.spare > pace.vetted else 2 * pace.vetted
@@ -229,7 +230,9 @@ class Track:
         slight = max(pace.tally.sums.error, answer.error) < max(0.01, 4 * task.tol)
         if task.options.tol is None and (missed or miss > 1 and slight):
             pace = pace._replace(slack=max(1, 3 * miss))
-        if not self._miss(pace.tally, answer, count, share, pace.slack) <= 1:
+        if not self._miss(pace.tally, answer, count, share, pace.slack) <= 1 or basis.stepper.mix.doubted(
+            pace.tally, found
+        ):
             raise self._shortfall(basis, pace.tally, answer, missed)
         if self.anchors and _suspect(basis.stepper, steps, found, pace.tally):
             self._require_forgotten(basis, pace, answer)
@@ -239,15 +242,17 @@ class Track:
         """Take the history by a new plan's own steps."""
         stepper, tally, vetted, marks = basis.stepper, Tally(), 0.0, []
         states: States = stepper.first
-        final, fork = self._final(basis.entries), None
+        final, fork, worst = self._final(basis.entries), None, 0.0
         for count, steps in enumerate(stepper.planned(), 1):
             states, found = stepper.advance(states, steps)
             tally, answer = stepper.mix.added(tally, found, 0.0)
-            vetted = max(vetted, tally.alarm)
+            vetted, worst = max(vetted, tally.alarm), max(worst, answer.error)
             if count == self.start:
                 tally, marks = tally.renewed(), stepper.anchors(states, found)
             if count == final < len(basis.entries):
                 fork = states, tally
+        if stepper.mix.trust not in (None, Trust()):  # copies have shown the error of the earlier rows too
+            answer = answer._replace(error=worst)
         return Outcome(Pace(basis, states, tally, vetted), answer, found, marks, fork), steps
 
     def _require_forgotten(self, basis: Basis, pace: Pace, answer: Answer) -> None:
