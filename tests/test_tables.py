@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 from zakai import DataError, Layout
 from zakai.io import files
 from zakai.io.export import Export
-from zakai.io.schedule import schedule, written_times
+from zakai.io.schedule import schedule, time_columns
 from zakai.io.tables import read_series, read_table
 
 NAN = np.nan
@@ -307,14 +307,18 @@ def test_durations_as_text(read):
         {"dates": "%d/%m/%Y", "start": "01/02/2024"},
         {"dates": "%d/%m/%Y %H:%M", "start": "01/02/2024 00:00"},
         {"dates": "spreadsheet"},
+        {"time": ["date", "clock"], "start": "2024-02-01"},
+        {"time": ["year", "month", "day", "hour"], "start": "2024-02-01"},
+        {"time": ["year", "doy", "hour"], "start": "2024-02-01"},
+        {"time": ["date", "clock"], "dates": "%d/%m/%Y %Hh", "start": "01/02/2024 00h"},
         {"dates": "unix", "start": 1706745600},
         {"start": "2024-02-01T00:00+01:00"},
     ],
 )
 def test_simulated_times_read_back(tmp_path, keys, suffix):
     layout = Layout(unit="day", **keys)
-    times = written_times(schedule(layout, 1, 0.5, "t").times, layout)
-    Export({"t": times}, {"y": np.ones(3)}, {}).save(path := tmp_path / f"a{suffix}")
+    table, path = schedule(layout, layout.time_name or "t", 0.5, 1), tmp_path / f"a{suffix}"
+    Export(time_columns(table, layout), {"y": np.ones(3)}, {}, table.zone is not None).save(path)
     assert_array_equal(read_table(path, layout, ["y"]).rows.gap, [0, 0.5, 0.5])
 
 
@@ -378,7 +382,7 @@ def test_newest_first_reverses_equal_times_too(read):
 
 
 def test_labels_that_differ_only_as_text_stay_apart(read):
-    assert read("t,id,y\n0,1,0\n0,01,0\n0,NA,0", series="id").series.tolist() == ["1", "01", "NA"]
+    assert read("t,id,y\n0,1,0\n0,01,0\n0,NA,0", series="id", missing=[]).series.tolist() == ["1", "01", "NA"]
 
 
 def test_labels_that_look_the_same_are_one_series(read):

@@ -10,7 +10,19 @@ from typer import Option
 
 import zakai
 from zakai.cli.app import command, show
-from zakai.cli.options import FILTERING, RESULT, DataPath, Json, ModelPath, OptionalData, Out, Plot, Scheduler, count
+from zakai.cli.options import (
+    FILTERING,
+    RESULT,
+    DataPath,
+    Json,
+    ModelPath,
+    OptionalData,
+    Out,
+    Plot,
+    Scheduler,
+    count,
+    step,
+)
 from zakai.io.outputs import FIT_SUFFIXES
 
 
@@ -34,7 +46,7 @@ def smooth(
     model: ModelPath,
     data: DataPath,
     at: Annotated[list[str] | None, Option("--at", metavar="T", help="Add a time between rows. Repeatable.")] = None,
-    every: Annotated[float | None, Option("--every", metavar="DT", help="Add times at this step.")] = None,
+    every: Annotated[str | None, step("Add times at this step.")] = None,
     paths: Annotated[int | None, count("--paths", "Have --out and --plot hold so many sampled paths instead.")] = None,
     scheduler: Scheduler = None,
     out: Out = None,
@@ -59,15 +71,16 @@ def smooth(
 def forecast(
     model: ModelPath,
     data: DataPath,
-    until: Annotated[str, Option("--until", metavar="T", help="The last time or, among dates, a duration.")],
-    every: Annotated[float | None, Option("--every", metavar="DT", help="By default the data's usual gap.")] = None,
+    until: Annotated[str | None, Option("--until", metavar="T", help="The last time or, in dates, a duration.")] = None,
+    steps: Annotated[int | None, count("--steps", "In place of --until: so many steps ahead.")] = None,
+    every: Annotated[str | None, step("By default the data's own calendar.")] = None,
     events: Annotated[
         list[str] | None, Option("--probability", metavar="EVENT", help='Such as "x > 3". Repeatable.')
     ] = None,
     **options: Any,
 ) -> Any:
     """Predict the state and the observations. Rows of DATA after the last observation give future inputs."""
-    return zakai.forecast(model, data, until=until, every=every, probabilities=events or (), **options)
+    return zakai.forecast(model, data, until=until, every=every, steps=steps, probabilities=events or (), **options)
 
 
 @command("Check the model against the data.", FILTERING)
@@ -117,8 +130,9 @@ def fit(
 def simulate(
     model: ModelPath,
     data: OptionalData = None,
-    until: Annotated[str | None, Option("--until", metavar="T", help="Without DATA: the last time.")] = None,
-    every: Annotated[float | None, Option("--every", metavar="DT", help="Without DATA: the time between rows.")] = None,
+    until: Annotated[str | None, Option("--until", metavar="T", help="The last time.")] = None,
+    steps: Annotated[int | None, count("--steps", "In place of --until: so many rows, after any of DATA.")] = None,
+    every: Annotated[str | None, step("The time between rows; by default DATA's own calendar.")] = None,
     paths: Annotated[int, count("--paths", "Independent paths.")] = 1,
     out: Out = None,
     plot: Plot = None,
@@ -127,9 +141,9 @@ def simulate(
 ) -> Any:
     """Draw states and observations, as a table that filter reads back. Without --out, it is printed as CSV.
 
-    DATA lends its times, inputs and series.
+    DATA lends its times, inputs and series. --until and --steps go on from its last row.
     """
-    result = zakai.simulate(model, data, until=until, every=every, paths=paths, **options)
+    result = zakai.simulate(model, data, until=until, every=every, steps=steps, paths=paths, **options)
     _write(result, out, plot)
     return result if out or plot or as_json else result.export.print_csv(sys.stdout)
 

@@ -14,6 +14,11 @@ def count(flag: str, text: str) -> Any:
     return Option(flag, metavar="N", help=text)
 
 
+def step(text: str) -> Any:
+    """The option --every."""
+    return Option("--every", metavar="DT", help=f'{text} A number, or words such as "month" or "2 weeks".')
+
+
 def _option(kind: Any, flag: str, metavar: str, text: str) -> Any:
     return Annotated[kind | None, Option(flag, metavar=metavar, help=text)]
 
@@ -22,7 +27,7 @@ def path(text: str) -> Path:
     return Path(text)
 
 
-_TABLE = "The table: CSV, TSV, .xlsx or .parquet."
+_TABLE = "The table: CSV, TSV, .xlsx, .parquet or .nc."
 
 ModelPath = Annotated[Any, Argument(metavar="MODEL", help="The model, a TOML file.", parser=path)]
 DataPath = Annotated[Path, Argument(metavar="DATA", help=_TABLE, readable=False)]

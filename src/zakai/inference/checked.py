@@ -10,7 +10,7 @@ from zakai.display.presented import Presented
 from zakai.display.verdict import CONDITIONS, summarise_check, verdict
 from zakai.engine.checking.bounds import Budget
 from zakai.engine.checking.judge import UNRESOLVED, Errors
-from zakai.inference.result import Result, defined, labels
+from zakai.inference.result import Result, by_row, defined
 from zakai.io.export import Export
 
 if TYPE_CHECKING:
@@ -197,7 +197,7 @@ class Check(Presented):
             values[name] = getattr(self, name)
         values["bayes_factor"] = np.where(np.isinf(self.bayes_factor), np.nan, self.bayes_factor)
         facts = {name: fact for name, fact in self.to_dict().items() if not isinstance(fact, list)}
-        return Export(labels(result.table), values, facts)
+        return by_row(result.table, values, facts)
 
 
 def _span(values: np.ndarray) -> dict[str, Any] | None:

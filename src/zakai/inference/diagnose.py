@@ -13,7 +13,7 @@ from zakai.engine import predictive
 from zakai.engine.laws import RunLaws
 from zakai.engine.options import Options, whole
 from zakai.inference.filter import infer
-from zakai.inference.result import defined, labels
+from zakai.inference.result import by_row, defined
 from zakai.io.export import Export
 from zakai.io.inserting import foreseen
 from zakai.io.tables import read_table
@@ -125,7 +125,7 @@ class Diagnosis(Presented):
         for name, pit, log_tail in zip(self.columns, self.pit.T, self.log_tail.T, strict=True):
             values |= {f"{name}_pit": pit, f"{name}_tail": np.exp(log_tail)}
         facts = {name: fact for name, fact in self.to_dict().items() if name != "surprising"}
-        return Export(labels(self.table), values | {"loglik": self.row_loglik}, facts)
+        return by_row(self.table, values | {"loglik": self.row_loglik}, facts)
 
 
 @float64

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from zakai.engine.options import Options
+from zakai.engine.options import Options, whole
 from zakai.errors import InputError
 from zakai.inference.filter import infer
 from zakai.inference.prediction import Event, Forecast
 from zakai.inference.result import Result
-from zakai.io.inserting import Calendar, insert, pick, series_spans
+from zakai.io.calendars import Calendar, Step
+from zakai.io.inserting import insert, pick, series_spans
 from zakai.io.tables import read_table
 from zakai.model.checks import require_given_inputs
 from zakai.model.model import Model
@@ -28,22 +29,27 @@ def forecast(
     model: Model,
     data: Any,
     *,
-    until: Any,
+    until: Any = None,
     every: Any = None,
+    steps: int | None = None,
     probabilities: Sequence[str] = (),
     method: str = "auto",
     tol: float | None = None,
     **options: Any,
 ) -> Forecast:
-    """Predict from each series' last observation up to the time `until`, by a method chosen as in `filter`.
+    """Predict from each series' last observation up to the time `until`, or for `steps` steps, as in `filter`.
 
-    Rows of `data` after that observation give future inputs, and are reported. So are steps of `every`, by default the
-    data's usual gap. `probabilities` are events such as "x > 3", each of which gets a column in the output.
+    Rows of `data` after that observation give future inputs, and are reported. So are steps of `every`: a number, or
+    words such as "month", and by default those of the data's own calendar. `probabilities` are events such as "x > 3",
+    each of which gets a column in the output.
     """
+    if (until is None) == (steps is None):
+        raise InputError("Say how far to forecast: give either until or steps.")
+    steps = None if steps is None else whole("steps", steps)
     require_given_inputs(model)
     texts = [probabilities] if isinstance(probabilities, str) else probabilities
     events = tuple(Event.read(text, model.system) for text in texts)
-    table = _extended(model, read_table(data, model.layout, model.system.columns), until, every)
+    table = _extended(model, read_table(data, model.layout, model.system.columns), until, every, steps)
     ahead = _ahead(table)
 
     def finish(**fields: Any) -> Forecast:
@@ -66,31 +72,34 @@ def _ahead(table: Table) -> np.ndarray:
     return np.concatenate([np.cumsum(seen[span][::-1])[::-1] == 0 for span in series_spans(table)])
 
 
-def _extended(model: Model, table: Table, until: Any, every: Any) -> Table:
-    """The table up to `until`, with the times of the forecast put in."""
+def _extended(model: Model, table: Table, until: Any, every: Any, steps: int | None) -> Table:
+    """The table up to the forecast's end, with the times of the forecast put in."""
     calendar, chain, ahead = Calendar.of(table, model.layout), model.system.next is not None, _ahead(table)
-    gaps = table.rows.gap[~table.rows.first & (table.rows.gap > 0)]
+    usual = calendar.usual_step(table) if every is None else None
     kept, times = np.ones(len(table), bool), []
     for span in series_spans(table):
         own, row = table.times[span], max(int(np.count_nonzero(~ahead[span])) - 1, 0)
-        end = calendar.read("until", until, own[row])
-        if end <= own[row]:
+        # The steps go on from the table's last row, unless they are an SDE's and were asked for.
+        listed = np.unique(own[row:]) if chain or every is None else own[row : row + 1]
+        step = usual or calendar.step(1 if every is None else every, listed[-1])
+        if steps is not None:
+            end = np.append(listed, calendar.after(listed[-1], step, steps))[steps]
+        elif (end := calendar.read("until", until, own[row])) <= own[row]:
             raise InputError(
                 f"until is {until}, which is not after the last observation ({table.where(span.start + row)}). "
                 "For the law at earlier times, use smooth."
             )
-        kept[span] = own <= end
-        last = own[kept[span]][-1]
-        left = calendar.between(end, last)
-        usual = float(np.median(gaps)) if gaps.size else 1.0 if chain else left or 1.0
-        if chain:
-            ticks = calendar.ticks(last, end, usual if every is None else every)
-            if not len(ticks) and last == own[row]:
+        kept[span], start = own <= end, listed[listed <= end][-1]
+        if steps is not None:
+            ticks = calendar.after(start, step, steps + 1 - int((listed <= end).sum()))
+        elif chain:
+            ticks = calendar.ticks(start, end, step)
+            if not len(ticks) and start == own[row]:
                 raise InputError(f"until is {until}, which is less than one step of the chain after the last row.")
         else:
-            start, step = (last, max(usual, left / MOST_USUAL_STEPS)) if every is None else (own[row], every)
-            ticks = calendar.ticks(start, end, step)
-            ticks = np.append(ticks[calendar.between(end, ticks) > 1e-6 * float(step)], end)
+            ticks = _usual_ticks(calendar, start, end, usual) if every is None else calendar.ticks(start, end, step)
+            nearness = 1e-6 * calendar.between(end, start) / max(len(ticks), 1)
+            ticks = np.append(ticks[calendar.between(end, ticks) > nearness], end)
         times.append(ticks)
     table = insert(pick(table, np.flatnonzero(kept)), calendar, times)
     if model.system.after_row is None or _reads_inputs(model):
@@ -98,6 +107,16 @@ def _extended(model: Model, table: Table, until: Any, every: Any) -> Table:
     # Past the table's end the times stand for its future rows, so a running total restarts at each.
     within = [np.cumsum(table.rows.jumps[span][::-1])[::-1] > 0 for span in series_spans(table)]
     return replace(table, rows=table.rows._replace(inserted=table.rows.inserted & np.concatenate(within)))
+
+
+def _usual_ticks(calendar: Calendar, start: Any, end: Any, usual: "Step | None") -> np.ndarray:
+    """Times at the data's usual step, or at a longer one if those would be too many."""
+    if usual is None or isinstance(usual, float):
+        left = float(calendar.between(end, start))
+        return calendar.ticks(start, end, max(usual or left or 1.0, left / MOST_USUAL_STEPS))
+    ticks = calendar.ticks(start, end, usual)
+    stride = len(ticks) // MOST_USUAL_STEPS + 1
+    return ticks[stride - 1 :: stride]
 
 
 def _reads_inputs(model: Model) -> bool:

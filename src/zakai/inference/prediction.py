@@ -14,8 +14,8 @@ from zakai.engine.laws import RunLaws
 from zakai.errors import InputError
 from zakai.inference.result import LEVELS, Result, defined, read_levels, statistics
 from zakai.inference.simulation import unused
+from zakai.io.calendars import read_number
 from zakai.io.export import Export
-from zakai.io.schedule import read_number
 from zakai.model import signals
 from zakai.model.names import suggest
 from zakai.model.system import System

@@ -4,7 +4,7 @@ import math
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -66,7 +66,7 @@ class Result(Presented):
 
     @property
     def times(self) -> np.ndarray:
-        """Each row's time as the data gave it: a number or a datetime64."""
+        """Each row's time as the data gave it: a number or a datetime64, which is in UTC if it had a zone."""
         return self.table.times
 
     @property
@@ -142,7 +142,7 @@ class Result(Presented):
     @cached_property
     def _export(self) -> Export:
         sources = {"model": self.model.source, "data": self.table.source, "zakai_version": version("zakai")}
-        export = Export(labels(self.table), self._columns, self.to_dict() | sources)
+        export = by_row(self.table, self._columns, self.to_dict() | sources)
         return _with_failures(export, self.failed) if self.failed else export
 
 
@@ -156,14 +156,16 @@ def _with_failures(export: Export, failed: Mapping[Any, str]) -> Export:
     (time, times), (series, names) = export.keys.items()
     keys = {time: extended(times), series: np.append(names, np.array(list(failed), names.dtype))}
     causes = np.array([""] * len(times) + list(failed.values()), object)
-    return Export(keys, {name: extended(own) for name, own in export.values.items()} | {"error": causes}, export.facts)
+    values = {name: extended(own) for name, own in export.values.items()}
+    return replace(export, keys=keys, values=values | {"error": causes})
 
 
-def labels(table: Table) -> dict[str, np.ndarray]:
-    """The columns that name a row: its time and any series."""
-    if table.series_name is None or table.series is None:
-        return {table.time_name: table.times}
-    return {table.time_name: table.times, table.series_name: table.series}
+def by_row(table: Table, values: dict[str, np.ndarray], facts: dict[str, Any]) -> Export:
+    """Values for each row of a table, after the columns that name it: its time and any series."""
+    keys = {table.time_name: table.times}
+    if table.series_name is not None and table.series is not None:
+        keys[table.series_name] = table.series
+    return Export(keys, values, facts, table.zone is not None)
 
 
 def statistics(names: Sequence[str], mean: np.ndarray, sd: np.ndarray, quantiles: np.ndarray) -> dict[str, np.ndarray]:

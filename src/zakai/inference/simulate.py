@@ -13,7 +13,7 @@ from zakai.engine.solve import Shortfall, pose, solve
 from zakai.engine.sweep import take
 from zakai.errors import AccuracyError, InputError, ModelError, ZakaiError
 from zakai.inference.simulation import Simulation, unused
-from zakai.io.schedule import schedule
+from zakai.io.schedule import continued, schedule
 from zakai.io.tables import read_table
 from zakai.laws import Stationary
 from zakai.methods.grid.common import Region
@@ -32,13 +32,17 @@ def simulate(
     data: Any = None,
     *,
     until: Any = None,
-    every: float | None = None,
+    every: Any = None,
+    steps: int | None = None,
     paths: int = 1,
     seed: int = 0,
     scheme: str = "weak2",
     substeps: int | None = None,
 ) -> Simulation:
-    """Draw `paths` independent paths at the times, inputs and series of `data`, or at steps of `every` up to `until`.
+    """Draw `paths` independent paths at the times, inputs and series of `data`, and at any further times.
+
+    Those are a step of `every` apart, which is a number or words such as "month", and by default that of the table's
+    own calendar. There are `steps` of them, or as many as reach `until`.
 
     Chains and linear dynamics are drawn exactly. Other SDEs take steps of weak order two, whose length follows the
     dynamics unless `substeps` fixes their number in each gap. `scheme="euler"` takes Euler steps, linear or not.
@@ -46,12 +50,12 @@ def simulate(
     Options(scheme=scheme)
     require_given_inputs(model)
     paths, seed = whole("paths", paths), whole("seed", seed, 0)
-    system, values, table = model.system, model.values, _table(model, data, until, every)
-    steps = None if substeps is None else whole("substeps", substeps)
+    system, values, table = model.system, model.values, _table(model, data, until, every, steps)
+    substeps = None if substeps is None else whole("substeps", substeps)
     if signals.columns(system, values).any():
         with located(model.source):
             system = signals.recording(system, values)
-    sampler = Sampler(system, structure(system, values), Region.of(system, values), scheme, steps)
+    sampler = Sampler(system, structure(system, values), Region.of(system, values), scheme, substeps)
     check(model, table)
     try:
         found = draw_paths(sampler, values, table.rows, paths, seed, _settled(model, table, sampler, paths, seed))
@@ -62,17 +66,19 @@ def simulate(
     return Simulation(model=model, table=table, method=method, seed=seed, x=x, y=y)
 
 
-def _table(model: Model, data: Any, until: Any, every: float | None) -> Table:
+def _table(model: Model, data: Any, until: Any, every: Any, steps: int | None) -> Table:
     """The rows to draw at, with every observation missing."""
-    if data is not None:
-        if until is not None or every is not None:
-            raise InputError("The times come either from a table or from until and every, not from both.")
-        table = read_table(data, model.layout, ())
+    layout, ends = model.layout, (until is not None) + (steps is not None)
+    steps = None if steps is None else whole("steps", steps)
+    if data is None and every is None and model.system.next is not None:
+        every = 1
+    if data is None and (ends != 1 or every is None) or ends > 1 or every is not None and not ends:
+        raise InputError("Say when to simulate: give a table of times, or every with either until or steps.")
+    if data is None:
+        table = schedule(layout, layout.time_name or unused("time", model.system.columns), every, until, steps)
     else:
-        every = 1 if every is None and model.system.next is not None else every
-        if until is None or every is None:
-            raise InputError("Say when to simulate: give a table of times, or both until and every.")
-        table = schedule(model.layout, until, every, model.layout.time or unused("time", model.system.columns))
+        table = read_table(data, layout, ())
+        table = continued(table, layout, every, until, steps) if ends else table
     return replace(table, rows=table.rows._replace(y=np.full((len(table), len(model.system.columns)), np.nan)))
 
 

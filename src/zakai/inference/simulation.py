@@ -11,7 +11,7 @@ import numpy as np
 from zakai.display.presented import Presented
 from zakai.display.summary import describe
 from zakai.io.export import Export
-from zakai.io.schedule import written_times
+from zakai.io.schedule import time_columns
 from zakai.model.model import Model
 from zakai.model.table import Table
 
@@ -44,19 +44,20 @@ class Simulation(Presented):
         """One path after another. Where the model has a series column, each path's series get labels of their own."""
         table, system, count = self.table, self.model.system, len(self.x)
         path = np.repeat(np.arange(1, count + 1), len(table))
-        keys = {table.time_name: np.tile(written_times(table.times, self.model.layout), count)}
+        keys = {name: np.tile(times, count) for name, times in time_columns(table, self.model.layout).items()}
         if table.series_name is not None and table.series is not None:
             labels = np.tile(table.series, count)
             keys[table.series_name] = (
                 labels if count == 1 else np.array(list(map("{}#{}".format, labels, path)), object)
             )
         values = dict(zip(system.inputs, np.tile(table.rows.inputs.T, count), strict=True))
+        values |= {name: np.tile(flags, count) for name, flags in table.flags.items() if name not in keys}
         values |= {name: self.y[..., j].ravel() for j, name in enumerate(system.columns)}
         for j, state in enumerate(system.states):
             values[unused(state, keys | values)] = self.x[..., j].ravel()
         if count > 1:
             keys[unused("path", keys | values)] = path
-        return Export(keys, values, self.to_dict())
+        return Export(keys, values, self.to_dict(), table.zone is not None)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""

@@ -13,7 +13,8 @@ from zakai.inference.parts import PartedLaws
 from zakai.inference.result import Result
 from zakai.inference.series import Faults
 from zakai.inference.simulation import Simulation
-from zakai.io.inserting import Calendar, insert, pick, series_spans, split
+from zakai.io.calendars import Calendar
+from zakai.io.inserting import insert, pick, series_spans, split
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
@@ -113,7 +114,8 @@ def _with_times(model: Model, table: Table, at: list[Any], every: Any) -> Table:
     for span in series_spans(table):
         first, last = table.times[span][[0, -1]]
         within = (calendar.between(first, asked) <= table.rows.gap[span.start] * (1 + 1e-12)) & (asked <= last)
-        times.append(asked[within] if every is None else np.append(asked[within], calendar.ticks(first, last, every)))
+        ticks = asked[:0] if every is None else calendar.ticks(first, last, calendar.step(every, first))
+        times.append(np.append(asked[within], ticks))
         taken |= within
     if not taken.all():
         raise InputError(

@@ -14,8 +14,8 @@ from zakai.engine.forgetting.guarantee import Guarantee, guarantee
 from zakai.engine.forgetting.schedule import Schedule
 from zakai.engine.options import Options
 from zakai.errors import InputError, ModelError
+from zakai.io.calendars import read_number
 from zakai.io.export import Export
-from zakai.io.schedule import read_number
 from zakai.model import signals
 from zakai.model.checks import check
 from zakai.model.model import Model
@@ -117,7 +117,7 @@ class Stability(Presented):
 
     @cached_property
     def _export(self) -> Export:
-        from zakai.inference.result import labels
+        from zakai.inference.result import by_row
 
         values = {"log_perturbation": self.log_perturbation, "contraction_bound": self.proof.contraction}
         for name in ("priors", "wrong"):
@@ -126,7 +126,7 @@ class Stability(Presented):
         if self.wrong and self.wrong.accounts:
             values |= {"gap_" * (key != "additive_bound") + key: a for key, a in vars(self.wrong.accounts).items()}
         facts = {name: fact for name, fact in self.to_dict().items() if name not in ("covariance", "gain")}
-        return Export(labels(self._table), {name: a for name, a in values.items() if a is not None}, facts)
+        return by_row(self._table, {name: a for name, a in values.items() if a is not None}, facts)
 
 
 @float64

@@ -1,35 +1,19 @@
-"""Text as dates. A spelling is accepted only if the whole column leaves one way to read it."""
+"""Text as dates. A spelling is accepted only if the whole column leaves one way to read it.
+
+Each distinct day and time of day is parsed once: as ISO 8601 if it can be, and otherwise by dateutil.
+"""
 
 import re
-from datetime import date
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Context
-from functools import cache, partial
+from functools import cache, lru_cache
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from zakai.io.numbers import looks_numeric
-from zakai.io.sheet import BadCell, BadCells, quoted, refuse
-
-_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?)?", re.ASCII)
-_CLOCK_START = re.compile(r"(?:T|[\s,_]+|^)(?=\d\d?:\d\d)")
-_CLOCK = re.compile(
-    r"(\d\d?):([0-5]\d)(?::([0-5]\d)(?:[.,](\d{1,9})0*)?)?\s*(?:([ap])\.?m\.?)?"
-    r"\s*([a-z]{1,4})?\s*(?:([+-])([01]?\d)(?::?([0-5]\d))?(?:\s*[\[(].*[\])])?)?",
-    re.IGNORECASE,
-)
-_ZONES = {
-    name: hours
-    for hours, names in {
-        0: "z utc gmt wet", 1: "cet west bst", 2: "cest eet", 3: "eest", 9: "jst", 10: "aest", 11: "aedt",
-        -4: "edt", -5: "est cdt", -6: "cst mdt", -7: "mst pdt", -8: "pst",
-    }.items()
-    for name in names.split()
-}  # fmt: skip
-_MONTH_NAMES = "january february march april may june july august september october november december"
-_MONTHS = {name[:n]: month for month, name in enumerate(_MONTH_NAMES.split(), 1) for n in (3, 4, None)}
-_IDLE_WORDS = re.compile(r"(?<=\d)(?:st|nd|rd|th)\b|\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|\bof\b|\bat\b")
-_EPOCH = date(1970, 1, 1).toordinal()
-_KEY = "[data] dates"
+from zakai.io.numbers import looks_numeric, read_numbers
+from zakai.io.sheet import Column, quoted
 
 EPOCHS = {
     "spreadsheet": ("1899-12-30", 86_400_000, "ms"),
@@ -40,50 +24,65 @@ EPOCHS = {
 }
 """Dates that are written as numbers: their zero, and their unit as so many ticks."""
 
+_PLACES = "UTC GB Portugal Poland Europe/Athens Japan Australia/Sydney US/Eastern US/Central US/Mountain US/Pacific"
+"""Those whose names for winter and summer time are known, such as CET and CEST."""
 
-def read_dates(cells: np.ndarray, form: str | None) -> tuple[np.ndarray, bool]:
-    """datetime64, and whether the text gave time zones; if so the dates are in UTC."""
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?)?", re.ASCII)
+_CLOCK_START = re.compile(r"[T\s,_](?:(?<=\dT)(?=\d)|\s*(?=\d\d?:\d\d))")
+_CLOCK = re.compile(r"\d\d?:\d\d(:\d\d?)?[A-Z ]{,12}([+-][\d:]{1,5})?")
+_FIGURES = re.compile(r"(?<!\d)(\d\d?)[\W_]+(\d\d?)[\W_]+(\d\d|\d{4})(?!\d)")
+_NO_ZONE = 86_400  # in place of an offset in seconds
+
+
+def read_dates(column: Column, form: str | None) -> tuple[np.ndarray, tzinfo | None]:
+    """datetime64, and the time zone of the latest if the text gave zones; if so the dates are in UTC."""
+    cells = column.cells
     if form in EPOCHS:
         if looks_numeric(cells[0]):
-            return _counted(cells, form), form != "spreadsheet"
-    # A workbook's own dates come in ISO form, whatever the format of those in text.
-    elif form is not None and (form.startswith("%Y-%d") or not _ISO.fullmatch(cells[0].removesuffix("Z"))):
-        return _formatted(cells, form), "%z" in form.lower()
+            return _counted(column, form), None if form == "spreadsheet" else UTC
+    # A workbook's own dates, and Python's, come in ISO form whatever the format of those in text.
+    elif form and (form.startswith("%Y-%d") or not re.fullmatch(rf"{_ISO.pattern}\d*(Z|[+-]\d\d:\d\d)?", cells[0])):
+        return _formatted(column, form)
     if all(map(_ISO.fullmatch, cells)):
-        try:
-            return cells.astype("datetime64[us]"), False
-        except ValueError:  # such as 30 February: the general reader names the row
-            pass
-    day_codes: dict[str, int] = {}
-    days, nanoseconds, zoned = np.empty(len(cells), int), np.empty(len(cells), int), np.empty(len(cells), bool)
-    read_clock, unread = cache(_clock), []
-    for i, cell in enumerate(cells):
-        day, *clock = _CLOCK_START.split(cell, maxsplit=1)
-        days[i] = day_codes.setdefault(day, len(day_codes))
-        if (found := read_clock(*clock)) is None:
-            unread.append(i)
-        else:
-            nanoseconds[i], zoned[i] = found
-    if unread:
-        raise BadCells(np.array(unread), partial(_unreadable, cells))
-    midnights = _days(list(day_codes), days, cells)
-    if not any(re.search(r"\d{4}", day) for day in day_codes):
-        midnights = _one_century(midnights)
-    refuse(zoned != zoned[0], cells, "{} and the first time differ: only one of them has a time zone.")
-    if (nanoseconds % 1000).any():
-        outside = abs(midnights.astype(int)) > 106_000
-        refuse(outside, cells, "{} is outside the years 1680 to 2260, within which nanoseconds can be kept.")
-        return midnights + nanoseconds.astype("timedelta64[ns]"), bool(zoned[0])
-    return midnights + (nanoseconds // 1000).astype("timedelta64[us]"), bool(zoned[0])
+        with suppress(ValueError):  # such as 30 February, whose row is named below
+            return cells.astype("datetime64[us]"), None
+    parts = (_CLOCK_START.split(cell, 1) for cell in cells)
+    found = np.fromiter((_day(part[0]) + _clock(*part[1:]) for part in parts), (int, 5), len(cells))
+    nanoseconds, offsets, zoned = found[:, 3], found[:, 4], found[:, 4] != _NO_ZONE
+    dates = np.datetime64("0000-12-31") + _settled(found[:, :3] * (nanoseconds >= 0)[:, None], column).astype("m8[D]")
+    if not re.search(r"\d{4}", _CLOCK_START.split(cells[0])[0]):
+        dates = _one_century(dates)
+    column.refuse(zoned != zoned[0], "{} and the first time differ: only one of them has a time zone.")
+    since = (nanoseconds - zoned * offsets * 10**9).astype("timedelta64[ns]")
+    if fine := (nanoseconds % 1000).any():
+        outside = abs(dates.astype(int)) > 106_000
+        column.refuse(outside, "{} is outside the years 1680 to 2260, within which nanoseconds can be kept.")
+    dates = dates + (since if fine else since.astype("timedelta64[us]"))
+    return dates, timezone(timedelta(seconds=int(offsets[dates.argmax()]))) if zoned[0] else None
 
 
-def _counted(cells: np.ndarray, form: str) -> np.ndarray:
+def _counted(column: Column, form: str) -> np.ndarray:
     zero, size, tick = EPOCHS[form]
     context, most = Context(prec=40, traps=[]), 9 * 10**18 if tick == "ns" else size * 10**6 if tick == "ms" else 10**17
-    ticks = [context.multiply(context.create_decimal(cell), size) for cell in cells]
-    faulty = np.array([not (count.is_finite() and count.copy_abs() < most) for count in ticks])
-    refuse(faulty, cells, f'{{}} is not a date of the kind "{form}", which {_KEY} gives.')
+    ticks = [context.multiply(context.create_decimal(cell), size) for cell in read_numbers(column)[1]]
+    faulty = [not (count.is_finite() and count.copy_abs() < most) for count in ticks]
+    column.refuse(faulty, f'{{}} is not a date of the kind "{form}", which [data] dates gives.')
     return np.datetime64(zero) + np.array(list(map(round, ticks)), f"timedelta64[{tick}]")
+
+
+def _formatted(column: Column, form: str) -> tuple[np.ndarray, tzinfo | None]:
+    import pandas as pd
+
+    text, whole = column.cells.astype(object), form.replace("%Y", "%G") if "%V" in form else form
+    if re.search("%[UVW]", form) and not re.search("%[aAuw]", form):  # a week is taken at its first day
+        text, whole = text + (" 0" if "%U" in form else " 1"), whole + " %w"
+    try:
+        dates = pd.to_datetime(text, format=whole, utc=True, errors="coerce").tz_convert(None).to_numpy()
+    except (ValueError, re.error):
+        raise column.fault(0, f'[data] dates is {quoted(form)}, which is not a format such as "%d/%m/%Y".') from None
+    column.refuse(np.isnat(dates), f"{{}} is not a date of the form {quoted(form)}, which [data] dates gives.")
+    zone = pd.to_datetime(text[dates.argmax()], format=whole).tzinfo if "%z" in form.lower() else None
+    return _one_century(dates) if "%y" in form else dates, zone
 
 
 def _one_century(dates: np.ndarray) -> np.ndarray:
@@ -94,107 +93,101 @@ def _one_century(dates: np.ndarray) -> np.ndarray:
     return np.where(months < np.datetime64("2030"), dates, months - np.timedelta64(100, "Y") + (dates - months))
 
 
-def _formatted(cells: np.ndarray, form: str) -> np.ndarray:
-    import pandas as pd
+@lru_cache(2**16)
+def _day(text: str) -> tuple[int, ...]:
+    """A day's ordinal if the day comes first, if the month does, and if the year does; 0 where it cannot."""
+    if not (figures := _FIGURES.search(text)):
+        return (_ordinal(text),) * 3
+    a, b, c = figures.groups()
+    orders = [(c, b, a)] * 3 if "." in figures[0] else [(c, b, a), (c, a, b), (a, b, c)]
+    spelt = (f"{_year(y)}-{m:0>2}-{d:0>2}" if len(y) > 1 and len(d) < 3 else "?" for y, m, d in orders)
+    return tuple(_ordinal(text.replace(figures[0], iso)) for iso in spelt)
 
+
+def _year(digits: str) -> int:
+    return int(digits) + (0 if len(digits) == 4 else 1900 if int(digits) >= 69 else 2000)
+
+
+def _ordinal(text: str) -> int:
+    """Of a day whose spelling leaves no order open, or 0. A longer period is taken at its first day."""
+    with suppress(ValueError, ArithmeticError):
+        if re.fullmatch(r"\d{4}-?(\d\d-?\d\d|W\d\d(-?\d)?)", text):
+            return date.fromisoformat(text).toordinal()
+        if re.fullmatch(r"\d{4}-\d{3}", text):
+            day = datetime.strptime(text, "%Y-%j")
+            return day.toordinal() * (day.year == int(text[:4]))
+        if not looks_numeric(text) and len(text) < 100:
+            from dateutil.parser import parse
+
+            text = re.sub(r"(?i)\W?Q0?([1-4])(?!\d)", lambda quarter: f"-{3 * int(quarter[1]) - 2:02}", text)
+            day = parse(re.sub(r"(?i)\W?M(?=\d)|[年月日_]", "-", text).strip("-"), default=datetime.min, ignoretz=True)
+            year = day.year if re.search(r"\d{4}", text) else _year(f"{day.year % 100:02}")
+            return day.replace(year).toordinal() * (day.year > 1 and day.time() == time.min)
+    return 0
+
+
+@lru_cache(2**17)
+def _clock(text: str = "00:00") -> tuple[int, int]:
+    """Nanoseconds since midnight, negative if the text is no time of day; and its zone's offset."""
+    if fraction := re.fullmatch(r"(\d\d?:\d\d:\d\d?|\d{6})[.,](\d{1,9})0*([^\d.,].*|)", text):
+        whole, offset = _clock(fraction[1] + fraction[3])
+        return whole + int(fraction[2].ljust(9, "0")), offset
+    # dateutil would take GMT+1 for a zone to the west.
+    text = re.sub(r"\s*[\[(].*[\])]$|(GMT|UTC)\s*(?=[+-])|(?<=[APM])\.", "", text.upper())
+    text, midnight = re.subn(r"^24(?=(:?00)*(?![\d:]))", "00", text)
     try:
-        found = pd.to_datetime(cells.astype(object), format=form, utc=True, errors="coerce")
-    except (ValueError, re.error):
-        raise BadCell(0, f'{_KEY} is {quoted(form)}, which is not a format such as "%d/%m/%Y".') from None
-    dates = found.tz_convert(None).to_numpy()
-    refuse(np.isnat(dates), cells, f"{{}} is not a date of the form {quoted(form)}, which {_KEY} gives.")
-    return _one_century(dates) if "%y" in form else dates
-
-
-def _clock(text: str = "0:00") -> tuple[int, bool] | None:
-    """Nanoseconds since midnight, less any zone's offset, and whether there was a zone."""
-    if not (match := _CLOCK.fullmatch(text)):
-        return None
-    hours, minutes, seconds, fraction, half, zone, sign, zone_hours, zone_minutes = match.groups("")
-    hour = int(hours)
-    if half and hour > 12 or hour > 24 or hour == 24 and int(minutes + seconds + fraction):
-        return None
-    if zone and (zone.lower() not in _ZONES or sign and _ZONES[zone.lower()]):
-        return None
-    if half:
-        hour = hour % 12 + 12 * (half in "pP")
-    offset = int(f"{sign}1") * (60 * int(zone_hours or 0) + int(zone_minutes or 0)) + 60 * _ZONES.get(zone.lower(), 0)
-    whole = (60 * hour + int(minutes) - offset) * 60 + int(seconds or 0)
-    return whole * 10**9 + int(fraction.ljust(9, "0")), bool(zone or sign)
-
-
-def _days(spellings: list[str], codes: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """Each row's day, from the distinct spellings. Every order of day, month and year is tried on all of them."""
-    readings = {order: np.array([_day(text, order) for text in spellings])[codes] for order in ("dmy", "mdy", "ymd")}
-    whole = {order: days for order, days in readings.items() if days.all()}
-    if not whole:
-        furthest = max(readings.values(), key=lambda days: (days == 0).argmax())
-        if ((furthest == 0) & (sum(readings.values()) > 0)).any():  # day first here and month first there
-            raise BadCell(index := int((furthest == 0).argmax()), _unreadable(cells, index))
-        raise BadCells(np.flatnonzero(furthest == 0), partial(_unreadable, cells))
-    (order, days), *others = whole.items()
-    for other, rival in others:
-        if (differ := np.flatnonzero(days != rival)).size:
-            i = differ[0]
-            first, second = (f"{date.fromordinal(day):%d %B %Y}".lstrip("0") for day in (days[i], rival[i]))
-            raise BadCell(
-                i,
-                f"{quoted(cells[i])} could be {first} or {second}. "
-                f'Set {_KEY} to "{_form(cells[i], order)}" or "{_form(cells[i], other)}".',
-            )
-    return (days - _EPOCH).astype("datetime64[D]")
-
-
-def _day(text: str, order: str) -> int:
-    """The ordinal of a day, or 0 if it cannot be read. `order` counts only where the spelling leaves it open."""
-    text = _IDLE_WORDS.sub("", text.casefold())
-    parts = re.findall(r"\d+|[^\W\d]+", text)
-    months = [_MONTHS[part] for part in parts if part in _MONTHS]
-    digits = [part for part in parts if part.isdecimal()]
-    words = [part for part in parts if not part.isdecimal() and part not in _MONTHS]
-    found: dict[str, str | int]
-    match digits, months, words:
-        case [whole], [], [] if len(whole) == 8:
-            found = {"y": whole[:4], "m": whole[4:6], "d": whole[6:]}
-        case [year], [month], [] if len(year) == 4:
-            found = {"y": year, "m": month, "d": 1}
-        case [a, b], [month], []:
-            found = {"y": a, "m": month, "d": b} if len(a) == 4 else {"y": b, "m": month, "d": a}
-        case [a, b], [], [] | ["m"] | ["q"] if 4 in (len(a), len(b)) and not looks_numeric(text):
-            year, period = (a, b) if len(a) == 4 else (b, a)
-            found = {"y": year, "m": 3 * int(period[:3]) - 2 if words == ["q"] else period, "d": 1}
-        case [a, _, _], [], [] | ["年", "月", "日"]:
-            found = dict(zip("ymd" if len(a) == 4 else "dmy" if "." in text else order, digits, strict=True))
-        case _:
-            return 0
-    if len(str(found["y"])) not in (2, 4) or len(str(found["m"])) > 2 or len(str(found["d"])) > 2:
-        return 0
-    century = 0 if len(str(found["y"])) == 4 else 1900 if int(found["y"]) >= 69 else 2000
-    try:
-        return date(century + int(found["y"]), int(found["m"]), int(found["d"])).toordinal()
+        moment = datetime.combine(date.min, time.fromisoformat(text))
     except ValueError:
-        return 0
+        from dateutil.parser import parse
+
+        try:
+            moment = parse(text if _CLOCK.fullmatch(text) else "", default=datetime.min, tzinfos=_zone)
+        except (ValueError, LookupError, ArithmeticError):
+            moment = datetime.max
+    seconds = (moment.replace(tzinfo=None) - datetime.min).total_seconds()
+    offset = _NO_ZONE if (ahead := moment.utcoffset()) is None else int(ahead.total_seconds())
+    return (int(seconds + 86_400 * midnight) * 10**9, offset) if seconds < 86_400 else (-(10**9), 0)
+
+
+@cache
+def _zone(name: str | None, offset: int | None) -> tzinfo | None:
+    """A zone from its offset, or else from its name."""
+    if name in (None, "UTC", "Z") or name == "GMT" and not offset:
+        return None if offset is None else timezone(timedelta(seconds=offset))
+    seasons = (datetime(2020, month, 1, tzinfo=ZoneInfo(place)) for place in _PLACES.split() for month in (1, 7))
+    zones = {day.tzname(): timezone(day.utcoffset() or timedelta()) for day in seasons if offset is None}
+    return zones[name]
+
+
+def _settled(readings: np.ndarray, column: Column) -> np.ndarray:
+    """The one reading, of those that `_day` gives, that fits every row."""
+    cells, whole = column.cells, np.flatnonzero(readings.all(0))
+    if not whole.size:
+        unread = readings[:, (readings == 0).argmax(0).argmax()] == 0
+        if readings[unread].any():  # day first here and month first there, which is no one series' fault
+            raise column.fault(unread.argmax(), _unreadable(cells, int(unread.argmax())))
+        column.refuse(unread, lambda index: _unreadable(cells, index))
+    for other in whole[1:]:
+        if (differ := np.flatnonzero(readings[:, whole[0]] != readings[:, other])).size:
+            i, both = differ[0], [whole[0], other]
+            days = " or ".join(f"{date.fromordinal(day):%d %B %Y}".lstrip("0") for day in readings[i, both])
+            forms = " or ".join(f'"{_form(cells[i], ("dmy", "mdy", "ymd")[k])}"' for k in both)
+            raise column.fault(i, f"{{}} could be {days}. Set [data] dates to {forms}.")
+    return readings[:, whole[0]]
 
 
 def _form(cell: str, order: str) -> str:
     """The `strptime` format that reads a cell of digits in the given order."""
-    twelve = re.search("[ap]m", cell, re.IGNORECASE)
-    letters = iter([*order, "I" if twelve else "H", "M", "S", "f"])
-
-    def field(digits: re.Match[str]) -> str:
-        letter = next(letters, "f")
-        return "%Y" if letter == "y" and len(digits[0]) == 4 else f"%{letter}"
-
-    cell = re.sub(r"(?<=:\d\d)(\s*)(Z|[+-]\d\d:?\d\d)$", r"\1%z", cell)
-    return re.sub(r"(?i)[ap]m", "%p", re.sub(r"\d+", field, cell))
+    letters = iter([*order, "I" if re.search("(?i)[ap]m", cell) else "H", "M", "S"])
+    cell = re.sub(r"(?<=:\d\d)(\s*)(Z|[+-]\d\d:?\d\d)$", r"\1%z", re.sub("(?i)[ap]m", "%p", cell))
+    return re.sub(r"\d+", lambda digits: "%" + next(letters, "f").replace("y", "yY"[len(digits[0]) == 4]), cell)
 
 
 def _unreadable(cells: np.ndarray, index: int) -> str:
-    cell = quoted(cells[index])
     if index and looks_numeric(cells[index]):
-        return f"{cell} is a number, but the times above it are dates."
+        return "{} is a number, but the times above it are dates."
     if index:
-        return f"{cell} is not a date like those above it. Mend it, or delete the row if it holds totals or notes."
+        return "{} is not a date like those above it. Mend it, or delete the row if it holds totals or notes."
     if not re.search(r"\d", cells[0]) and len(cells) > 1 and re.search(r"\d", cells[1]):
-        return f"{cell} is not a number or a date. Delete any row of units, or name the time column in [data] time."
-    return f"{cell} is not a number or a date. Name the time column in [data] time, or give its format in {_KEY}."
+        return "{} is not a number or a date. Delete any row of units, or name the time column in [data] time."
+    return "{} is not a number or a date. Name the time column in [data] time, or give its format in [data] dates."

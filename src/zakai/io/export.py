@@ -27,6 +27,7 @@ class Export:
     keys: dict[str, np.ndarray]  # the time and, if there is one, the series
     values: dict[str, np.ndarray]
     facts: dict[str, Any]
+    zoned: bool = False  # the dates are in UTC, and are marked so
 
     @property
     def columns(self) -> dict[str, np.ndarray]:
@@ -40,6 +41,8 @@ class Export:
         import pandas as pd
 
         frame = pd.DataFrame(self.columns)
+        for name in frame.select_dtypes("datetime") if self.zoned else ():
+            frame[name] = frame[name].dt.tz_localize("UTC")
         frame.attrs.update(self.facts, format_version=FORMAT_VERSION)
         return frame
 
@@ -50,9 +53,10 @@ class Export:
         keys = {self._free(name): column for name, column in self.keys.items()}
         dim = next(iter(keys)) if len(keys) == 1 else "row_" if "row" in keys else "row"
         attrs = {name: _attribute(fact) for name, fact in self.facts.items() if fact is not None}
+        zone = {"time_zone": "UTC"} if self.zoned else {}
         return xr.Dataset(
             {name: (dim, column) for name, column in self.values.items()},
-            {name: (dim, column) for name, column in keys.items()},
+            {name: (dim, column, zone if column.dtype.kind == "M" else {}) for name, column in keys.items()},
             {"format_version": FORMAT_VERSION, **attrs},
         )
 
@@ -61,7 +65,7 @@ class Export:
         write[path.suffix.lower()](path)
 
     def print_csv(self, file: TextIO) -> None:
-        columns = [dates_as_text(column) if column.dtype.kind == "M" else column for column in self.columns.values()]
+        columns = [dates_as_text(own, self.zoned) if own.dtype.kind == "M" else own for own in self.columns.values()]
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(map(_inert, self.columns))
         for start in range(0, len(columns[0]), 4096):
@@ -81,12 +85,13 @@ class Export:
         save_netcdf(dataset.rename(slashed), path)
 
 
-def dates_as_text(dates: np.ndarray) -> np.ndarray:
-    """ISO 8601, no finer than the dates need. NaT is empty."""
-    units: Any = ("D", "s", "ms", "us", "ns")
+def dates_as_text(dates: np.ndarray, zoned: bool = False) -> np.ndarray:
+    """ISO 8601, no finer than the dates need, and with a Z if they are `zoned`. NaT is empty."""
+    units: Any = ("D", "s", "ms", "us", "ns")[zoned:]
     known = ~np.isnat(dates)
     unit = next(unit for unit in units if (dates.astype(f"datetime64[{unit}]") == dates)[known].all())
-    return np.where(known, np.datetime_as_string(dates, unit), "").astype(np.dtypes.StringDType())
+    text = np.datetime_as_string(dates, unit, "UTC" if zoned else "naive")
+    return np.where(known, text, "").astype(np.dtypes.StringDType())
 
 
 def _attribute(fact: Any) -> Any:

@@ -1,33 +1,38 @@
 """Columns from memory: pandas and polars frames, xarray datasets and dicts."""
 
 from collections.abc import Mapping, Sequence
+from datetime import tzinfo
 from typing import Any
 
 import numpy as np
 
 from zakai.errors import DataError
-from zakai.io.sheet import TEXT, Sheet, Wanted, as_cell, locate, quoted
+from zakai.io.sheet import TEXT, Sheet, Wanted, as_cell, count_matches, locate, quoted
+from zakai.model.layout import Layout
 
 
-def read_frame(data: Any, wanted: Wanted, source: str = "data", unread: Sequence[str] = ()) -> Sheet:
-    """Take the wanted columns of a frame or a dict. Its source may have further columns, which are `unread`."""
-    named = _named_columns(data)
-    if not named:
+def read_frame(data: Any, layout: Layout, columns: Sequence[str], source: str, unread: Sequence[str] = ()) -> Sheet:
+    """Take the columns that a model wants from a frame, a dataset or a dict. Its source also has the `unread`."""
+    if _comes_from(data, "xarray", "Dataset") or _comes_from(data, "xarray", "DataArray"):
+        from zakai.io.netcdf import flatten
+
+        data = flatten(data, layout, columns, source)
+    wanted = layout.wanted(columns)
+    if not (named := _named_columns(data)):
         raise DataError(f"{source}: the table has no columns.")
-    header = [str(name) for name, _ in named] + list(unread)
-    places = dict(zip(wanted, locate(header, wanted, source), strict=True))
-    cells = {i: cells_of(named[i][1], f"{source}, column {quoted(header[i])}") for i in set(places.values())}
-    columns = {name: cells[i] for name, i in places.items()}
-    if len({len(column) for column in cells.values()}) > 1:
-        lengths = ", ".join(f"{quoted(header[i])} has {len(column)}" for i, column in cells.items())
+    header = [_name(name, wanted) for name, _ in named] + list(unread)
+    places = locate(header, wanted, source)
+    cells = {name: cells_of(named[i][1], f"{source}, column {quoted(header[i])}") for name, i in places.items()}
+    count, *others = set(map(len, cells.values()))
+    if others:
+        lengths = ", ".join(f"{quoted(header[i])} has {len(cells[name])}" for name, i in places.items())
         raise DataError(f"{source}: the columns differ in length: {lengths}.")
-    zoned = frozenset(name for name, i in places.items() if _has_zone(named[i][1]))
-    return Sheet(source, columns, header[0], zoned=zoned, header=header)
+    if not count:
+        raise DataError(f"{source}: there are no rows below the header.")
+    return Sheet(source, header, cells, np.arange(count) + 1, zone=_zone(named[places[wanted[0]]][1]))
 
 
 def _named_columns(data: Any) -> list[tuple[Any, Any]]:
-    if _comes_from(data, "xarray", "Dataset"):
-        return [(name, data[name].values) for name in (*data.coords, *data.data_vars) if data[name].ndim]
     if isinstance(data, Mapping):
         return list(data.items())
     if _comes_from(data, "polars", "DataFrame"):
@@ -45,22 +50,30 @@ def _named_columns(data: Any) -> list[tuple[Any, Any]]:
     raise DataError(f"data must be a path, a pandas or polars frame, or a dict of columns, not {type(data).__name__}.")
 
 
+def _name(name: object, wanted: Wanted) -> str:
+    """A column under several levels of names answers to any one of them, or to all."""
+    levels = [str(level).strip() for level in (name if isinstance(name, tuple) else [name])]
+    return next((own for own in [" ".join(levels), *levels] if count_matches([own], wanted)), " ".join(levels).strip())
+
+
 def _comes_from(data: Any, package: str, name: str) -> bool:
     """`isinstance`, without importing the package."""
     return any(kind.__name__ == name and kind.__module__.startswith(package) for kind in type(data).__mro__)
 
 
-def _has_zone(values: Any) -> bool:
-    dtype = getattr(values, "dtype", None)
-    return bool(getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None))
+def _zone(values: Any) -> tzinfo | None:
+    """Of a pandas or polars column of dates."""
+    return getattr(values.max(), "tzinfo", None) if "time" in str(getattr(values, "dtype", "")).lower() else None
 
 
 def cells_of(values: Any, place: str) -> np.ndarray:
     """A column in memory as a `Sheet` holds it."""
-    if _comes_from(values, "pandas", "Series") or _comes_from(values, "pandas", "Index"):
-        values = _from_pandas(values)
-    elif np.ma.isMaskedArray(values):
+    if np.ma.isMaskedArray(values):
         values = values.tolist()
+    elif _comes_from(values, "pandas", "IndexOpsMixin"):  # a Series or an Index
+        if getattr(values.dtype, "tz", None):
+            values = values.array.tz_convert(None)
+        values = (values.array.to_timestamp() if values.dtype.name.startswith("period") else values).to_numpy()
     try:
         cells = np.asarray(values)
     except ValueError:
@@ -68,12 +81,3 @@ def cells_of(values: Any, place: str) -> np.ndarray:
     if cells.ndim != 1:
         raise DataError(f"{place}: a column must be a flat list or array, with one value for each row.")
     return cells if cells.dtype.kind in "biufMm" else np.array([as_cell(cell).strip() for cell in cells.tolist()], TEXT)
-
-
-def _from_pandas(values: Any) -> np.ndarray:
-    if _has_zone(values):
-        return values.array.tz_convert(None).to_numpy()
-    if values.dtype.name.startswith("period"):
-        return values.array.to_timestamp().to_numpy()
-    cells = values.to_numpy()
-    return np.where(values.isna(), np.array(None), cells) if cells.dtype == object else cells

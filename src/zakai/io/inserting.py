@@ -1,53 +1,14 @@
 """Times that the user picks, put among the rows of a table. Nothing is observed at them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from zakai.engine.knots import subdivide
 from zakai.engine.sweep import take
-from zakai.errors import InputError
-from zakai.io.numbers import looks_numeric
-from zakai.io.schedule import MOST_ROWS, read_date, read_number, steps_from
-from zakai.io.sheet import as_text
-from zakai.io.times import SECONDS
-from zakai.model.layout import Layout
+from zakai.io.calendars import Calendar
 from zakai.model.table import Table
-
-
-@dataclass(frozen=True)
-class Calendar:
-    """Times as a table shows them, numbers or dates, and durations in the model's unit."""
-
-    layout: Layout
-    unit: int | None  # in microseconds, if the times are dates
-
-    @classmethod
-    def of(cls, table: Table, layout: Layout) -> "Calendar":
-        return cls(layout, SECONDS[layout.unit] * 10**6 if layout.unit and table.times.dtype.kind == "M" else None)
-
-    def read(self, name: str, given: Any, origin: Any = None) -> Any:
-        """A time. Among dates, a number is a duration from `origin`, if there is one."""
-        if self.unit is None:
-            return read_number(name, given)
-        if origin is None or not looks_numeric(as_text(given)):
-            return read_date(name, given, self.layout)
-        duration = read_number(name, given) * self.unit
-        if abs(duration) > 1e18:
-            raise InputError(f"{name} is {given!r}, which is too long a time.")
-        return origin + np.timedelta64(round(duration), "us")
-
-    def between(self, later: Any, earlier: Any) -> Any:
-        return later - earlier if self.unit is None else (later - earlier) / np.timedelta64(self.unit, "us")
-
-    def ticks(self, start: Any, end: Any, every: Any) -> np.ndarray:
-        """Times at steps of `every` after `start`, up to `end`."""
-        step, span = read_number("every", every), max(self.between(end, start), 0)
-        if step <= 0 or span / step > MOST_ROWS:
-            raise InputError(f"every is {every!r}: it must be positive, and give at most {MOST_ROWS:,} rows.")
-        return steps_from(start, span, step, self.unit)[1:]
 
 
 def series_spans(table: Table) -> list[slice]:
@@ -63,7 +24,7 @@ def by_series(table: Table, rows: np.ndarray) -> list[np.ndarray]:
 def pick(table: Table, rows: np.ndarray) -> Table:
     """Some of the rows, in order and perhaps repeated."""
     first = np.diff(np.cumsum(table.rows.first)[rows], prepend=0) > 0
-    labels = take({name: getattr(table, name) for name in ("times", "numbers", "lines", "series")}, rows)
+    labels = take({name: getattr(table, name) for name in ("times", "numbers", "lines", "series", "flags")}, rows)
     return replace(table, rows=take(table.rows, rows)._replace(first=first), **labels)
 
 

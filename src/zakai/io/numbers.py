@@ -2,35 +2,53 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 
-from zakai.io.sheet import TEXT, BadCell, BadCells, Notation, quoted, refuse
+from zakai.io.sheet import TEXT, Column
 
 MISSING = ("", "NA", "NaN", "N/A", "#N/A", "null", ".")
 
 _WORDS = {word.casefold(): "nan" for word in MISSING} | {"true": "1", "false": "0"}
-_PLAIN = {0x2212: "-"} | {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}
-_SPACES = "' \u00a0\u2009\u202f\u2019"
+_ASCII = {0x2212: "-"} | {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}  # a minus, and full-width signs
 _GROUPED = {
-    decimal: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+(?:[{decimal}]\d*)?")
-    for decimal, group in (".,", ",.")
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{group}' \u00a0\u2009\u202f\u2019]\d{{3}})+(?:[{mark}]\d*)?")
+    for mark, group in (".,", ",.")
 }
 """For each decimal mark, a number with its thousands grouped."""
 
 
-def read_numbers(cells: np.ndarray, notation: Notation) -> tuple[np.ndarray, np.ndarray]:
-    """Floats, NaN where missing; and the cells again, with any text respelt as Python spells numbers."""
+def read_numbers(column: Column, cause: str | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Floats, NaN where missing; and the cells, with any text respelt as Python spells numbers.
+
+    `cause` replaces the usual words for a cell that is no number.
+    """
+    plain = cells = column.cells
     if cells.dtype.kind in "Mm":
-        raise BadCell(0, f"{quoted(cells[0])} is a date or a duration, not a number.")
-    values, plain = _read_text(cells, notation) if cells.dtype == TEXT else (cells.astype(float), cells)
-    refuse(np.isinf(values), cells, "{} is not a finite number.")
+        raise column.fault(0, "{} is a date or a duration, not a number.")
+    if cells.dtype != TEXT:
+        values: np.ndarray | None = cells.astype(float)
+    elif (mark := _decimal_mark(column)) != "." or (values := _floats(cells)) is None:
+        plain = np.array([_respell(cell, mark) for cell in cells], TEXT)  # np.fromiter corrupts long strings
+        if (values := _floats(plain)) is None:
+            column.refuse([not _is_float(cell) for cell in plain], lambda i: _not_a_number(cells[i], mark, cause))
+    assert values is not None
+    column.refuse(np.isinf(values), "{} is not a finite number.")
     return values, plain
+
+
+def is_missing(cells: np.ndarray) -> np.ndarray:
+    if cells.dtype != TEXT:
+        return np.isnan(cells)
+    short = np.strings.str_len(cells) <= 4
+    short[short] = [cell in MISSING for cell in cells[short]]
+    return short
 
 
 def looks_numeric(cell: str) -> bool:
     """Whether the text is a number or a missing value, under either decimal mark."""
-    return any(_is_float(_respell(cell, decimal)) for decimal in ".,")
+    return _is_float(_respell(cell, ".")) or _is_float(_respell(cell, ","))
 
 
 def shown_mark(columns: Iterable[np.ndarray]) -> str | None:
@@ -39,47 +57,27 @@ def shown_mark(columns: Iterable[np.ndarray]) -> str | None:
     return "".join(mark for mark in ".," if mark in marks) or None
 
 
-def _read_text(cells: np.ndarray, notation: Notation) -> tuple[np.ndarray, np.ndarray]:
-    plain = np.where(cells == "", np.array("nan", TEXT), cells)
-    decimal = _decimal_mark(cells, notation)
-    if decimal == "." and (values := _floats(plain)) is not None:
-        return values, plain
-    plain = np.array([_respell(cell, decimal) for cell in cells], TEXT)  # np.fromiter corrupts long strings
-    if (values := _floats(plain)) is not None:
-        return values, plain
-    faulty = np.flatnonzero([not _is_float(cell) for cell in plain])
-    raise BadCells(faulty, lambda index: _not_a_number(cells[index], decimal))
-
-
 def _is_float(cell: str) -> bool:
-    try:
+    with suppress(ValueError):
         float(cell)
-    except ValueError:
-        return False
-    return "_" not in cell
+        return "_" not in cell  # Python would read 1_2 as 12
+    return False
 
 
 def _floats(cells: np.ndarray) -> np.ndarray | None:
-    try:
-        with np.errstate(over="ignore"):
-            values = cells.astype(float)
-    except ValueError:
-        return None
-    return None if (np.strings.find(cells, "_") >= 0).any() else values  # Python would read 1_2 as 12
+    with suppress(ValueError), np.errstate(over="ignore"):
+        if not (np.strings.find(cells, "_") >= 0).any():
+            return np.where(cells == "", np.array("nan", TEXT), cells).astype(float)
+    return None
 
 
-def _ascii(cell: str) -> str:
-    """Replace the typographer's minus, and full-width digits and signs."""
-    return cell if cell.isascii() else cell.translate(_PLAIN)
-
-
-def _respell(cell: str, decimal: str) -> str:
-    cell = _ascii(cell)
+def _respell(cell: str, mark: str) -> str:
+    cell = cell if cell.isascii() else cell.translate(_ASCII)
     if len(cell) <= 5 and (word := _WORDS.get(cell.casefold())):
         return word
-    if _GROUPED[decimal].fullmatch(cell):
-        return re.sub(rf"[^\d{decimal}+-]", "", cell).replace(",", ".")
-    return cell if decimal == "." else "?" if "." in cell else cell.replace(",", ".")
+    if _GROUPED[mark].fullmatch(cell):
+        return re.sub(rf"[^\d{mark}+-]", "", cell).replace(",", ".")
+    return cell if mark == "." else "?" if "." in cell else cell.replace(",", ".")
 
 
 def _marked(cells: np.ndarray) -> np.ndarray:
@@ -89,7 +87,7 @@ def _marked(cells: np.ndarray) -> np.ndarray:
 def _settled_mark(cells: np.ndarray) -> str | None:
     """The decimal mark of the first number that shows it. Cells such as 1,234 and 1.234 do not."""
     for index in _marked(cells):
-        cell = _ascii(cells[index])
+        cell = cells[index].translate(_ASCII)
         mark, other = ",." if cell.rfind(",") > cell.rfind(".") else ".,"
         if not _GROUPED[other].fullmatch(cell):
             return mark if looks_numeric(cell) else None
@@ -98,9 +96,9 @@ def _settled_mark(cells: np.ndarray) -> str | None:
     return None
 
 
-def _decimal_mark(cells: np.ndarray, notation: Notation) -> str:
+def _decimal_mark(column: Column) -> str:
     """The column's own mark; or else the table's; or else the one that is usual with its separator."""
-    separator, known = notation
+    cells, separator, known = column.cells, column.sheet.separator, column.sheet.mark
     commas = (np.strings.find(cells, ",") >= 0).any()
     if not commas and (known == "." or known != "," and separator == ","):
         return "."
@@ -118,18 +116,16 @@ def _decimal_mark(cells: np.ndarray, notation: Notation) -> str:
     usual = "," if separator == ";" else "."
     if (mark == usual) != grouped and not known:
         return usual
-    raise BadCell(
-        marked[0],
-        f"in {quoted(cells[marked[0]])} the {mark!r} could mark decimals or thousands. "
-        f'Set [data] decimal to "{mark}" for decimals, or to "{other}" for thousands.',
-    )
+    advice = f'Set [data] decimal to "{mark}" for decimals, or to "{other}" for thousands.'
+    raise column.fault(marked[0], f"in {{}} the {mark!r} could mark decimals or thousands. {advice}")
 
 
-def _not_a_number(cell: str, decimal: str) -> str:
+def _not_a_number(cell: str, mark: str, cause: str | None) -> str:
     if looks_numeric(cell):
-        return f"{quoted(cell)} does not use this column's decimal mark, {decimal!r}."
-    if cell.startswith("#"):
-        return f"{quoted(cell)} is a spreadsheet's error, not a number. Mend the cell, or empty it if it is missing."
+        return f"{{}} does not use this column's decimal mark, {mark!r}."
+    usual = "{} is not a number. A missing value is empty, in [data] missing, or one of: " + " ".join(MISSING[1:])
     if cell.startswith(("<", ">")):
-        return f"{quoted(cell)} is not a number. Write the limit itself, and give the column a Censored law."
-    return f"{quoted(cell)} is not a number. A missing value is empty or one of: {' '.join(MISSING[1:])}"
+        usual = "{} is not a number. Write the limit itself, and give the column a Censored law."
+    if cell.startswith("#"):
+        usual = "{} is a spreadsheet's error, not a number. Mend the cell, or empty it if it is missing."
+    return cause or usual

@@ -6,13 +6,14 @@ import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 from xml.etree.ElementTree import fromstring
 
+import numpy as np
+
 from zakai.errors import DataError
-from zakai.io.frames import read_frame
-from zakai.io.sheet import MAX_BYTES, Sheet, Wanted, count_matches, quoted
+from zakai.io.sheet import MAX_BYTES, Wanted, count_matches, quoted
 from zakai.model.names import suggest
 
 MAX_CELLS = 25_000_000
@@ -64,7 +65,8 @@ def _require_compact(end: tuple[int, int] | None, name: str, source: str) -> Non
         )
 
 
-def read_parquet(raw: bytes, wanted: Wanted, source: str) -> Sheet:
+def read_parquet(raw: bytes, wanted: Wanted, source: str) -> tuple[Any, list[str]]:
+    """A pandas frame of the wanted columns and the first, and the names of the others."""
     import pyarrow as pa
     from pyarrow import compute, parquet
 
@@ -73,30 +75,39 @@ def read_parquet(raw: bytes, wanted: Wanted, source: str) -> Sheet:
         stored, names = file.metadata, file.schema_arrow.names
         index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
         used = [name for name in names if name == names[0] or name in index or count_matches([name], wanted)]
-        paths = {i: column.path for i, column in enumerate(file.schema)}
-        places = [i for i, path in paths.items() if path in used or path.split(".")[0] in used]
-        chunks = [stored.row_group(g).column(i) for g in range(stored.num_row_groups) for i in places]
+        paths = {i: own.path for i, own in enumerate(file.schema) if own.path in used or own.path.split(".")[0] in used}
+        chunks = [stored.row_group(g).column(i) for g in range(stored.num_row_groups) for i in paths]
         _weigh(sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks), source)
         # Text that is stored once for many rows stays so until it has been weighed.
-        table = parquet.ParquetFile(pa.BufferReader(raw), read_dictionary=[paths[i] for i in places]).read(used)
+        reader = partial(parquet.ParquetFile, pa.BufferReader(raw), read_dictionary=list(paths.values()))
+        table = reader().read(used)
+        if old := [path for i, path in paths.items() if file.schema.column(i).physical_type == "INT96"]:
+            wide = reader(coerce_int96_timestamp_unit="us").read(used)  # nanoseconds overflow outside 1678 to 2261
+            years = np.array([compute.year(wide[name]).to_numpy() for name in old])
+            table = wide if (abs(years - 1970) > 291).any() else table
         coded = [part for column in table.columns if pa.types.is_dictionary(column.type) for part in column.chunks]
         texts = [part for part in coded if not pa.types.is_primitive(part.type.value_type)]
         lengths = [compute.binary_length(part.dictionary).take(part.indices) for part in texts]
         _weigh(sum(compute.sum(part).as_py() or 0 for part in lengths), source)
         frame = table.to_pandas(date_as_object=False)
-    return read_frame(frame, wanted, source, unread=[name for name in names if name not in used])
+    return frame, [name for name in names if name not in used]
 
 
-def read_netcdf(raw: bytes, wanted: Wanted, source: str) -> Sheet:
+@contextmanager
+def netcdf(raw: bytes, wanted: Wanted, source: str) -> Iterator[Any]:
+    """An xarray dataset, whose variables are read as they are asked for."""
     import h5py
     import xarray as xr
 
-    with _opening("netCDF-4", source):
-        with h5py.File(io.BytesIO(raw)) as file:
-            dict(file.attrs)  # h5netcdf would print a traceback of its own if these were damaged
-            _weigh(sum(8 * part.size for part in file.values() if isinstance(part, h5py.Dataset)), source)
-        dataset = xr.load_dataset(io.BytesIO(raw), engine="h5netcdf", decode_timedelta=True)
-    return read_frame(dataset, wanted, source)
+    with _opening("netCDF", source):
+        if not (classic := raw.startswith(b"CDF")):
+            with h5py.File(io.BytesIO(raw)) as file:
+                dict(file.attrs)  # h5netcdf would print a traceback of its own if these were damaged
+        engine = "scipy" if classic else "h5netcdf"
+        with xr.open_dataset(io.BytesIO(raw), engine=engine, decode_times=False, create_default_indexes=False) as data:
+            used = [name for name in data.variables if count_matches([str(name)], wanted)]
+            _weigh(8 * sum(data[name].size for name in [*used, *data.coords]), source)
+            yield data
 
 
 def _weigh(size: int, source: str) -> None:

@@ -3,9 +3,9 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from datetime import tzinfo
 from difflib import get_close_matches
 from typing import NamedTuple
 
@@ -20,72 +20,50 @@ Wanted = Sequence[str | None]
 """Names of columns. None stands for the first column."""
 
 
-class BadCell(Exception):
-    """A fault in a column, seen at one cell. `Sheet.reading` adds the place."""
-
-    def __init__(self, index: int | np.integer, cause: str) -> None:
-        self.index, self.cause = int(index), cause
-
-
-class BadCells(BadCell):
-    """A fault of some cells alone, without which the column might be read. `describe` gives its cause at each."""
-
-    def __init__(self, indices: np.ndarray, describe: Callable[[int], str]) -> None:
-        super().__init__(indices[0], describe(indices[0]))
-        self.indices, self.describe = indices, describe
-
-
-class Notation(NamedTuple):
-    """What a table tells of numbers such as 1.234 and 1,234, whose mark could be that of decimals or of thousands."""
-
-    separator: str | None = ","  # between fields; None in a workbook
-    decimal: str | None = None  # if it is known; ".," if the table has both
-
-
-@dataclass(frozen=True)
+@dataclass
 class Sheet:
     """Each column holds stripped text, numbers, datetime64 or timedelta64."""
 
     source: str
+    header: Sequence[str]  # the names of all the source's columns, past any blank margin
     columns: dict[str | None, np.ndarray]
-    first: str  # the name of the first column
+    numbers: np.ndarray  # each row's place in the source, from 1
     lines: np.ndarray | None = None
-    notation: Notation = Notation()
-    zoned: frozenset[str | None] = frozenset()  # datetime64 columns that had a time zone, and are now in UTC
-    header: Sequence[str] = ()
-    numbers: np.ndarray | None = None  # each row's place in the source, from 1, once some rows are left out
+    separator: str = ","  # between fields; empty in a workbook
+    mark: str | None = None  # of decimals, if it is known; ".," if the table has both
+    zone: tzinfo | None = None  # that a column of datetime64 had, before it was converted to UTC
     series: np.ndarray | None = None  # a code for each row, if a fault is to be told for every series that has it
 
-    @contextmanager
-    def reading(self, name: str | None) -> Iterator[np.ndarray]:
-        """Give a column's cells, and turn a `BadCell` among them into a refusal that names its place."""
-
-        def message(index: int, cause: str) -> str:
-            row = index + 1 if self.numbers is None else self.numbers[index]
-            line = "" if self.lines is None else f" (line {self.lines[index]})"
-            return f"{self.source}, row {row}{line}, column {quoted(name or self.first)}: {cause}"
-
-        try:
-            yield self.columns[name]
-        except BadCell as bad:
-            rows = {}
-            if isinstance(bad, BadCells) and self.series is not None:
-                firsts = bad.indices[np.sort(np.unique(self.series[bad.indices], return_index=True)[1])]
-                rows = {i: message(i, bad.describe(i)) for i in firsts.tolist()}
-            raise DataError(message(bad.index, bad.cause), rows=rows) from None
+    def column(self, name: str | None) -> "Column":
+        return Column(self.columns[name], name or self.header[0], self)
 
     def keep(self, mask: np.ndarray) -> "Sheet":
         """Some of the rows."""
-        numbers = np.arange(len(mask)) + 1 if self.numbers is None else self.numbers
-        lines, series = (None if part is None else part[mask] for part in (self.lines, self.series))
         columns = {name: cells[mask] for name, cells in self.columns.items()}
-        return replace(self, columns=columns, lines=lines, numbers=numbers[mask], series=series)
+        lines = None if self.lines is None else self.lines[mask]
+        return replace(self, columns=columns, lines=lines, numbers=self.numbers[mask])
 
 
-def refuse(faulty: np.ndarray, cells: np.ndarray, cause: str) -> None:
-    """Raise for any faulty cells. Each replaces `{}` in the cause."""
-    if faulty.any():
-        raise BadCells(np.flatnonzero(faulty), lambda index: cause.replace("{}", quoted(cells[index])))
+class Column(NamedTuple):
+    """Cells that know their place, and so can be refused."""
+
+    cells: np.ndarray
+    name: str
+    sheet: Sheet
+
+    def fault(self, index: int | np.integer, cause: str) -> DataError:
+        """An error at one cell, which replaces `{}` in the cause."""
+        sheet, cause = self.sheet, cause.replace("{}", quoted(self.cells[index]), 1)
+        line = "" if sheet.lines is None else f" (line {sheet.lines[index]})"
+        return DataError(f"{sheet.source}, row {sheet.numbers[index]}{line}, column {quoted(self.name)}: {cause}")
+
+    def refuse(self, faulty: np.ndarray | list[bool], cause: str | Callable[[int], str]) -> None:
+        """Raise if any cells are faulty. The error has the first of each series, so that the others can be read."""
+        if (rows := np.asarray(faulty).nonzero()[0]).size:
+            series = self.sheet.series
+            firsts = rows[:1] if series is None else np.sort(rows[np.unique(series[rows], return_index=True)[1]])
+            faults = {i: str(self.fault(i, cause if isinstance(cause, str) else cause(i))) for i in firsts.tolist()}
+            raise DataError(faults[rows[0]], rows=faults)
 
 
 def quoted(cell: object, most: int = 40) -> str:
@@ -96,7 +74,17 @@ def quoted(cell: object, most: int = 40) -> str:
 
 def as_text(cell: object) -> str:
     """A Python value as a file would hold it."""
-    return "" if cell is None else str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+    if isinstance(cell, float):
+        return str(cell).removesuffix(".0") if cell == cell else ""
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return "" if type(cell).__name__ in ("NoneType", "NAType", "NaTType") else str(cell)
+
+
+def as_texts(cells: np.ndarray) -> np.ndarray:
+    """A column as a file would hold it."""
+    values = cells.astype(f"{cells.dtype.kind}8[us]") if cells.dtype.kind in "Mm" else cells
+    return cells if cells.dtype == TEXT else np.array(list(map(as_text, values.tolist())), TEXT)
 
 
 def as_cell(value: object) -> str:
@@ -110,34 +98,36 @@ def as_label(cell: object) -> str:
     return unicodedata.normalize("NFC", as_text(cell).strip()).replace("\u00a0", " ")
 
 
+def margin(header: Sequence[str], row: Sequence[object]) -> int:
+    """How many columns on the left are blank, in the header and in the first row."""
+    return next((i for i, name in enumerate(header) if name or as_text(row[i]).strip()), 0)
+
+
 def count_matches(header: Sequence[str], wanted: Wanted) -> int:
     """How many of the wanted names a row holds."""
-    folded = set(map(_fold, header))
-    return sum(_fold(name) in folded for name in wanted if name is not None)
+    folded = set(map(fold, header))
+    return sum(fold(name) in folded for name in wanted if name is not None)
 
 
-def locate(header: Sequence[str], wanted: Wanted, source: str) -> list[int]:
+def locate(header: Sequence[str], wanted: Wanted, source: str) -> dict[str | None, int]:
     """Where each wanted column is. Letter case and spacing count only if they tell two columns apart."""
-    names = [name.strip() for name in header]
-    listing = ", ".join(map(quoted, names[:30])) + (f" and {len(names) - 30} more" if len(names) > 30 else "")
-    exact, loose, asked = defaultdict(list), defaultdict(list), set(wanted)
-    for i, name in enumerate(names):
-        exact[name].append(i)
-        if name not in asked:
-            loose[_fold(name)].append(i)
+    listing = ", ".join(map(quoted, header[:30])) + (f" and {len(header) - 30} more" if len(header) > 30 else "")
+    places, asked = defaultdict(list), set(wanted)
+    for i, name in enumerate(header):
+        places[(name, True) if name in asked else (fold(name), False)].append(i)
 
     def place(name: str) -> int:
-        found = exact.get(name) or loose[_fold(name)]
+        found = places[name, True] or places[fold(name), False]
         if len(found) > 1:
             raise DataError(f"{source}: the column {quoted(name)} is named twice. The columns are {listing}.")
         if not found:
-            near = "".join(f" Did you mean {quoted(other)}?" for other in get_close_matches(name, names, n=1))
+            near = "".join(f" Did you mean {quoted(other)}?" for other in get_close_matches(name, header, n=1))
             raise DataError(f"{source}: there is no column {quoted(name)}. The columns are {listing}.{near}")
         return found[0]
 
-    return [0 if name is None else place(name) for name in wanted]
+    return {name: 0 if name is None else place(name) for name in wanted}
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     """Without what saving does to a name: a comment's #, the apostrophe that keeps it inert, a second BOM."""
-    return re.sub(r"^#|[\s_'/()\[\]\ufeff\u200b-]+", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"^#+|[\s_'/()\[\]\ufeff\u200b-]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -1,5 +1,6 @@
 """From a file or a frame to a checked `Table`: split into series, in time order, with exact gaps."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -12,14 +13,18 @@ import numpy as np
 from zakai.errors import DataError
 from zakai.io.files import read_file
 from zakai.io.frames import read_frame
-from zakai.io.numbers import read_numbers, shown_mark
-from zakai.io.sheet import TEXT, BadCells, Notation, Sheet, as_label, locate, quoted, refuse
-from zakai.io.times import Clock, read_clock
+from zakai.io.numbers import is_missing, shown_mark
+from zakai.io.sheet import TEXT, Column, Sheet, as_label, locate, quoted
+from zakai.io.times import EXACT, Clock, part_of_date, read_clock, read_start
+from zakai.io.values import read_values
 from zakai.model.layout import Layout
 from zakai.model.table import Rows, Table
 
-_COUNTER = re.compile(r"(?i)unnamed: \d+|\.\.\.1|index|id|row|rownames|#|no\.?")
+_COUNTER = re.compile(r"(?i)unnamed: \d+|\.\.\.1|index|id|row|rownames|#|no\.?|lat(itude)?|lon(gitude)?")
+NO_PREVIOUS = "an input cannot be missing on a series' first row, where it has no previous value."
 _TIMELY = ("t", "time", "date", "datetime", "timestamp")
+_FINER = {"year": "month quarter week day", "month": "day", "day": "hour", "date": "hour", "hour": "minute"}
+"""For each part of a date, those that may follow it."""
 
 
 def read_table(data: Any, layout: Layout, columns: Sequence[str]) -> Table:
@@ -27,7 +32,7 @@ def read_table(data: Any, layout: Layout, columns: Sequence[str]) -> Table:
     if isinstance(data, Table):
         return data
     sheet = _sheet(data, layout, columns)
-    return _table(sheet, layout, columns, *_series(sheet, layout))
+    return _table(sheet, layout, columns, *read_labels(sheet, layout))
 
 
 def read_series(data: Any, layout: Layout, columns: Sequence[str]) -> tuple[Table, dict[Any, str]]:
@@ -36,7 +41,7 @@ def read_series(data: Any, layout: Layout, columns: Sequence[str]) -> tuple[Tabl
         return read_table(data, layout, columns), {}
     sheet = _sheet(data, layout, columns)
     faults: dict[Any, str] = {}
-    labels, codes = _series(sheet, layout)
+    labels, codes = read_labels(sheet, layout)
     assert labels is not None
     while len(codes):  # each pass removes every series with one kind of fault
         try:
@@ -52,92 +57,73 @@ def read_series(data: Any, layout: Layout, columns: Sequence[str]) -> tuple[Tabl
 
 
 def _sheet(data: Any, layout: Layout, columns: Sequence[str]) -> Sheet:
-    series = [] if layout.series is None else [layout.series]
-    wanted = list(dict.fromkeys([layout.time, *series, *layout.inputs, *columns]))
-    sheet = read_file(Path(data), wanted, layout) if isinstance(data, str | os.PathLike) else read_frame(data, wanted)
-    if not len(sheet.columns[layout.time]):
-        raise DataError(f"{sheet.source}: there are no rows below the header.")
-    if layout.time is None:
-        require_time_first(sheet.first, sheet.header, layout, columns, sheet.source)
-    decimal = layout.decimal or shown_mark(cells for name, cells in sheet.columns.items() if name not in series)
-    return replace(sheet, notation=Notation(sheet.notation.separator, decimal))
+    filed = isinstance(data, str | os.PathLike)
+    sheet = read_file(Path(data), layout, columns) if filed else read_frame(data, layout, columns, "data")
+    require_time_first(sheet.header, layout, columns, sheet.source)
+    numeric = (cells for name, cells in sheet.columns.items() if name is None or name != layout.series)
+    sheet.mark = layout.decimal or shown_mark(numeric)
+    return sheet
 
 
 def _table(sheet: Sheet, layout: Layout, columns: Sequence[str], labels: np.ndarray | None, codes: np.ndarray) -> Table:
     clock = read_clock(sheet, layout)
-    if layout.time is None and not sheet.first and clock.shown.dtype.kind != "M":
-        raise DataError(
-            f"{sheet.source}: the first column has no name, so it may hold row numbers rather than times. "
-            "Name the time column in [data] time."
-        )
     order, first, gap = _arrange(sheet, layout, clock, codes)
-
-    t = clock.shown[order]
-    if t.dtype.kind == "M":
-        t = clock.between(order, order[first][np.cumsum(first) - 1])
-    inputs = _matrix(sheet, layout.inputs, order, complete=True)
-    rows = Rows(
-        t=t.astype(float),
-        gap=gap,
-        first=first,
-        opening=first.copy(),
-        real=np.ones(len(order), bool),
-        y=_matrix(sheet, columns, order, complete=False),
-        inputs=inputs,
-        held=inputs[np.arange(len(order)) - ~first],
-    )
+    t = clock.between(order, order[first][np.cumsum(first) - 1]) if clock.dated else clock.shown[order]
+    values = np.reshape(read_values(sheet, layout, columns, {}), (-1, len(order))).T[order]
+    y, inputs, flags = np.split(values, [len(columns), len(columns) + len(layout.inputs)], 1)
+    for name, column in zip(layout.inputs, inputs.T, strict=True):
+        if (empty := np.isnan(column)).any():
+            sheet.column(name).refuse((empty & first)[np.argsort(order)], NO_PREVIOUS)
+            column[:] = column[np.maximum.accumulate(np.arange(len(order)) * ~empty)]
+    held = inputs[np.arange(len(order)) - ~first]
     return Table(
         source=sheet.source,
-        rows=rows,
-        time_name=layout.time or sheet.first or "time",
+        rows=Rows(t.astype(float), gap, first, first.copy(), np.ones(len(order), bool), y.copy(), inputs.copy(), held),
+        time_name=layout.time_name or sheet.header[0].lstrip("# ") or "time",
         times=clock.shown[order],
-        numbers=order + 1 if sheet.numbers is None else sheet.numbers[order],
+        numbers=sheet.numbers[order],
         lines=None if sheet.lines is None else sheet.lines[order],
         series_name=layout.series,
         series=None if labels is None else labels[order],
+        zone=clock.zone,
+        flags=dict(zip(layout.flags, flags.T, strict=True)),
     )
 
 
-def require_time_first(first: str, header: Sequence[str], layout: Layout, columns: Sequence[str], source: str) -> None:
+def require_time_first(header: Sequence[str], layout: Layout, columns: Sequence[str], source: str) -> None:
     """By default the time is the first column. Refuse that where the header speaks against it."""
-    names, others = [name.strip() for name in header], [*columns, *filter(None, [layout.series])]
-
-    def claimed(wanted: Sequence[str]) -> set[str]:
-        return {names[i] for i in locate(names, wanted, source)}
-
-    observed, inputs, first = claimed(others), claimed(layout.inputs), first.strip()
-    rival = next((name for name in names if name.casefold() in _TIMELY and name not in {first, *observed, *inputs}), "")
-    if first in observed:
+    if layout.time is not None:
+        return
+    uses = [*columns, *filter(None, [layout.series])]
+    observed, inputs = (set(locate(header, names, source).values()) for names in (uses, layout.inputs))
+    others = [name for i, name in enumerate(header) if i and i not in observed]
+    rivals = [name for name in others if name.casefold() in _TIMELY and header.index(name) not in inputs]
+    parts = [header[0].lstrip("# ")]
+    for name in others:
+        if part_of_date(name) in _FINER.get(part_of_date(parts[-1]), "").split():
+            parts.append(name)
+    advice = "Name the time column in [data] time."
+    if 0 in observed:
         doubt = "the model has another use for it"
-    elif rival and (first in inputs or _COUNTER.fullmatch(first)):
-        doubt = f"there is also a column {quoted(rival)}"
+    elif rivals and (0 in inputs or _COUNTER.fullmatch(header[0])):
+        doubt = f"there is also a column {quoted(rivals[0])}"
+    elif len(parts) > 1:
+        doubt = f"there is also a column {quoted(parts[1])}"
+        advice = f'Set [data] time = {json.dumps(parts, ensure_ascii=False)} to join them, or to "{parts[0]}" alone.'
     else:
         return
-    raise DataError(
-        f"{source}: the first column, {quoted(first)}, would be the time, but {doubt}. "
-        "Name the time column in [data] time."
-    )
+    raise DataError(f"{source}: the first column, {quoted(header[0])}, would be the time, but {doubt}. {advice}")
 
 
-def _matrix(sheet: Sheet, names: Sequence[str], order: np.ndarray, complete: bool) -> np.ndarray:
-    matrix = np.empty((len(order), len(names)))
-    for j, name in enumerate(names):
-        with sheet.reading(name) as cells:
-            values, _ = read_numbers(cells, sheet.notation)
-            if complete:
-                refuse(np.isnan(values), cells, "an input cannot be missing. Write its value on every row, 0 included.")
-        matrix[:, j] = values[order]
-    return matrix
-
-
-def _series(sheet: Sheet, layout: Layout) -> tuple[np.ndarray | None, np.ndarray]:
-    """Each row's label, and a code for it that counts from 0."""
+def read_labels(sheet: Sheet, layout: Layout) -> tuple[np.ndarray | None, np.ndarray]:
+    """Each row's series, and a code for it that counts from 0."""
     if layout.series is None:
-        return None, np.zeros(len(sheet.columns[layout.time]), int)
-    with sheet.reading(layout.series) as cells:
-        text = cells.dtype == TEXT
-        refuse(cells == "" if text else np.isnan(cells), cells, "the series is missing. Name it on every row.")
-    if not text:
+        return None, np.zeros(len(sheet.numbers), int)
+    column, cells = sheet.column(layout.series), sheet.columns[layout.series]
+    column.refuse(cells == "" if cells.dtype == TEXT else np.isnan(cells), "the series is missing. Name it.")
+    if layout.missing != ():
+        column.refuse(is_missing(cells), "the series is missing. If {} is its name, set [data] missing = [].")
+    if cells.dtype != TEXT:
         return cells, np.unique(cells, return_inverse=True)[1]
     seen: dict[str, int] = {}
     changes = np.append(True, cells[1:] != cells[:-1])
@@ -148,30 +134,22 @@ def _series(sheet: Sheet, layout: Layout) -> tuple[np.ndarray | None, np.ndarray
 
 def _arrange(sheet: Sheet, layout: Layout, clock: Clock, codes: np.ndarray) -> tuple[np.ndarray, ...]:
     """The rows' order, which of them start a series, and their gaps."""
-    index = np.arange(len(codes))
+    index, cells = np.arange(len(codes)), sheet.columns.get(layout.time_name, clock.shown)
+    column = Column(cells, layout.time_name or sheet.header[0], sheet)
     order, first, gap = _group(index, codes, clock)
-    steps = gap[gap != 0]
-    newest_first = (steps < 0).sum() > (steps > 0).sum()
-    with sheet.reading(layout.time) as cells:
-        if (wrong := np.flatnonzero(gap > 0 if newest_first else gap < 0)).size:
-            before = np.empty_like(order)
-            before[order] = np.roll(order, 1)
-            advice = " within each series" if layout.series else " or, if there are several series, set [data] series"
-            raise BadCells(
-                np.sort(order[wrong]),
-                lambda row: (
-                    f"time {quoted(cells[row])} is out of order after {quoted(cells[before[row]])}"
-                    f"{', in a table that runs newest first' if newest_first else ''}. Sort the rows by time{advice}."
-                ),
-            )
-        if newest_first:
-            order, first, gap = _group(index[::-1], codes, clock)
-        if layout.start is not None:
-            gap[first] = clock.between(order[first], np.full(first.sum(), -1))
-        own = np.empty_like(gap)
-        own[order] = gap
-        refuse(own < 0, cells, f"time {{}} is before [data] start, {quoted(layout.start)}.")
-        refuse(np.isinf(own), cells, "time {} is too far from the time before it.")
+    newest_first, rank = (gap < 0).sum() > (gap > 0).sum(), np.argsort(order)
+    advice = " within each series" if layout.series else " or, if there are several series, set [data] series"
+    advice = ", in a table that runs newest first" * int(newest_first) + f". Sort the rows by time{advice}."
+    wrong = (gap > 0 if newest_first else gap < 0)[rank]
+    column.refuse(wrong, lambda row: f"time {{}} is out of order after {quoted(cells[order[rank[row] - 1]])}{advice}")
+    if newest_first:
+        order, first, gap = _group(index[::-1], codes, clock)
+        rank = np.argsort(order)
+    if layout.start is not None:
+        start = read_start(sheet, layout, clock)
+        gap[first] = [EXACT.divide(EXACT.subtract(clock.stamp(row), start), clock.unit) for row in order[first]]
+    column.refuse(gap[rank] < 0, f"time {{}} is before [data] start, {quoted(layout.start)}.")
+    column.refuse(np.isinf(gap[rank]), "time {} is too far from the time before it.")
     return order, first, gap
 
 
@@ -181,5 +159,4 @@ def _group(index: np.ndarray, codes: np.ndarray, clock: Clock) -> tuple[np.ndarr
     np.minimum.at(appears, codes[index], np.arange(len(index)))
     order = index[np.argsort(appears[codes[index]], kind="stable")]
     first = np.append(True, np.diff(codes[order]) != 0)
-    with np.errstate(over="ignore"):
-        return order, first, clock.between(order, order[np.arange(len(order)) - ~first])
+    return order, first, clock.between(order, order[np.arange(len(order)) - ~first])

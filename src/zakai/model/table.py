@@ -1,6 +1,7 @@
 """The data, checked and ordered: `Table` on the host, `Rows` in traced code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import tzinfo
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,8 @@ class Table:
     lines: np.ndarray | None = None  # each row's line in the file, where it has lines
     series_name: str | None = None
     series: np.ndarray | None = None  # each row's label
+    zone: tzinfo | None = None  # that the dates had; `times` is then in UTC
+    flags: dict[str, np.ndarray] = field(default_factory=dict)  # the columns that say which readings count
 
     def __len__(self) -> int:
         return len(self.times)

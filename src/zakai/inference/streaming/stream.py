@@ -23,8 +23,8 @@ from zakai.io.feed import Feed, Reading
 from zakai.io.outputs import check_output
 from zakai.io.sheet import as_label, as_text, quoted
 from zakai.io.states import write_state
-from zakai.io.times import SECONDS
 from zakai.laws import Law
+from zakai.model.layout import UNITS
 from zakai.model.model import Model
 from zakai.numerics.precision import float64
 
@@ -44,6 +44,7 @@ class Update(NamedTuple):
     moment_error: float | None  # of the worst mean or sd so far, in its row's sd
     moments: tuple[list[float], list[float]]
     revised: tuple[int, ...] = ()  # the numbers of used rows that were corrected; all else is then as of the last row
+    zoned: bool = False  # the time had a zone, and is in UTC
 
     @property
     def mean(self) -> np.ndarray:
@@ -56,14 +57,17 @@ class Update(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         """The line that the command prints: the keys of `filter --json`, and those that name the row."""
-        dated = isinstance(self.time, np.datetime64)
+        time = np.asarray(self.time).item()
+        if isinstance(self.time, np.datetime64):
+            time = str(np.datetime_as_string(self.time, "auto"))
+            time += ("Z" if "T" in time else "T00:00Z") * self.zoned
         moments = zip(self.model.system.states, *self.moments, strict=True)
         return {
             "kind": "filtered",
             "method": self.method,
             "rows": self.rows,
             "series": self.series,
-            "time": str(np.datetime_as_string(self.time, "auto")) if dated else np.asarray(self.time).item(),
+            "time": time,
             **({} if self.label is None else {"label": self.label}),
             **({"revised": list(self.revised)} if self.revised else {}),
             "row_loglik": self.row_loglik,
@@ -124,6 +128,7 @@ class Stream:
                 saving.restore(self, self.path)
         self.warn: Callable[[str], None] = lambda message: warnings.warn(message, stacklevel=2)
         self._replays: dict[str | None, Replay | None] = dict.fromkeys(self.each if replay else ())
+        self._repeated: dict[str | None, Sequence[float]] = {}  # the values of each series' latest repeated row
         self._replay, self._sent, self._since = replay, 0, np.inf
 
     def __repr__(self) -> str:
@@ -183,8 +188,13 @@ class Stream:
         series, as_sent = self.each[reading.label], reading._replace(number=self._sent)
         replay = self._replays[reading.label] or Replay(series, lambda t: self._time_at(t, series))
         self._replays[reading.label] = replay
+        t = self._t(reading, series)
+        previous: Sequence[float] = series.track.cells(max(int(replay.t.searchsorted(t, "right")) - 1, 0))
+        if replay.sent and reading.stamp >= replay.stamp:
+            previous = self._repeated[reading.label]
+        reading = reading._replace(values=self.feed.filled(reading, previous))
         try:
-            verdict, remarks = replay.judge(reading.stamp, self._t(reading, series), reading.values, self._since)
+            verdict, remarks = replay.judge(reading.stamp, t, reading.values, self._since)
         except Mismatch as mismatch:
             self.feed.refuse_time(as_sent, str(mismatch))
         for remark in remarks:
@@ -192,7 +202,7 @@ class Stream:
                 self.feed.refuse_time(as_sent, remark)
             except DataError as worded:
                 self.warn(str(worded))
-        self._since = min(self._since, replay.since)
+        self._since, self._repeated[reading.label] = min(self._since, replay.since), reading.values
         return None if verdict is Verdict.USED else Admitted(reading, None if verdict is Verdict.NEW else verdict)
 
     @float64
@@ -230,6 +240,8 @@ class Stream:
         elif gap == np.inf:
             self.feed.refuse_time(reading, "is too far from the time before it.")
 
+        if layout.fill:
+            values = self.feed.filled(reading, series.track.history[-len(values) :])
         before = series.track.sums
         with jax.enable_x64(True):
             answer = series.track.take((number, line, t, gap, *values), self._share(label), self._latest())
@@ -251,7 +263,7 @@ class Stream:
         self.sums = self.sums.plus(sums.minus(before)) if self.model.layout.series else sums
         error, worst = (None, None) if self.method in APPROXIMATE else (self.sums.error, self.worst)
         facts = self.model, self.method, self.rows, len(each), label, time, answer.loglik, self.sums.loglik
-        return Update(*facts, error, worst, (answer.mean, answer.sd))
+        return Update(*facts, error, worst, (answer.mean, answer.sd), zoned=bool(self.feed.spelling.zoned))
 
     @float64
     def law(self, label: Any = None) -> Law:
@@ -288,7 +300,7 @@ class Stream:
         """The inverse of `_t`, for a message."""
         if not self.feed.spelling.dated:
             return str(self._time(Decimal(t)))
-        stamp = series.first + round(Decimal(t) * SECONDS[self.model.layout.unit or "second"], 3)
+        stamp = series.first + round(Decimal(t) * UNITS[self.model.layout.unit or "second"], 3)
         return str(np.datetime_as_string(self._time(stamp), "auto"))
 
     def _latest(self) -> Basis | None:
