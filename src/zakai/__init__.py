@@ -37,9 +37,9 @@ if TYPE_CHECKING:
     from zakai.inference.streaming import Stream as Stream
     from zakai.io.model_file import load_model as load_model
     from zakai.model.layout import Layout as Layout
+    from zakai.model.limits import State as State
     from zakai.model.model import Model as Model
     from zakai.model.model import Parameter as Parameter
-    from zakai.model.model import State as State
 
 _PACKAGES = ("laws", "selection", "spde")
 
@@ -57,7 +57,7 @@ _HOMES = {
     "Simulation": "inference.simulation",
     "Smoothed": "inference.smooth",
     "Stability": "inference.stability",
-    "State": "model.model",
+    "State": "model.limits",
     "Stream": "inference.streaming",
     "check": "inference.check",
     "diagnose": "inference.diagnose",

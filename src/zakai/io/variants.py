@@ -10,15 +10,11 @@ from zakai.errors import ModelError
 from zakai.io.model_file import read_equation
 from zakai.model import equations
 from zakai.model.formulas import Vocabulary
-from zakai.model.model import Model, located
+from zakai.model.model import Model, blaming_the_function, located
 from zakai.model.names import suggest
 from zakai.numerics.precision import float64
 
-_BUILDERS: dict[str, Any] = {
-    "prior": equations.blocks,
-    "drift": equations.vector_field,
-    "diffusion": equations.diffusion_field,
-}
+_KEYS = "prior", "drift", "diffusion"
 
 
 @float64
@@ -28,7 +24,7 @@ def changed(model: Model, changes: Mapping[str, Any]) -> Model:
     An equation is given as to `Model`, or as text: one formula, or "x = formula; v = formula" by state. States that a
     dict or a text leaves out keep their prior and their drift.
     """
-    parts = {key: given for key, given in changes.items() if key in _BUILDERS and key not in model.parameters}
+    parts = {key: given for key, given in changes.items() if key in _KEYS and key not in model.parameters}
     model = model.with_parameters(**{name: value for name, value in changes.items() if name not in parts})
     if not parts:
         return model
@@ -37,7 +33,9 @@ def changed(model: Model, changes: Mapping[str, Any]) -> Model:
         with located(f"{model.source}, the other {key}"):
             if key != "prior" and model.system.next is not None:
                 raise ModelError("a Markov chain has none")
-            fields[key] = _BUILDERS[key](_completed(model, key, _read(model, key, given)), model.system.states)
+            given, names = _completed(model, key, _read(model, key, given)), (*model.parameters, *model.system.inputs)
+            with blaming_the_function():
+                fields[key] = equations.equation(key, given, model.system.states, names)
     return model.with_equations(**fields)
 
 

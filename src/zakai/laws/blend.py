@@ -9,8 +9,9 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from zakai.laws.combined import Censored, Mixture
-from zakai.laws.continuous import Uniform, VonMises
+from zakai.laws.continuous import Cauchy, Laplace, StudentT, Uniform, VonMises
 from zakai.laws.named import Named, holds, kernel
+from zakai.laws.wrapped import Wrapped, periods, shortest, unwrapped
 
 
 class Blend(Named):
@@ -21,7 +22,7 @@ class Blend(Named):
 
     @staticmethod
     def of(weights: Any, parts: Any) -> "Blend":
-        return (Angles if holds(parts, VonMises) else Blend)(weights, parts)
+        return (Angles if holds(parts, VonMises) or holds(parts, Wrapped) else Blend)(weights, parts)
 
     def __init__(self, weights: Any, parts: Any) -> None:
         self.parts = parts
@@ -81,45 +82,83 @@ class Blend(Named):
 
 
 class Angles(Blend):
-    """A blend of laws on the circle, as a law on the turn that is centred on its mean. Its moments are circular."""
+    """A blend of laws on the circle, as a law on the turn that is centred on its mean. Its moments are circular.
+
+    If its `period` is 0 it is a plain blend.
+    """
+
+    def __init__(self, weights: Any, parts: Any) -> None:
+        super().__init__(weights, unwrapped(parts))
+        self.period = 2 * np.pi if holds(parts, VonMises) else jax.vmap(periods)(parts)[0]
 
     @property
     def support(self) -> tuple[Any, Any]:
-        return self.mean - np.pi, self.mean + np.pi
+        low, high = super().support
+        return self._round(self.mean - self.period / 2, low), self._round(self.mean + self.period / 2, high)
 
     @property
     def mean(self) -> Any:
-        return jnp.angle(self._average(_resultant))
+        return self._round(self._radius * jnp.angle(self._resultant), super().mean)
 
     @property
     def sd(self) -> Any:
-        return jnp.sqrt(-2 * jnp.log(abs(self._average(_resultant))))
+        return self._round(self._radius * jnp.sqrt(-2 * jnp.log(abs(self._resultant))), super().sd)
 
     def turned(self, y: Any) -> Array:
         """The same angle within the support."""
-        return y - 2 * np.pi * jnp.round((y - self.mean) / (2 * np.pi))
+        return self._round(self.mean + shortest(y - self.mean, self.period), y)
+
+    @property
+    def _radius(self) -> Any:
+        return self._round(self.period, 1.0) / (2 * np.pi)
+
+    @property
+    def _resultant(self) -> Array:
+        return self._average(lambda part: _resultant(part, self._radius))
+
+    def _round(self, on_the_circle: Any, on_the_line: Any) -> Array:
+        return jnp.where(self.period > 0, on_the_circle, on_the_line)
 
     @kernel
     def tails(self, x: Any) -> tuple[Array, Array]:
         low, high = self.support
         cuts = jnp.stack([low, jnp.clip(x, low, high), high])
+        most = 1 if holds(self.parts, VonMises) else 4
 
         def arcs(part: Any) -> Array:
-            """The logs of its masses between the cuts, on its own turn and on the next to either side."""
-            turns = jnp.round((part.mean - self.mean) / (2 * np.pi)) + np.array([[-1], [0], [1]])
-            below, above = part.tails(cuts + 2 * np.pi * turns)
+            """The logs of its masses between the cuts on each near turn, and of an even share of all the rest."""
+            own = jnp.round((part.landmarks()[0][0] - self.mean) / self.period)
+            below, above = part.tails(cuts + self.period * (own + np.arange(-most, most + 1)[:, None]))
             left = below[:, :-1] < above[:, :-1]  # subtract in the tail where the masses are small
             large, small = jnp.where(left, below[:, 1:], above[:, :-1]), jnp.where(left, below[:, :-1], above[:, 1:])
-            return jnp.where(large > small, large + jnp.log(-jnp.expm1(small - large)), -jnp.inf)
+            near = jnp.where(large > small, large + jnp.log(-jnp.expm1(small - large)), -jnp.inf)
+            return jnp.vstack([near, jnp.logaddexp(below[0, 0], above[-1, -1]) + jnp.log(jnp.diff(cuts) / self.period)])
 
         weights = self.weights[:, None, None]
-        below, above = jax.nn.logsumexp(jax.vmap(arcs)(self.parts) + jnp.log(weights), (0, 1), where=weights > 0)
+        found = jax.nn.logsumexp(jax.vmap(arcs)(self.parts) + jnp.log(weights), (0, 1), where=weights > 0)
+        below, above = self._round(found, jnp.stack(super().tails(x)))
         return below, above
 
 
-def _resultant(law: Any) -> Any:
-    """E exp(iY): exact for von Mises, normal and uniform laws, and their mixtures."""
-    if isinstance(law, Mixture):
-        return sum(w * _resultant(part) for w, part in zip(law.weights, law.parts, strict=True)) / sum(law.weights)
-    length = jnp.sinc((law.high - law.low) / (2 * np.pi)) if isinstance(law, Uniform) else jnp.exp(-(law.sd**2) / 2)
-    return length * jnp.exp(1j * law.mean)
+def _resultant(law: Any, radius: Any) -> Any:
+    """E exp(iY / radius), the characteristic function."""
+    match law:
+        case Mixture():
+            return sum(w * _resultant(p, radius) for w, p in zip(law.weights, law.parts, strict=True)) / sum(
+                law.weights
+            )
+        case Uniform():
+            length = jnp.sinc((law.high - law.low) / (2 * np.pi * radius))
+        case Cauchy():
+            length = jnp.exp(-law.scale / radius)
+        case Laplace():
+            length = 1 / (1 + (law.scale / radius) ** 2)
+        case StudentT():
+            # It is normal given its precision, whose log is integrated by the trapezoid rule in asinh.
+            z = np.linspace(-4, 4, 161)
+            log = np.sinh(z) * jnp.sqrt(2 / law.df)
+            weights = jax.nn.softmax(law.df / 2 * (log - jnp.exp(log)) + np.log(np.cosh(z)))
+            length = weights @ jnp.exp(-((law.scale / radius) ** 2) / 2 * jnp.exp(-log))
+        case _:
+            length = jnp.exp(-((law.sd / radius) ** 2) / 2)  # exact for von Mises and normal laws
+    return length * jnp.exp(1j * law.landmarks()[0][0] / radius)

@@ -15,8 +15,14 @@ from zakai.laws.implicit import Custom
 from zakai.laws.law import Fault, Law
 from zakai.laws.multivariate import Elliptical
 from zakai.laws.named import NONNEGATIVE, Named, Scalar, kernel, sum_present
+from zakai.laws.wrapped import unwrapped
 from zakai.numerics.precision import namespace, real, traced
 from zakai.numerics.special import safe_log
+
+
+def independent(law: Law) -> bool:
+    """Whether the law's components are independent, so that `logpdf` gives a density for each."""
+    return isinstance(unwrapped(law), Scalar | Censored)
 
 
 class Mixture(Named):
@@ -95,7 +101,7 @@ class Mixture(Named):
     @kernel
     def logpdf(self, x: Any) -> Array:
         logs = [part.logpdf(x) for part in self.parts]
-        apart = [bool(self.shape) and isinstance(part, Scalar | Censored) for part in self.parts]
+        apart = [bool(self.shape) and independent(part) for part in self.parts]
         return self._log_average([log.sum(-1) if each else log for log, each in zip(logs, apart, strict=True)])
 
     @kernel

@@ -52,6 +52,11 @@ class Custom(Named):
         return self._static()[0]
 
     @property
+    def sampler(self) -> Callable[[Array], Any] | None:
+        """The user's `sample`."""
+        return self._static()[1]
+
+    @property
     def shape(self) -> tuple[int, ...]:
         size = self._static()[2]
         return (size,) if size > 1 else ()
@@ -94,8 +99,7 @@ class Custom(Named):
         return jnp.where(missing, 0.0, self._logpdf(jnp.where(missing, self._inside(), y).reshape(self.shape)))
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        sample = self._static()[1]
-        if sample is None:
+        if (sample := self.sampler) is None:
             raise self._lacks("sampler unless it is given `sample`")
         return jax.vmap(sample)(jax.random.split(key, int(np.prod(shape)) // self.size)).reshape(shape)
 

@@ -75,7 +75,7 @@ class Elliptical(Named):
         yield from REAL.faults(f"the matrix of {name}", self.cov)
         yield Fault(f"the matrix of {name} is not symmetric", self._asymmetric())
         with np.errstate(all="ignore"):
-            yield Fault(f"the matrix of {name} is not positive definite", _factor(self.cov, xp)[1] <= 0)
+            yield Fault(f"the matrix of {name} is not positive definite", factor(self.cov, xp)[1] <= 0)
 
     def _asymmetric(self) -> Any:
         cov = self.cov
@@ -97,7 +97,7 @@ class Elliptical(Named):
     def _log_density(self, x: Any, present: Any) -> Array:
         """The marginal density of the cells that are present: the others become independent, and are left out."""
         cov = jnp.where(present[:, None] & present, self.cov, np.eye(self.size))
-        columns, pivots = _factor(cov, jnp)
+        columns, pivots = factor(cov, jnp)
         residual, squared = jnp.where(present, x - self.loc, 0.0), jnp.zeros(())
         pivots = jnp.where(self._asymmetric().any(), 0.0, pivots)
         safe = jnp.where(pivots > 0, pivots, 1.0)
@@ -114,7 +114,7 @@ class Elliptical(Named):
     @kernel
     def _colour(self, z: Any) -> Array:
         """L z, along the last axis."""
-        columns, pivots = _factor(self.cov, jnp)
+        columns, pivots = factor(self.cov, jnp)
         scales = jnp.where(pivots > 0, jnp.sqrt(jnp.where(pivots > 0, pivots, 1.0)), 0.0)
         return (z * scales) @ jnp.stack(columns)
 
@@ -186,7 +186,7 @@ class MultiStudentT(Elliptical):
         return np.average([f(x) for x in points], axis=0, weights=weights)
 
 
-def _factor(cov: Any, xp: Any) -> tuple[list[Any], Any]:
+def factor(cov: Any, xp: Any) -> tuple[list[Any], Any]:
     """cov = L D L': the columns of the unit triangular L, and the pivots D. A pivot <= 0 gives a column of zeros.
 
     It is elementwise, so that it fuses and batches, and needs no positive definiteness to stay finite.

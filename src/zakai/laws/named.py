@@ -50,6 +50,10 @@ class Named(Law):
         vars(law).update(zip(names, values, strict=True))
         return law
 
+    def replaced(self, **attributes: Any) -> Self:
+        """A copy with other values for these of its attributes."""
+        return self._rebuild(vars(self), (vars(self) | attributes).values())
+
     def __repr__(self) -> str:
         shown = (
             value.tolist() if isinstance(value, np.ndarray | np.generic) else value for value in vars(self).values()

@@ -11,6 +11,7 @@ from zakai.laws import Law, Point
 from zakai.model.equations import compact
 from zakai.model.known import Known, known
 from zakai.model.model import Model
+from zakai.model.rounding import require_precise
 from zakai.model.system import System, Values
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
@@ -23,6 +24,7 @@ SHOWN = 12
 def check(model: Model, table: Table) -> None:
     """Refuse what is wrong whatever the state may be: arguments out of their range, and values that cannot occur."""
     system, rows = model.system, table.rows
+    require_precise(model, table)
     with np.errstate(all="ignore"):
         first = np.flatnonzero(rows.first)
         priors = known(system, system.prior, model.values, rows.t[first] - rows.gap[first], rows.held[first])

@@ -1,7 +1,7 @@
 """From the many ways to write a model's equations to the one form that `System` holds."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,11 +12,16 @@ from jax import Array
 from zakai.errors import ModelError
 from zakai.laws import Law, Point, Stationary
 from zakai.laws.named import Scalar
+from zakai.model.angles import Angular
+from zakai.model.formulas import Formula
+from zakai.model.frozen import Frozen, Function
 from zakai.model.names import suggest
-from zakai.model.system import Blocks, Field, Observation, Values
+from zakai.model.system import Blocks, Field, Observation, System, Values
 from zakai.numerics.precision import real
 
 Names = tuple[str, ...]
+
+KEYS = "drift", "diffusion", "prior", "next", "after_row"
 
 WRITTEN_OUT = 32
 """Up to so many states, a diffusion is traced entry by entry, which shows its zeros."""
@@ -58,6 +63,42 @@ class Diffusion:
 def compact(diffusion: Field) -> Field:
     """A system's diffusion as a matrix or, where that is known to be diagonal, as its diagonal."""
     return diffusion.compact if isinstance(diffusion, Diffusion) else diffusion
+
+
+def equation(key: str, given: Any, states: Names, names: Names) -> Any:
+    """The field of `System` with this name, for parameters and inputs of these names."""
+    if key == "diffusion":
+        return Diffusion(fixed(compact(diffusion_field(given, states)), given, len(states), names))
+    if key in ("prior", "next"):
+        return fixed(blocks(given, states, chain=key == "next"), given, len(states), names)
+    return fixed(vector_field(given, states, keep=key == "after_row"), given, len(states), names)
+
+
+def fixed(function: Function, given: Any, dim: int, names: Names) -> Function:
+    """A function that was made from `given`, in a form whose meaning cannot change."""
+    return function if _immutable(given) else Frozen(function, dim, names)
+
+
+def each_frozen(system: System, change: Callable[[Frozen], Function]) -> System:
+    """The system with `change` of each function that was frozen."""
+
+    def changed(function: Any) -> Any:
+        match function:
+            case Diffusion():
+                return Diffusion(changed(function.compact))
+            case Angular():
+                return Angular(changed(function.law), function.period)
+        return change(function) if isinstance(function, Frozen) else function
+
+    observations = tuple(Observation(columns, changed(law)) for columns, law in system.observations)
+    return replace(system, observations=observations, **{key: changed(getattr(system, key)) for key in KEYS})
+
+
+def _immutable(given: Any) -> bool:
+    """A dict counts, since its entries are copied."""
+    if isinstance(given, Mapping):
+        return all(map(_immutable, given.values()))
+    return isinstance(given, Formula | int | float | str)
 
 
 def vector_field(given: Any, states: Names, keep: bool = False) -> Field:

@@ -12,13 +12,17 @@ import jax
 import numpy as np
 
 from zakai.errors import ModelError
-from zakai.laws import Custom, Law
+from zakai.laws import Law
 from zakai.model import equations
+from zakai.model.angles import with_angles
 from zakai.model.cache import Cache, CacheLink
+from zakai.model.float32 import as_number
+from zakai.model.frozen import Frozen
 from zakai.model.layout import Layout
+from zakai.model.limits import Limits, State
 from zakai.model.names import suggest
-from zakai.model.system import System, Values
-from zakai.numerics.precision import float64, real
+from zakai.model.system import Observation, System
+from zakai.numerics.precision import float64
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,6 @@ class Parameter:
     max: float = np.inf
     fixed: bool = False
     prior: Law | None = None
-
-
-@dataclass(frozen=True)
-class State:
-    """A state's range, or its period on a circle. Each is a number, or a function f(p) of the parameters."""
-
-    min: Any = -np.inf
-    max: Any = np.inf
-    period: Any = np.inf
 
 
 class Model:
@@ -81,35 +76,47 @@ class Model:
                     raise ModelError(f"{key} must be a {'zk.Layout' if kind is Layout else 'dict'}, not {value!r}")
             ranges = _states(states)
             names = tuple(name for name, _ in ranges)
-            checked = {name: _parameter(name, given) for name, given in (parameters or {}).items()}
+            checked = {name: _with_frozen_prior(_parameter(name, given)) for name, given in (parameters or {}).items()}
             require_distinct({"the time": ["t"], "a state": names, "a parameter": checked, "an input": layout.inputs})
             if next is not None and (drift is not None or diffusion is not None):
                 raise ModelError("a model has either next (a Markov chain) or drift and diffusion (an SDE), not both")
 
-        def part(key: str, build: Any, given: Any, **options: bool) -> Any:
-            with located(f"{source}, {key}"):
-                return None if given is None else build(given, names, **options)
+        inputs, dim = tuple(layout.inputs), len(names)
+        scope = (*checked, *inputs)
 
-        with located(f"{source}, observations"):
-            observed = tuple(equations.observation(key, given) for key, given in observations.items())
+        def part(key: str, given: Any) -> Any:
+            with located(f"{source}, {key}"), blaming_the_function():
+                return None if given is None else equations.equation(key, given, names, scope)
+
+        def observation(key: Any, given: Any) -> Observation:
+            with located(f"{source}, observations"):
+                columns, law = equations.observation(key, given)
+            with located(f"{source}, observations.{', '.join(columns)}"), blaming_the_function():
+                return Observation(columns, equations.fixed(law, given, dim, scope))
+
+        with located(f"{source}, min, max or period"), blaming_the_function():
+            limits = Limits([state for _, state in ranges], {name: given.value for name, given in checked.items()})
         system = System(
             states=names,
-            inputs=tuple(layout.inputs),
-            drift=part("drift", equations.vector_field, 0.0 if drift is None else drift),
-            diffusion=part("diffusion", equations.diffusion_field, {} if diffusion is None else diffusion),
-            prior=part("prior", equations.blocks, {} if prior is None else prior),
-            next=part("next", equations.blocks, next, chain=True),
-            after_row=part("after_row", equations.vector_field, after_row, keep=True),
-            observations=observed,
-            limits=lambda values: _limits(ranges, values),
+            inputs=inputs,
+            drift=part("drift", 0.0 if drift is None else drift),
+            diffusion=part("diffusion", {} if diffusion is None else diffusion),
+            prior=part("prior", {} if prior is None else prior),
+            next=part("next", next),
+            after_row=part("after_row", after_row),
+            observations=tuple(observation(key, given) for key, given in observations.items()),
+            limits=limits,
         )
         vars(self).update(system=system, parameters=MappingProxyType(checked), layout=layout, source=source)
         vars(self)["_cache"] = Cache(system.cache)
         with located(source):
             roles = {"the time column": layout.time, "the series column": layout.series}
             require_distinct({**{k: [v] for k, v in roles.items() if v}, "an observed column": system.columns})
-        vars(self)["structural"] = self._check_limits()
+        vars(self)["structural"] = tuple(name for name in checked if name in limits.read)
+        self._check_limits()
         self.check_shapes()
+        with located(f"{source}, observations"), blaming_the_function():
+            vars(self)["system"] = with_angles(system, self.values)
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError("a Model is immutable: with_parameters makes a changed copy")
@@ -156,11 +163,10 @@ class Model:
         model.check_shapes()
         return model
 
-    def _check_limits(self) -> tuple[str, ...]:
-        """Refuse a range that is empty at these values. Returns the parameters that the ranges read."""
-        values = _Recorder(self.values)
+    def _check_limits(self) -> None:
+        """Refuse a range that is empty at these values."""
         with located(f"{self.source}, min, max or period"), blaming_the_function():
-            limits = self.system.limits(values)
+            limits = self.system.limits(self.values)
         for name, low, high, period in zip(self.system.states, *limits, strict=True):
             with located(f"{self.source}, states.{name}"):
                 if not low < high:
@@ -169,12 +175,11 @@ class Model:
                     raise ModelError(f"period must be positive, not {period:g}")
                 if period < np.inf and (low > -np.inf or high < np.inf):
                     raise ModelError("a state on a circle has a period, and no min or max")
-        return tuple(name for name in self.parameters if name in values.read)
 
     def check_shapes(self) -> None:
         """Trace every equation once, so that a mistake shows here and not deep inside a filter."""
         system, number = self.system, jax.ShapeDtypeStruct((), np.float64)
-        functions = {key: getattr(system, key) for key in ("drift", "diffusion", "prior", "next", "after_row")}
+        functions = {key: getattr(system, key) for key in equations.KEYS}
         functions |= {f"observations.{', '.join(columns)}": law for columns, law in system.observations}
         x = jax.ShapeDtypeStruct((system.dim,), np.float64)
         values = dict.fromkeys([*self.parameters, *system.inputs], number)
@@ -183,7 +188,7 @@ class Model:
             for key, function in functions.items():
                 if function is not None:
                     with located(f"{self.source}, {key}"), blaming_the_function():
-                        _try(function, *args)
+                        function(*args)
 
         jax.eval_shape(try_each, x, number, values)
 
@@ -221,25 +226,6 @@ def blaming_the_function() -> Iterator[None]:
         raise ModelError(f"calling it raised {type(error).__name__}: {error}") from error
 
 
-def _try(function: Any, *args: Any) -> None:
-    """Call an equation, and any log-density of the user's own that its laws hold."""
-    for part in jax.tree.leaves(function(*args), is_leaf=lambda part: isinstance(part, Custom)):
-        if isinstance(part, Custom):
-            part.logpdf(np.zeros(part.shape))
-
-
-class _Recorder(dict[str, Any]):
-    """Values that remember which of them were read."""
-
-    def __init__(self, values: Values) -> None:
-        super().__init__(values)
-        self.read: set[str] = set()
-
-    def __getitem__(self, name: str) -> Any:
-        self.read.add(name)
-        return super().__getitem__(name)
-
-
 def _states(given: Any) -> list[tuple[str, State]]:
     if isinstance(given, Integral):
         given = [f"x{i}" for i in range(int(given))]
@@ -254,27 +240,14 @@ def _states(given: Any) -> list[tuple[str, State]]:
     return states
 
 
-def _limits(states: list[tuple[str, State]], values: Values) -> tuple[Any, Any, Any]:
-    """NumPy arrays, unless they depend on a parameter that is being traced."""
-
-    def limit(state: State, key: str) -> Any:
-        given = getattr(state, key)
-        if callable(given):
-            return real(given(equations.Scope(values))).reshape(())
-        return getattr(State, key) if given is None else _number(given, key)
-
-    low, high, period = (real([limit(state, key) for _, state in states]) for key in ("min", "max", "period"))
-    return low, high, period
-
-
 def _parameter(name: Any, given: Any) -> Parameter:
     if not isinstance(name, str):
         raise ModelError(f"a parameter's name must be text, not {name!r}")
     parameter = given if isinstance(given, Parameter) else Parameter(given)
     with located(f"parameter {name}"):
-        value = _number(parameter.value, "its value", finite=True)
-        low = -np.inf if parameter.min is None else _number(parameter.min, "min")
-        high = np.inf if parameter.max is None else _number(parameter.max, "max")
+        value = as_number(parameter.value, "its value", finite=True)
+        low = -np.inf if parameter.min is None else as_number(parameter.min, "min")
+        high = np.inf if parameter.max is None else as_number(parameter.max, "max")
         if low > high:
             raise ModelError(f"min ({low:g}) is above max ({high:g})")
         if not low <= value <= high:
@@ -286,11 +259,8 @@ def _parameter(name: Any, given: Any) -> Parameter:
     return replace(parameter, value=value, min=low, max=high)
 
 
-def _number(value: Any, what: str, finite: bool = False) -> float:
-    try:
-        number = np.nan if isinstance(value, bool | str) or np.ndim(value) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = np.nan
-    if np.isnan(number) or (finite and np.isinf(number)):
-        raise ModelError(f"{what} must be a {'finite ' * finite}number, not {value!r:.60}")
-    return number
+def _with_frozen_prior(parameter: Parameter) -> Parameter:
+    if (law := parameter.prior) is None:
+        return parameter
+    with blaming_the_function():
+        return replace(parameter, prior=Frozen(lambda *_: law, 0, ())(np.zeros(0), 0.0, {}))

@@ -12,6 +12,7 @@ from zakai import laws
 from zakai.engine.sweep import CHUNKS, pad, take
 from zakai.laws.continuous import Symmetric
 from zakai.laws.multivariate import Elliptical
+from zakai.laws.wrapped import Wrapped
 from zakai.model.cache import compiled
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -54,11 +55,15 @@ def _ceiling(law: Any, degrees: Any, y: Array) -> Any:
     if isinstance(law, laws.Censored) and not _reads((degrees.low, degrees.high)):
         within = jnp.where((y > law.low) & (y < law.high), y, jnp.nan)
         return jnp.where(jnp.isnan(within).all(), 0, _ceiling(law.law, degrees.law, within))
+    if isinstance(law, Wrapped) and _reads(degrees):
+        if _reads(vars(degrees.law) | {"loc": CONSTANT}):
+            return jnp.array(np.inf)
+        return Wrapped(law.law.replaced(loc=jnp.nan_to_num(y).reshape(law.shape)), law.period).log_likelihood(y)
     free = {name for name, degree in vars(degrees).items() if _reads(degree)}
     best = _best(law, free, jnp.where(jnp.isnan(y), 0.5, y).reshape(law.shape))
     if isinstance(law, laws.Custom | laws.Censored) or not free <= best.keys():
         return jnp.array(0.0 if law.discrete else np.inf)
-    return law._rebuild(vars(law), (vars(law) | {name: best[name] for name in free}).values()).log_likelihood(y)
+    return law.replaced(**{name: best[name] for name in free}).log_likelihood(y)
 
 
 def _best(law: Any, free: set[str], y: Array) -> dict[str, Any]:

@@ -4,7 +4,7 @@ The update regresses the states on those numbers. A positive argument is taken i
 unless it is already affine in the state, so `Poisson(exp(x))` and `Normal(0, exp(x / 2))` are linear regressions on x.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from zakai.errors import ModelError
 from zakai.laws import Custom, Law, MultiStudentT, Normal, StudentT, VonMises
 from zakai.laws.multivariate import Elliptical
 from zakai.laws.named import NONNEGATIVE, POSITIVE, PROBABILITY, Scalar, holds
+from zakai.laws.wrapped import is_wrapped, shortest, unwrapped
 from zakai.model.system import System, Values
 from zakai.numerics.jaxprs import AFFINE, CONSTANT, degrees
 
@@ -60,7 +61,7 @@ def kinds_of(system: System, params: Values) -> tuple[Kind, ...]:
     def laws(x: Array, t: Array, params: Values, inputs: Array) -> list[Law]:
         return [law(x, t, system.values(params, inputs)) for _, law in system.observations]
 
-    found = degrees(laws, np.zeros(system.dim), np.zeros(()), params, np.zeros(len(system.inputs)))
+    found = unwrapped(degrees(laws, np.zeros(system.dim), np.zeros(()), params, np.zeros(len(system.inputs))))
     groups: dict[Kind, list[int]] = {}
     for index, law in enumerate(found):
         if holds(law, Custom) or (holds(law, Elliptical) and not isinstance(law, Elliptical)):
@@ -79,6 +80,7 @@ def read(system: System, kind: Kind, X: Array, t: Array, values: Values, y: Arra
     for index in kind.observations:
         law = jax.vmap(system.observations[index].law, (0, None, None))(X, t, values)
         cells = y[ends[index] : ends[index + 1]]
+        law = jax.tree.map(partial(_on_one_turn, cells), law, is_leaf=is_wrapped)
         if isinstance(law, Elliptical):
             law, cells, volume = _whitened(law, cells)
             offset += volume
@@ -102,6 +104,7 @@ def leading(system: System, kinds: tuple[Kind, ...], x: Array, t: Array, values:
 
 def blended(law: Law) -> Array:
     """A sum of the law's arguments, for each of its components."""
+    law = unwrapped(law)
     leaves = [law.loc] if isinstance(law, Elliptical) else jax.tree.leaves(law)
     return sum((a * 0.618**k for k, a in enumerate(leaves)), jnp.zeros(law.size))
 
@@ -120,6 +123,24 @@ def _kind(law: Law) -> Kind:
     return Kind(jax.tree.structure(law), tuple(links) if any(links) else ("plain", *links[1:]))
 
 
+def _on_one_turn(y: Array, part: Any) -> Any:
+    """The members' wrapped laws as laws on the line, gathered about their mean on the turn nearest to the reading."""
+    if not is_wrapped(part):
+        return part
+    law, count = part.law, len(part.period)
+    places = {name: getattr(law, name).reshape(count, -1) for name in ("loc", "low", "high") if hasattr(law, name)}
+    centre, period = sum(places.values()) / len(places), part.period.reshape(count, -1)
+    mean = jnp.nan_to_num(y) + shortest(_mean_angle(centre, period) - jnp.nan_to_num(y), period)
+    shift = period * jnp.round((mean - centre) / jnp.where(period > 0, period, 1))
+    return law.replaced(**{name: place + shift for name, place in places.items()})
+
+
+def _mean_angle(a: Any, period: Any) -> Array:
+    """Over the members."""
+    radius = jnp.where(period > 0, period, 1) / (2 * np.pi)
+    return radius * jnp.arctan2(jnp.sin(a / radius).sum(0), jnp.cos(a / radius).sum(0))
+
+
 def _whitened(law: Elliptical, y: Array) -> tuple[Law, Array, Array]:
     """Uncorrelated readings that say the same, by the members' mean matrix, and the log of the change in volume."""
     seen = ~jnp.isnan(y)
@@ -134,8 +155,7 @@ def _link(link: str, a: Array) -> Array:
     if link == "plain":
         return a
     if link == "angle":
-        centre = jnp.arctan2(jnp.sin(a).sum(0), jnp.cos(a).sum(0))
-        return a - 2 * np.pi * jnp.round((a - centre) / (2 * np.pi))
+        return a - 2 * np.pi * jnp.round((a - _mean_angle(a, 2 * np.pi)) / (2 * np.pi))
     return _log(a) if link == "log" else _log(a) - _log(1 - a)
 
 

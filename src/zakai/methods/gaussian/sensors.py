@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from zakai import laws
-from zakai.laws.named import Scalar
+from zakai.laws.combined import independent
+from zakai.laws.wrapped import periods, shortest, unwrapped
 from zakai.methods.gaussian.regression import NEGLIGIBLE, Normal, moments, regress
 from zakai.methods.grid.common import Region, corners_at
 from zakai.model.structure import Structure
@@ -27,6 +27,7 @@ from zakai.numerics.guarded import where_defined
 from zakai.numerics.jaxprs import AFFINE, CONSTANT, degrees
 from zakai.numerics.matrices import add, condition, factorise, inverse, parts, product, repair, substitute
 from zakai.numerics.peaks import orthonormal, posterior_rule
+from zakai.numerics.precision import namespace
 
 GAUSSIAN = laws.Normal, laws.MultiNormal
 
@@ -63,7 +64,6 @@ class Sensors:
     region: Region
     linearised: tuple[int, ...]  # observations
     rule: Rule  # that linearises them
-    angles: tuple[bool, ...]  # for each observation, whether its mean may be an angle
     blocks: tuple[Block, ...] = ()
     curved: bool = False  # some linearised reading is not linear
     points: int = 8  # in each panel of the quadrature
@@ -73,20 +73,18 @@ class Sensors:
         """The projection filter, whose rule is neither of the Kalman filters', linearises only what is linear."""
         count, x = len(system.observations), np.zeros(system.dim)
         if structure.gaussian_observations:
-            return cls(system, region, tuple(range(count)), TANGENT, (bool(region.circles.any()),) * count)
+            return cls(system, region, tuple(range(count)), TANGENT)
         rest = np.zeros(()), params, np.zeros(len(system.inputs))
 
         def read(x: Array, t: Array, params: Values, inputs: Array) -> list[Any]:
             return [law(x, t, system.values(params, inputs)) for _, law in system.observations]
 
-        found, linearised, angles, curved = degrees(read, x, *rest), [], [], False
+        found, linearised, curved = unwrapped(degrees(read, x, *rest)), [], False
         for index, law in enumerate(found):
-            linear = linear_reading(law)
-            angles.append(type(law) in GAUSSIAN and bool(not linear or region.circles.any()))
             if linear_reading(law, np.inf if rule in (TANGENT, UNSCENTED) else AFFINE):
                 linearised.append(index)
-                curved |= not linear
-        sensors = cls(system, region, tuple(linearised), rule if curved else TANGENT, tuple(angles), curved=curved)
+                curved |= not linear_reading(law)
+        sensors = cls(system, region, tuple(linearised), rule if curved else TANGENT, curved=curved)
         return sensors if len(linearised) == count else replace(sensors, blocks=sensors._blocks(read, rest))
 
     def absorb(self, law: Normal, row: Rows, params: Values) -> Weighted:
@@ -111,16 +109,8 @@ class Sensors:
         return found
 
     def log_likelihood(self, x: Array, t: Array, values: Values, y: Array) -> Array:
-        """The model's, at the nearest state in the region and with each angle read the short way round."""
-        x, total = self.region.clamp(x), jnp.zeros(())
-        for index, (_, law) in enumerate(self.system.observations):
-            found, own = law(x, t, values), y[self._columns([index])]
-            if self.angles[index]:
-                mean, seen = jnp.ravel(found.mean), ~jnp.isnan(own)
-                period = self._periods([index], x, t, values)
-                own = jnp.where(seen, mean + _wrap(jnp.where(seen, own, 0) - mean, period), jnp.nan)
-            total += found.log_likelihood(own)
-        return total
+        """The model's, at the nearest state in the region."""
+        return self.system.log_likelihood(self.region.clamp(x), t, values, y)
 
     @property
     def counted(self) -> np.ndarray:
@@ -135,7 +125,7 @@ class Sensors:
         """A block for each column or joint law, but one for all the columns that read the same single state."""
         d, x = self.system.dim, np.zeros(self.system.dim)
         kinds = jax.eval_shape(read, x, *rest)
-        apart = [isinstance(law, Scalar | laws.Censored) for law in kinds]
+        apart = list(map(independent, kinds))
 
         def cells(own: Array, others: list[Array], j: int, y: Array, *rest: Any) -> Array:
             found = []
@@ -160,40 +150,15 @@ class Sensors:
                 blocks[key] = Block((*before, *group), states if len(states) <= MOST_STATES else tuple(range(d)))
         return tuple(blocks.values())
 
-    def _periods(self, observations: Any, x: Array, t: Array, values: Values) -> Array:
-        """Of each Gaussian column whose mean is affine in an atan2 or in a state on a circle; 0 for the others."""
-
-        def means(x: Array, t: Array, values: Values) -> Array:
-            return moments([self.system.observations[i].law(x, t, values) for i in observations])[0]
-
-        args = x, t, dict(values)
-        closed, leaves = jax.make_jaxpr(means)(*args), jax.tree.leaves(args)
-        eqns = closed.jaxpr.eqns
-        angles = [eqn.outvars[0] for eqn in eqns if eqn.primitive.name == "atan2"]
-        cut = closed.jaxpr.replace(
-            invars=[*closed.jaxpr.invars, *angles], eqns=[eqn for eqn in eqns if eqn.primitive.name != "atan2"]
-        )
-
-        def turned(turns: list[Array], x: Array, *rest: Any) -> Array:
-            x = x + np.where(self.region.circles, self.region.period, 0) * turns[0] if self.region.circles.any() else x
-            return jaxpr_as_fun(ClosedJaxpr(cut, closed.consts))(x, *rest, *(2 * np.pi * a for a in turns[1:]))[0]
-
-        zeros = [jnp.zeros_like(x), *(jnp.zeros(var.aval.shape) for var in angles)]
-        linear = degrees(turned, zeros, *leaves) == AFFINE
-        if not linear.any():
-            return jnp.zeros(len(linear))
-        slopes = jnp.concatenate([a.reshape(len(linear), -1) for a in jax.jacfwd(turned)(zeros, *leaves)], 1)
-        return jnp.where(linear, abs(slopes).max(1), 0)
-
     def _linearly(self, law: Normal, row: Rows, values: Values) -> Weighted:
         observations = [self.system.observations[i] for i in self.linearised]
-        period = self._periods(self.linearised, law.mean, row.t, values) if any(self.angles) else None
+        period = [periods(each(law.mean, row.t, values)).reshape(-1) for _, each in observations]
 
         def wrap(change: Array) -> Array:
-            return change if period is None else _wrap(change, period)
+            return shortest(change, namespace(period).concatenate(period))
 
         def read(x: Array) -> tuple[Array, Array]:
-            return moments([law(x, row.t, values) for _, law in observations])
+            return moments([unwrapped(law(x, row.t, values)) for _, law in observations])
 
         y = row.y[self.counted] if self.blocks else row.y
         seen = ~jnp.isnan(y)
@@ -273,10 +238,6 @@ class Sensors:
         folded = jax.nn.logsumexp((offsets - images) * (offsets + images) / (2 * var), 0)
         within = abs(offsets - peaks) <= period / 2
         return jnp.where(read, jnp.where(within, folded, -jnp.inf), 0).sum(1)
-
-
-def _wrap(change: Array, period: Array) -> Array:
-    return change - period * (change / jnp.where(period > 0, period, 1)).round()
 
 
 def linear_reading(law: Any, most: float = AFFINE) -> bool:
