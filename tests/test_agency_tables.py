@@ -234,7 +234,7 @@ def test_bad_keys(keys, words):
         (["2024-01", "2024-02"], {"unit": "week", "dates": "%Y-%U"}, ["2024-01-07", "2024-01-14"]),
         (["2024-01", "2024-02"], {"unit": "week", "dates": "%Y-%W"}, ["2024-01-01", "2024-01-08"]),
         (["2023M12", "2024M01"], {"unit": "month"}, ["2023-12-01", "2024-01-01"]),
-        (["Q4 2023", "2024-Q1"], {"unit": "year"}, ["2023-10-01", "2024-01-01"]),
+        (["4Q2023", "2024-Q1"], {"unit": "year"}, ["2023-10-01", "2024-01-01"]),
         (["12/2023", "2024年1月2日"], {"unit": "year"}, ["2023-12-01", "2024-01-02"]),
         (["13FEB2024", "Wed 14/02/2024, 9:05"], {"unit": "day"}, ["2024-02-13", "2024-02-14T09:05"]),
         (["13 Feb 2024 at 3:04 p.m.", "14 Feb 2024"], {"unit": "day"}, ["2024-02-13T15:04", "2024-02-14"]),
@@ -274,7 +274,20 @@ def test_a_stamp_of_uncertain_kind_is_refused_with_its_format(read, times, unit,
     assert read(dated(times), unit=unit, dates=form)[0].dtype.kind == "M"
 
 
-@pytest.mark.parametrize("cell", ["2023-366", "2023-W53", "Feb 13", "2024-02-13 12:00 IST", "2024-02-13 25:00", "Mon"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "2023-366",
+        "2023-W53",
+        "Feb 13",
+        "25/2024",
+        "5 мая 2024",
+        "2024Q5",
+        "2024-02-13 12:00 IST",
+        "2024-02-13 25:00",
+        "Mon",
+    ],
+)
 def test_dates_that_do_not_exist_or_lack_a_part(read, cell):
     with pytest.raises(DataError, match="row 2.*not a (number or a )?date"):
         read(dated(["2020-01-01", cell]), unit="day")
@@ -294,6 +307,7 @@ def test_dates_that_do_not_exist_or_lack_a_part(read, cell):
         ("year,month,day,hour,minute", ["2001,2,3,4,5", "2001,2,3,14,15"], ["2001-02-03T04:05", "2001-02-03T14:15"]),
         ("date,time", ["2024-02-13,9:05", "2024-02-13,3:04 PM"], ["2024-02-13T09:05", "2024-02-13T15:04"]),
         ("Date,Time (UTC)", ["13/02/2024,23:00:00", "01/03/2024,00:00:00"], ["2024-02-13T23", "2024-03-01"]),
+        ("year,doy,hhmm", ["2001,32,930", "2001,32,1000"], ["2001-02-01T09:30", "2001-02-01T10"]),
         ("date,hour", ["20240213,9", "20240213,24"], ["2024-02-13T09", "2024-02-14"]),
         ("Datum,Uhrzeit", ["01.02.2024,09:05", "02.02.2024,10:00"], ["2024-02-01T09:05", "2024-02-02T10"]),
     ],
@@ -306,6 +320,18 @@ def test_a_date_in_several_columns_is_refused_until_they_are_joined(read, header
         ):
             reader(text, unit="day")
         assert_array_equal(reader(text, unit="day", time=names)[0], dates(*wanted))
+
+
+def test_the_advice_puts_a_dates_parts_in_order(read):
+    with pytest.raises(DataError, match=r'column .year.. Set \[data\] time = \["year", "month", "day"\]'):
+        read("day,month,year,y\n3,2,2001,1\n", unit="day")
+    for header in ("time,min,max", "day,date,day length", "year,Q,time to peak"):
+        assert read(f"{header},y\n3,2,1,1\n")[0] == [3]
+
+
+def test_a_wrong_stamp_does_not_turn_the_others_into_numbers():
+    with pytest.raises(DataError, match="row 13.*'202399' is not a date"):
+        read_table({"t": [*range(202301, 202313), 202399], "y": np.ones(13)}, Layout(unit="month"), ["y"])
 
 
 def test_further_ways_to_spread_a_date(read):

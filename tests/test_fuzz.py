@@ -232,11 +232,14 @@ def test_damaged_text_is_read_or_refused(tmp_path):
     assert 50 * EFFORT < read < 900 * EFFORT
 
 
-@pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])
+@pytest.mark.parametrize("suffix", [".xlsx", ".parquet", ".nc"])
 def test_a_damaged_file_is_read_or_refused(tmp_path, suffix):
     path, read = tmp_path / f"a{suffix}", 0
     frame = pd.DataFrame({"t": pd.date_range("2024-01-01", periods=4), "id": list("aabb"), "y": [1.5, 2, None, 4]})
-    getattr(frame, "to_excel" if suffix == ".xlsx" else "to_parquet")(path, index=False)
+    if suffix == ".nc":
+        frame.to_xarray().to_netcdf(path, engine="scipy")
+    else:
+        getattr(frame, "to_excel" if suffix == ".xlsx" else "to_parquet")(path, index=False)
     whole = path.read_bytes()
     for rng in draws(60):
         content = bytearray(whole)
@@ -246,7 +249,7 @@ def test_a_damaged_file_is_read_or_refused(tmp_path, suffix):
                 for name in old.namelist():
                     new.writestr(name, damaged(rng, old.read(name)) if "sheet1" in name else old.read(name))
             content = file.getvalue()
-        read += survives(path, content, zk.Layout(unit="day", series="id"), ["y"])
+        read += survives(path, content, zk.Layout("t", "day", series="id"), ["y"])
     assert 0 < read < 60 * EFFORT
 
 

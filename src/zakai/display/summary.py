@@ -100,7 +100,7 @@ def describe(table: Table) -> str:
     """A table's size and span."""
     (start, end, _), count = _times(table), int(table.rows.first.sum())
     rows = f"{len(table):,} row{'s' * (len(table) > 1)}" + (f" in {count:,} series" if count > 1 else "")
-    return f"{rows}, {table.time_name} from {start} to {end}"
+    return f"{rows}, {table.time_name} from {start} to {end}" + " UTC" * (table.zone is not None)
 
 
 def _times(table: Table) -> list[str]:

@@ -1,5 +1,6 @@
 """Times that the user asks for: one by its value, or many at even steps or at those of a calendar."""
 
+import itertools
 import math
 import re
 import statistics
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MOST_ROWS = 50_000_000
+LONGEST = 7000 * UNITS["year"] * 10**6
+"""Among dates, in microseconds."""
 RECENT = 400
 """A table's calendar is judged by so many of its last gaps."""
 
@@ -71,9 +74,9 @@ class Calendar:
             return read_number(name, given)
         if origin is None or not looks_numeric(as_text(given)) or self._is_stamp(given):
             date, zone = read_date(name, given, self.layout)
-            return date if zone else self._from_local([date])[0]
+            return date if zone or not self.zone else self._from_local([date])[0]
         duration = read_number(name, given)
-        if abs(duration) * self._unit > 1e18:
+        if abs(duration) * self._unit > LONGEST:
             raise InputError(f"{name} is {given!r}, which is too long a time.")
         if duration <= 0:
             return origin + np.timedelta64(round(duration * self._unit), "us")
@@ -88,7 +91,7 @@ class Calendar:
 
     def step(self, every: Any, origin: Any) -> Step:
         """The step from `origin` that a number of units or words such as "2 weeks" stand for."""
-        words = re.fullmatch(rf"(\d{{1,9}} *)?({'|'.join(_PERIODS)})s?", str(every).strip().lower())
+        words = re.fullmatch(rf"(\d{{1,6}} *)?({'|'.join(_PERIODS)})s?", str(every).strip().lower())
         if not words and not looks_numeric(as_text(every)):
             raise InputError(f"every is {every!r}: it must be a finite number, or one of: {', '.join(_PERIODS)}.")
         count = int(words[1] or 1) if words else read_number("every", every)
@@ -97,6 +100,8 @@ class Calendar:
             raise InputError(f"every is {every!r}: it must be positive.")
         if words and not (self.dated or self.layout.unit and _PERIODS[period]):
             raise InputError(f"every is {every!r}, but the times are plain numbers. Give a number of their units.")
+        if self.dated and count * _PERIODS[period] * 10**6 > LONGEST:
+            raise InputError(f"every is {every!r}, which is too long a time.")
         months = count * _PERIODS[period] / UNITS["month"]
         if self.dated and period in ("month", "quarter", "year") and math.isclose(months, round(months)):
             from pandas import offsets
@@ -137,15 +142,12 @@ class Calendar:
         """So many times after `start`, a step apart."""
         if not isinstance(step, float):
             local = self._to_local([start])[0]
-            try:
-                if (local + step * count).year > 9999:
-                    raise OverflowError
-            except (ValueError, OverflowError):
-                raise InputError(f"{count:,} steps of the calendar would run past the year 9999.") from None
+            if count > MOST_ROWS or (local + step - local).days * count > 366 * (10_000 - local.year):
+                raise InputError(f"{count:,} steps of the calendar would run past the year 9999.")
             return self._from_local([local + step * k for k in range(1, count + 1)])
         if count > MOST_ROWS:
             raise InputError(f"Steps of {step:g} would need more than {MOST_ROWS:,} rows: at most so many are allowed.")
-        if step * count > (1e18 / self._unit if self.dated else 1e300):
+        if step * count > (LONGEST / self._unit if self.dated else 1e300):
             raise InputError(f"{count:,} steps of {step:g} are too long a time.")
         offsets = step * np.arange(1, count + 1)
         if self.dated:
@@ -158,10 +160,9 @@ class Calendar:
         span = max(self.between(end, start), 0)
         if isinstance(step, float):
             return self.after(start, step, math.floor(min(span / step, 1e300) * (1 + 1e-12)))
-        count = 1
-        while (times := self.after(start, step, count))[-1] < end:
-            count += 1 + int(count * self.between(end, times[-1]) / self.between(times[-1], start) / 2)
-        return times[times <= end]
+        local, last = self._to_local([start, end])
+        times = (local + step * k for k in itertools.count(1))
+        return self._from_local(list(itertools.takewhile(lambda time: time <= last, times)))
 
     def _to_local(self, times: Any) -> "pd.DatetimeIndex":
         import pandas as pd
@@ -170,8 +171,6 @@ class Calendar:
         return index.tz_localize("UTC").tz_convert(self.zone).tz_localize(None) if self.zone else index
 
     def _from_local(self, times: list[Any]) -> np.ndarray:
-        if self.zone is None and isinstance(times[0], np.datetime64):
-            return np.array(times)
         import pandas as pd
 
         local = np.array([pd.Timestamp(time).to_datetime64() for time in times], "datetime64[us]")

@@ -31,6 +31,7 @@ _ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?)?", 
 _CLOCK_START = re.compile(r"[T\s,_](?:(?<=\dT)(?=\d)|\s*(?=\d\d?:\d\d))")
 _CLOCK = re.compile(r"\d\d?:\d\d(:\d\d?)?[A-Z ]{,12}([+-][\d:]{1,5})?")
 _FIGURES = re.compile(r"(?<!\d)(\d\d?)[\W_]+(\d\d?)[\W_]+(\d\d|\d{4})(?!\d)")
+_IDLE = re.compile(r"st|nd|rd|th|of|at|m|[年月日]|(mon|tue|wed|thu|fri|sat|sun)[a-z]*")
 _NO_ZONE = 86_400  # in place of an offset in seconds
 
 
@@ -80,7 +81,7 @@ def _formatted(column: Column, form: str) -> tuple[np.ndarray, tzinfo | None]:
         dates = pd.to_datetime(text, format=whole, utc=True, errors="coerce").tz_convert(None).to_numpy()
     except (ValueError, re.error):
         raise column.fault(0, f'[data] dates is {quoted(form)}, which is not a format such as "%d/%m/%Y".') from None
-    column.refuse(np.isnat(dates), f"{{}} is not a date of the form {quoted(form)}, which [data] dates gives.")
+    column.refuse(np.isnat(dates), f"{{}} is not a date of the form {quoted(form)}.")
     zone = pd.to_datetime(text[dates.argmax()], format=whole).tzinfo if "%z" in form.lower() else None
     return _one_century(dates) if "%y" in form else dates, zone
 
@@ -116,13 +117,17 @@ def _ordinal(text: str) -> int:
         if re.fullmatch(r"\d{4}-\d{3}", text):
             day = datetime.strptime(text, "%Y-%j")
             return day.toordinal() * (day.year == int(text[:4]))
-        if not looks_numeric(text) and len(text) < 100:
-            from dateutil.parser import parse
+        from dateutil.parser import parse
 
-            text = re.sub(r"(?i)\W?Q0?([1-4])(?!\d)", lambda quarter: f"-{3 * int(quarter[1]) - 2:02}", text)
-            day = parse(re.sub(r"(?i)\W?M(?=\d)|[年月日_]", "-", text).strip("-"), default=datetime.min, ignoretz=True)
-            year = day.year if re.search(r"\d{4}", text) else _year(f"{day.year % 100:02}")
-            return day.replace(year).toordinal() * (day.year > 1 and day.time() == time.min)
+        words = [word for word in re.findall(r"\d+|[^\W\d_]+", text.lower()) if not _IDLE.fullmatch(word)]
+        if len(words) == 3 and "q" in words:
+            year, quarter = sorted(set(words) - {"q"}, key=len, reverse=True)
+            words = [year, str(3 * int(quarter) - 2)]
+        full = any(re.fullmatch(r"\d{4}", word) for word in words)
+        if len(words) in (3 - full, 3) and not (looks_numeric(text) or re.search(r"-\d+\.\d", text)):
+            day = parse("-".join(words), default=datetime.min, ignoretz=True)
+            if day.year > 1 and day.time() == time.min and (len(words) == 3 or day.day == 1):
+                return day.replace(day.year if full else _year(f"{day.year % 100:02}")).toordinal()
     return 0
 
 
@@ -136,7 +141,7 @@ def _clock(text: str = "00:00") -> tuple[int, int]:
     text = re.sub(r"\s*[\[(].*[\])]$|(GMT|UTC)\s*(?=[+-])|(?<=[APM])\.", "", text.upper())
     text, midnight = re.subn(r"^24(?=(:?00)*(?![\d:]))", "00", text)
     try:
-        moment = datetime.combine(date.min, time.fromisoformat(text))
+        moment = datetime.combine(date.min, time.fromisoformat("" if re.search("[.,]", text) else text))
     except ValueError:
         from dateutil.parser import parse
 

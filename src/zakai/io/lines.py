@@ -53,10 +53,10 @@ def encoding_of(raw: bytes, source: str, code_page: str | None = None) -> str:
 def split_lines(head: list[str], rest: Iterable[str], wanted: Wanted, source: str) -> tuple[Header, Iterator[Record]]:
     """The header, which is among the lines of `head`, and the rows below it."""
     separator, line = find_header(((mark, _records(head, mark)) for mark in SEPARATORS), wanted, source)
-    if len(_split(head[line - 1], separator)) == 1 and head[line:]:  # one name, above row names, shows no separator
-        separator = max(SEPARATORS, key=lambda mark: len(_split(head[line], mark)))
-    records = _records(islice(chain(head, rest), line - 1, None), separator, source, line)
     quotes = all(text.startswith('"') for text in head[line - 1 : line + 1])
+    if quotes and len(_split(head[line - 1], separator)) == 1:  # one name, above row names, shows no separator
+        separator = max(SEPARATORS, key=lambda mark: len(_split(head[line - 1 : line + 1][-1], mark)))
+    records = _records(islice(chain(head, rest), line - 1, None), separator, source, line)
     return read_header(records, separator, wanted, source, quotes)
 
 
@@ -136,7 +136,7 @@ def _rows(records: Iterable[Record], header: Header, source: str) -> Iterator[Re
     width, last, commented = len(names), names[-1], re.match("#.", names[0])
     for record in records:
         line, fields = record
-        if len(fields) != width or fields[0] < "$" or last in fields[-1]:
+        if len(fields) != width or fields[0] < "$" or last in fields[-1]:  # a quick sieve: blanks and # sort before $
             if not "".join(fields).strip() or "".join(fields).lstrip("\ufeff").split() == "".join(names).split():
                 continue
             if fields[0] == "#" or fields[0].startswith("#" if commented else ("# ", "```") * (len(fields) != width)):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from typing import Any
+from warnings import catch_warnings
 from xml.etree.ElementTree import fromstring
 
 import numpy as np
@@ -99,7 +100,7 @@ def netcdf(raw: bytes, wanted: Wanted, source: str) -> Iterator[Any]:
     import h5py
     import xarray as xr
 
-    with _opening("netCDF", source):
+    with _opening("netCDF-3 or 4", source), catch_warnings(action="ignore", category=xr.SerializationWarning):
         if not (classic := raw.startswith(b"CDF")):
             with h5py.File(io.BytesIO(raw)) as file:
                 dict(file.attrs)  # h5netcdf would print a traceback of its own if these were damaged

@@ -24,6 +24,7 @@ _COUNTER = re.compile(r"(?i)unnamed: \d+|\.\.\.1|index|id|row|rownames|#|no\.?|l
 NO_PREVIOUS = "an input cannot be missing on a series' first row, where it has no previous value."
 _TIMELY = ("t", "time", "date", "datetime", "timestamp")
 _FINER = {"year": "month quarter week day", "month": "day", "day": "hour", "date": "hour", "hour": "minute"}
+_FINER["minute"] = "second"
 """For each part of a date, those that may follow it."""
 
 
@@ -98,21 +99,28 @@ def require_time_first(header: Sequence[str], layout: Layout, columns: Sequence[
     observed, inputs = (set(locate(header, names, source).values()) for names in (uses, layout.inputs))
     others = [name for i, name in enumerate(header) if i and i not in observed]
     rivals = [name for name in others if name.casefold() in _TIMELY and header.index(name) not in inputs]
-    parts = [header[0].lstrip("# ")]
-    for name in others:
-        if part_of_date(name) in _FINER.get(part_of_date(parts[-1]), "").split():
-            parts.append(name)
+    parts = _date_parts([header[0].lstrip("# "), *others])
     advice = "Name the time column in [data] time."
     if 0 in observed:
         doubt = "the model has another use for it"
     elif rivals and (0 in inputs or _COUNTER.fullmatch(header[0])):
         doubt = f"there is also a column {quoted(rivals[0])}"
     elif len(parts) > 1:
-        doubt = f"there is also a column {quoted(parts[1])}"
-        advice = f'Set [data] time = {json.dumps(parts, ensure_ascii=False)} to join them, or to "{parts[0]}" alone.'
+        doubt = f"there is also a column {quoted(next(name for name in parts if name in others))}"
+        advice = f"Set [data] time = {json.dumps(parts, ensure_ascii=False)} to join them, or name one alone."
     else:
         return
     raise DataError(f"{source}: the first column, {quoted(header[0])}, would be the time, but {doubt}. {advice}")
+
+
+def _date_parts(names: list[str]) -> list[str]:
+    """The columns that would make a date together with the first, from the coarsest."""
+    named = {part_of_date(name): name for name in reversed(names)}
+    first = part_of_date(names[0])
+    chain = ["year" if first in ("month", "day") and "year" in named and "date" not in named else first]
+    while finer := [part for part in _FINER.get(chain[-1], "").split() if part in named]:
+        chain.append(finer[0])
+    return [named[part] for part in chain] if first in chain and first != "hour" else []
 
 
 def read_labels(sheet: Sheet, layout: Layout) -> tuple[np.ndarray | None, np.ndarray]:

@@ -16,13 +16,14 @@ from zakai.model.layout import UNITS, Layout
 
 PARTS = {
     "year": "year yr yy yyyy jahr année annee año ano anno",
-    "quarter": "quarter qtr q",
+    "quarter": "quarter qtr",
     "month": "month mon mo mm monat mois mes mese period",
     "week": "week wk",
     "day": "day dy dd doy dayofyear yday jday tag jour día dia",
     "date": "date datum fecha data",
     "hour": "hour hr hh time clock hhmm timeofday zeit uhrzeit heure hora ora",
-    "minute": "minute min",
+    "minute": "minute min mi",
+    "second": "second sec ss",
 }
 """What tables call the parts of a date."""
 
@@ -43,8 +44,6 @@ _STAMPS = {
 
 _EMPTY = "the time is missing. Give the row a time, or delete it."
 _DURATION = re.compile(r"(?:-?\d{1,4} days?,? \+?)?\d{1,6}:[0-5]\d:[0-5]\d(?:\.\d{1,9})?", re.ASCII)
-
-
 EXACT = Context(prec=60)
 
 
@@ -88,7 +87,7 @@ def read_clock(sheet: Sheet, layout: Layout) -> Clock:
         return _exact(counts, counts)
     dates, zone = cells, sheet.zone
     if cells.dtype.kind != "M":
-        form = form or _stamp_form(column, layout)
+        form = form or (_stamp_form(column, layout) if len(layout.time_columns) == 1 else None)
         if looks_numeric(first) and not (form in EPOCHS or form and looks_numeric(re.sub("%[a-zA-Z]", "1", form))):
             return _numeric(column, layout)
         dates, zone = read_dates(column._replace(cells=as_texts(cells)), None if form in ("%Y%m%d", "%Y-%m") else form)
@@ -125,9 +124,9 @@ def read_start(sheet: Sheet, layout: Layout, clock: Clock) -> Decimal:
 
 
 def part_of_date(name: str | None) -> str:
-    """Which of `PARTS` a column's name stands for, if any. What follows a bracket or a space is a remark."""
-    names = fold(name or ""), fold(re.split(r"(?<=\w)[ (\[]", name or "")[0])
-    return next((part for part, words in PARTS.items() if set(names) & set(words.split())), "")
+    """Which of `PARTS` a column's name stands for, if any."""
+    word = re.sub("(utc|gmt|local)$", "", fold(re.split(r"[(\[]", name or "")[0]))
+    return next((part for part, words in PARTS.items() if word in words.split()), "")
 
 
 def _joined(sheet: Sheet, layout: Layout) -> np.ndarray:
@@ -138,7 +137,10 @@ def _joined(sheet: Sheet, layout: Layout) -> np.ndarray:
         periods = {"quarter": "{}-Q{}", "week": "{}-W{:0>2}", "day": "{}-{:0>3}"}
         form = periods.get(part_of_date(layout.time_columns[1]), "{}-{:0>2}" + "-{:0>2}" * (len(parts) > 2))
     for k, cells in enumerate(parts[form.count("{") :]):
-        form += " {}" if layout.dates or not re.fullmatch(r"[\d.]+", cells[0]) else ":{:0>2}" if k else "T{:0>2}"
+        if layout.dates or not re.fullmatch(r"[\d.]+", cells[0]):
+            form += " {}"
+        else:  # an hour such as 9, or with its minutes as in 930
+            form += ":{:0>2}" if k else "T{:0>4}" if np.strings.str_len(cells).max() in (3, 4) else "T{:0>2}"
     return np.array([form.format(*row).replace("QQ", "Q") for row in zip(*parts, strict=True)], TEXT)
 
 
@@ -146,7 +148,9 @@ def _stamp_form(column: Column, layout: Layout) -> str | None:
     """The format of digits that are dates, such as 202312. Only a model with a unit expects any."""
     if layout.unit is None or not re.fullmatch(r"\d{4}(-\d\d|\d{2,10})", as_text(column.cells[0])):
         return None
-    forms = [form for form, (own, _) in _STAMPS.items() if all(re.fullmatch(own, as_text(c)) for c in column.cells)]
+    cells = list(map(as_text, column.cells[:1000]))  # of which a few may be wrong, to be refused by their rows
+    fitting = {form: sum(bool(re.fullmatch(own, cell)) for cell in cells) for form, (own, _) in _STAMPS.items()}
+    forms = [form for form, count in fitting.items() if count > 0.9 * len(cells)]
     if forms and layout.unit in _STAMPS[forms[0]][1]:
         return forms[0]
     if forms and layout.unit not in ("second", "minute"):
