@@ -18,6 +18,7 @@ from zakai.io.values import Ranges, missing_codes, read_values
 from zakai.model.layout import UNITS, Layout
 
 _EPOCH = dt.datetime(1970, 1, 1)
+_NUMBERS = (float, int, np.float64, np.int64)
 
 
 class Spelling(NamedTuple):
@@ -73,11 +74,13 @@ class Feed:
         if label in MISSING:
             read_labels(self._sheet(row, [layout.series], spelling), layout)
         stamp, time, spelling = self._time(row, mark, spelling)
-        values = self._values(row, mark, spelling)
-        for name, value in zip(self._numeric, values, strict=True):
-            low, high = spelling.ranges.get(name) or (math.inf, -math.inf)
-            if value < low or value > high:
-                spelling = Spelling(*spelling[:-1], {**spelling.ranges, name: (min(low, value), max(high, value))})
+        values: list[float] = []
+        for name in self._numeric:
+            value, (low, high) = _plain(row[name], mark), spelling.ranges.get(name, (0, -1))
+            if value is None or value in self._doubtful or not low <= value <= high or layout.observed:
+                values, spelling = self._values(row, mark, spelling)
+                break
+            values.append(value)
         return Reading(number, line, label, stamp, time, values, spelling)
 
     def between(self, later: Decimal, earlier: Decimal, spelling: Spelling) -> float:
@@ -117,17 +120,22 @@ class Feed:
         lines = np.full(rows, line) if line else None
         return Sheet(self.source, [self._first], columns, np.full(rows, number), lines, separator, spelling.mark)
 
-    def _values(self, row: Mapping[Any, Any], mark: str, spelling: Spelling) -> list[float]:
-        layout = self.layout
+    def _values(self, row: Mapping[Any, Any], mark: str, spelling: Spelling) -> tuple[list[float], Spelling]:
+        """For a row with a cell that is not plainly within its column's range."""
+        layout, ranges = self.layout, dict(spelling.ranges)
         values: list[Any] = [_plain(row[name], mark) for name in self._numeric]
-        if self._doubtful.isdisjoint(values) and not (layout.observed or math.isnan(sum(values[len(self.columns) :]))):
-            return values
-        sheet = self._sheet(row, [*self._numeric, *layout.flags], spelling)
-        return [column.item() for column in read_values(sheet, layout, self.columns, spelling.ranges)[: len(values)]]
+        if layout.observed or not self._doubtful.isdisjoint(values) or math.isnan(sum(values[len(self.columns) :])):
+            sheet = self._sheet(row, [*self._numeric, *layout.flags], spelling)
+            values = [column.item() for column in read_values(sheet, layout, self.columns, ranges)[: len(values)]]
+        for name, value in zip(self._numeric, values, strict=True):
+            if not math.isnan(value):
+                low, high = ranges.get(name, (value, value))
+                ranges[name] = min(low, value), max(high, value)
+        return values, spelling._replace(ranges=ranges)
 
     def _time(self, row: Mapping[Any, Any], mark: str, spelling: Spelling) -> tuple[Decimal, Any, Spelling]:
         layout, name = self.layout, self.wanted[0]
-        cell = row[name] if len(layout.time_columns) == 1 else None
+        cell = row.get(layout.time)  # None if the date has several parts
         if spelling.dated is False and (value := _plain(cell, mark)) is not None and value == value:
             stamp = EXACT.create_decimal(str(cell).strip().replace(",", "."))
             return stamp, int(stamp) if stamp.as_tuple().exponent == 0 and type(cell) is not float else value, spelling
@@ -160,7 +168,7 @@ def _plain(cell: Any, mark: str) -> float | None:
         if "_" in cell or "." in cell and mark != ".":
             return None
         cell = cell.replace(",", ".") if mark == "," else cell or "nan"
-    elif type(cell) not in (float, int, np.float64, np.int64):
+    elif type(cell) not in _NUMBERS:
         return math.nan if cell is None else None
     try:
         value = float(cell)
