@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -144,7 +145,7 @@ class Calendar:
             local = self._to_local([start])[0]
             if count > MOST_ROWS or (local + step - local).days * count > 366 * (10_000 - local.year):
                 raise InputError(f"{count:,} steps of the calendar would run past the year 9999.")
-            return self._from_local([local + step * k for k in range(1, count + 1)])
+            return self._from_local(list(itertools.islice(_walk(local, step), count)))
         if count > MOST_ROWS:
             raise InputError(f"Steps of {step:g} would need more than {MOST_ROWS:,} rows: at most so many are allowed.")
         if step * count > (LONGEST / self._unit if self.dated else 1e300):
@@ -161,8 +162,7 @@ class Calendar:
         if isinstance(step, float):
             return self.after(start, step, math.floor(min(span / step, 1e300) * (1 + 1e-12)))
         local, last = self._to_local([start, end])
-        times = (local + step * k for k in itertools.count(1))
-        return self._from_local(list(itertools.takewhile(lambda time: time <= last, times)))
+        return self._from_local(list(itertools.takewhile(lambda time: time <= last, _walk(local, step))))
 
     def _to_local(self, times: Any) -> "pd.DatetimeIndex":
         import pandas as pd
@@ -176,6 +176,15 @@ class Calendar:
         local = np.array([pd.Timestamp(time).to_datetime64() for time in times], "datetime64[us]")
         index = pd.DatetimeIndex(local).tz_localize(self.zone, np.ones(len(times), bool), "shift_forward")
         return (index.tz_convert(None) if self.zone else index).to_numpy()
+
+
+def _walk(start: "pd.Timestamp", step: "pd.offsets.BaseOffset") -> Iterator["pd.Timestamp"]:
+    """The times after `start`. Each is reckoned from it, so that a 30th is not lost in February."""
+    from pandas import offsets
+
+    if isinstance(step, offsets.BMonthEnd):  # a holiday may have brought the month's last row forward
+        start = step.rollforward(start)
+    return (start + step * k for k in itertools.count(1))
 
 
 def _steps_like(days: float, weekdays: set[str] | None) -> list["pd.offsets.BaseOffset"]:
