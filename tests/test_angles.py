@@ -20,7 +20,7 @@ def turned(change, period=TURN):
     return (change + period / 2) % period - period / 2
 
 
-@pytest.mark.parametrize("scale", [0.01, 0.3, 1.2, 2, 3, 10, 100])
+@pytest.mark.parametrize("scale", [0.01, 0.3, 1.2, 2, 3.6, 3.8, 10, 100])
 def test_a_wrapped_density_is_the_sum_over_all_turns(scale):
     y = np.linspace(-7, 7, 41)
     e, k = turned(y - 3), TURN * np.arange(-4000, 4001)[:, None]

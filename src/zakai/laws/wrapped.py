@@ -14,6 +14,7 @@ from zakai.laws.law import Fault
 from zakai.laws.multivariate import Elliptical, MultiStudentT, factor
 from zakai.laws.named import Named, kernel, sum_present
 from zakai.numerics.precision import namespace
+from zakai.numerics.special import LOG_2PI
 
 TURNS = 16
 """On either side, that are summed one by one. The rest are integrated."""
@@ -125,7 +126,8 @@ def _log_density(law: Symmetric | Uniform, period: Any, x: Any) -> Array:
         found = jnp.log(jax.lax.stop_gradient(turns)) + law.logpdf((law.low + law.high) / 2)
     else:
         tame = law._tamed()
-        found = _over_turns(tame, shortest(x - tame.loc, turn) / turn, turn / tame.scale)
+        u, step = shortest(x - tame.loc, turn) / turn, turn / tame.scale
+        found = _normal_over_turns(u, step) if isinstance(tame, Normal) else _over_turns(tame, u, step)
         found += law._poison() - jnp.log(tame.scale)
     return found if namespace(period) is np and period.all() else jnp.where(period > 0, found, law.logpdf(x))
 
@@ -151,6 +153,17 @@ def _over_turns(law: Symmetric, u: Array, step: Any) -> Array:
         rest = rest * (8 * u * u - 1) + coefficient
     others = jnp.exp(law._standard(step * (u - 1)) - nearest) + jnp.exp(law._standard(step * (u + 1)) - nearest)
     return nearest + jnp.log1p(others + rest * jnp.exp(opposite - nearest))
+
+
+def _normal_over_turns(u: Array, step: Any) -> Array:
+    """`_over_turns` for the normal law, to 1e-11: nine terms if it is narrow, and else two of its Fourier series."""
+    wide = step < 1.7
+    sides = [jnp.exp(-(step**2) * (0.5 + side)) for side in (u, -u)]
+    q = sides[0] * sides[1]
+    others = sum(a * (1 + a * q * (1 + a * q**2 * (1 + a * q**3))) for a in sides)
+    wave = 2 * jnp.exp(-2 * (np.pi / step) ** 2) * jnp.cos(2 * np.pi * u)
+    level = jnp.where(wide, -jnp.log(step), -((step * u) ** 2 + LOG_2PI) / 2)
+    return level + jnp.log1p(jnp.where(wide, wave, others))
 
 
 def _joint(law: Elliptical, period: Any, y: Array) -> Array:

@@ -22,9 +22,9 @@ def as_typed(constant: Any) -> np.ndarray:
     exact = constant.astype(float)
     if (narrow := _before_widening(constant)) is None:
         return exact
-    decimal = _shortest(narrow)
-    short = np.array_equal(_rounded(decimal, 7), decimal, equal_nan=True)
-    return np.where(short & ~np.isnan(narrow), decimal, exact)
+    decimal = _short_decimal(narrow)
+    found = ~np.isnan(decimal)
+    return np.where(found, decimal, exact) if (found | np.isnan(narrow)).all() else exact
 
 
 def as_number(value: Any, what: str, finite: bool = False) -> float:
@@ -46,9 +46,11 @@ def uncertainty(constant: Any) -> np.ndarray:
     # A whole array in float64 is taken at its word. But JAX widens a lone float32 before it can be seen.
     if narrow is None or constant.dtype == float and constant.ndim:
         return np.zeros(constant.shape)
-    typed, exact = as_typed(constant), narrow.astype(float)
-    sure = (_rounded(typed, jnp.finfo(narrow.dtype).precision) == typed) | (_shortest(narrow) == exact)
-    return np.where(sure | ~np.isfinite(exact), 0, abs(np.spacing(np.nan_to_num(narrow) / 2)).astype(float))
+    typed, digits = as_typed(constant), jnp.finfo(narrow.dtype).precision
+    short = _rounded(typed, digits) == typed
+    exact = (typed == narrow) & (_rounded(typed, digits + 2) == typed)  # as are all integers that the type can count
+    spacing = abs(np.spacing(np.nan_to_num(narrow) / 2)).astype(float)
+    return np.where(short | exact | np.isnan(narrow), 0, spacing)
 
 
 def _before_widening(constant: np.ndarray) -> np.ndarray | None:
@@ -64,11 +66,11 @@ def _before_widening(constant: np.ndarray) -> np.ndarray | None:
     return np.where(fits, constant, np.nan).astype(np.float32)
 
 
-def _shortest(narrow: np.ndarray) -> np.ndarray:
-    """The decimals of fewest digits that round to these numbers."""
-    found = exact = narrow.astype(float)
-    for digits in range(9, 0, -1):
-        decimal = _rounded(exact, digits)
+def _short_decimal(narrow: np.ndarray) -> np.ndarray:
+    """The shortest decimal that rounds to each entry; NaN if it needs more than 7 digits, in the case of float32."""
+    found, digits = np.full(narrow.shape, np.nan), jnp.finfo(narrow.dtype).precision
+    for count in (digits + 1, digits):
+        decimal = _rounded(narrow.astype(float), count)
         with np.errstate(over="ignore"):
             found = np.where(decimal.astype(narrow.dtype) == narrow, decimal, found)
     return found
