@@ -72,6 +72,7 @@ def bearing(x):
         (lambda x, p: x[2], 24),
         (lambda x, p: jnp.array([1.0, 0, 15]) @ x, 360),
         (lambda x, p: bearing(x) - x[2] * TURN / 24, TURN),
+        (lambda x, p: bearing(x) + 0.01 * x[2], TURN),
         (lambda x, p: p.a * x[0], 0),
         (lambda x, p: x[0] + jnp.arctan2(p.u, p.a), 0),
         (lambda x, p: jnp.cos(bearing(x)), 0),

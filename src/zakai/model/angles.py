@@ -1,8 +1,8 @@
 """Which readings are angles, and with what period.
 
 A reading is an angle if its law's centre moves by a fixed amount when an `atan2` of the state, or a state on a circle,
-goes once round. That amount is its period, and its law is wrapped. It is found by following a turn through the linear
-steps of the traced formula: it is lost in any other step, such as a cosine or a product of two states.
+goes once round. That amount, or the largest of several, is its period, and its law is wrapped. It is found by following
+a turn through the traced formula's linear steps. It is lost in any other, such as a cosine or a product of two states.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,9 +45,8 @@ class Angular:
 def with_angles(system: System, params: Values) -> System:
     """The system with the laws of its angular readings wrapped."""
     circles, values = np.isfinite(system.limits(params)[2]), system.values(params, np.zeros(len(system.inputs)))
-    trace = jax.make_jaxpr(lambda *args: [law(*args) for _, law in system.observations])(
-        np.zeros(system.dim), 0.0, values
-    )
+    laws = [law for _, law in system.observations]
+    trace = jax.make_jaxpr(lambda *args: [law(*args) for law in laws])(np.zeros(system.dim), 0.0, values)
     if not circles.any() and not any(eqn.primitive.name == "atan2" for eqn in equations(trace)):
         return system
     names, dim, limits = (*params, *system.inputs), system.dim, system.limits
@@ -60,11 +59,9 @@ def with_angles(system: System, params: Values) -> System:
         return _moves(lambda x, given: _centres(law(x, *given)), turns(given[1]), given)
 
     def period(law: Function, _: Any, t: Any, values: Values) -> Array:
-        sizes = abs(moves(law, (t, {name: values[name] for name in names})))
-        least = jnp.where(sizes > 0, sizes, np.inf).min((0, 1), initial=np.inf)
-        return jnp.where(least < np.inf, least, 0)
+        return abs(moves(law, (t, {name: values[name] for name in names}))).max((0, 1), initial=0)
 
-    laws, given = [law for _, law in system.observations], (np.zeros(()), dict.fromkeys(names, np.zeros(())))
+    given = np.zeros(()), dict.fromkeys(names, np.zeros(()))
     degrees = [degree(partial(moves, law), given) for law in laws]
     constant = {i: law for i, law in enumerate(laws) if degrees[i] == CONSTANT}
     found = jax.device_get(jax.jit(lambda: {i: period(law, None, *given) for i, law in constant.items()})())
