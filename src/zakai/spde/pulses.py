@@ -1,6 +1,7 @@
 """Times at which steps must end, so that none passes over a pulse or a switch in a term of the equation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from zakai.engine.knots import resolve_time
+from zakai.model.cache import CacheLink
 from zakai.model.table import Rows
 from zakai.numerics.jaxprs import landmarks
 from zakai.spde.problem import Problem
@@ -23,7 +25,7 @@ def stops(problem: Problem) -> np.ndarray:
         return times
     first, none = np.arange(len(times)) == 0, np.zeros((len(times), 0))
     rows = Rows(times, np.diff(times, prepend=times[0]), first, first, np.ones(len(times), bool), none, none, none)
-    system: Any = _Signals(terms, problem.space)
+    system: Any = _signals(terms, problem.space)
     return resolve_time(system, {}, rows, np.zeros((1, 1)), 1e-3).t
 
 
@@ -33,6 +35,7 @@ class _Signals:
 
     terms: tuple[Term, ...]
     space: Space
+    cache: CacheLink = field(default_factory=CacheLink)
 
     def drift(self, x: Array, t: Array, values: None) -> Array:
         space, species = self.space, self.terms[0].species
@@ -51,3 +54,7 @@ class _Signals:
 
     def values(self, *_: Any) -> None:
         return None
+
+
+_signals = lru_cache(32)(_Signals)
+"""Equal terms share their compiled programs."""
