@@ -15,7 +15,8 @@ from zakai.engine.cores import side_by_side
 from zakai.engine.options import Options
 from zakai.errors import AccuracyError, ModelError
 from zakai.inference.atlas import Atlas, Density
-from zakai.inference.maximum import climb, require_summit
+from zakai.inference.climbing import climb
+from zakai.inference.maximum import require_summit
 from zakai.inference.posterior import Posterior
 from zakai.inference.progress import announce
 from zakai.inference.surface import Surface, fitted_names

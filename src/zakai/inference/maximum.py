@@ -7,19 +7,17 @@ import numpy as np
 
 from zakai.engine.options import Options
 from zakai.errors import AccuracyError
+from zakai.inference.climbing import DISTINCT, climb, first_climb, off_flats
 from zakai.inference.fitted import Estimate, Fit, held
 from zakai.inference.progress import announce
 from zakai.inference.surface import Surface, fitted_names
 from zakai.model.model import Model
 from zakai.model.table import Table
-from zakai.numerics.ascent import Terrain, scales
+from zakai.numerics.ascent import scales
 from zakai.numerics.profile import Higher, profile_end
-from zakai.numerics.summit import Summit, search
+from zakai.numerics.summit import Summit
 
 Starts = int | Sequence[Mapping[str, float]]
-
-DISTINCT = 0.01
-"""Maxima whose log-likelihoods differ by less count as one."""
 
 
 def maximum(
@@ -29,7 +27,7 @@ def maximum(
     others = [] if isinstance(starts, int) else [model.with_parameters(**start).values for start in starts]
     ranges = {name: (model.parameters[name].min, model.parameters[name].max) for name in fitted_names(model)}
     surface = kind(model, table, options, ranges)
-    first = climb(surface, surface.start, "log-likelihood")
+    first = first_climb(surface)
     if isinstance(starts, int):
         rng = np.random.default_rng(options.seed)
         points = [_scattered(surface, first, rng) for _ in range(starts - 1)]
@@ -39,9 +37,12 @@ def maximum(
     for count, u in enumerate(points, 2):
         surface.failures = 0
         summits.append(climb(surface, u, f"start {count} of {len(points) + 1}: log-likelihood"))
-    heights = [summit.point.height.value if summit and summit.reached else None for summit in summits]
+    heights = list(map(_height, summits))
     # A climb that never ended is the answer only if it passed every maximum.
     best = max(summits, key=lambda summit: summit.point.height.value + DISTINCT * summit.reached if summit else -np.inf)
+
+    if (rescued := off_flats(surface, best)) is not best:  # it goes on from the start that got furthest
+        heights[[summit is best for summit in summits].index(True)], best = _height(rescued), rescued
 
     notes, intervals = _disagreement(heights), None
     while True:
@@ -57,12 +58,8 @@ def maximum(
             best = climb(surface, higher.u, "log-likelihood")
 
 
-def climb(terrain: Terrain, start: np.ndarray, label: str) -> Summit | None:
-    """Search in every coordinate. One that starts at its limit starts a little inside."""
-    start = np.nan_to_num(start, neginf=-4.0, posinf=4.0)
-    return search(
-        terrain, start, np.ones(len(start), bool), lambda point: announce(f"{label} {point.height.value:.2f}")
-    )
+def _height(summit: Summit | None) -> float | None:
+    return summit.point.height.value if summit and summit.reached else None
 
 
 def require_summit(surface: Surface, summit: Summit | None, what: str) -> Summit:

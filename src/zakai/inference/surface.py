@@ -5,7 +5,8 @@ Planning compiles little after the first time, but it is still the dearest step.
 and a point that is plainly too low is turned down without one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -52,6 +53,10 @@ def fitted_names(model: Model) -> list[str]:
     return names
 
 
+class Slow(Exception):
+    """A `hasty` search has asked for a gradient on a lattice."""
+
+
 class Surface:
     """A `Terrain`.
 
@@ -62,6 +67,7 @@ class Surface:
     plan: Plan
     tol: float
     _last: tuple[np.ndarray, Height]
+    _hasty = False
 
     def __init__(self, model: Model, table: Table, options: Options, ranges: Mapping[str, tuple[float, float]]) -> None:
         self.model, self.table, self.names = model, table, list(ranges)
@@ -80,7 +86,11 @@ class Surface:
     @property
     def rough(self) -> bool:
         """The lattice places its nodes anew at every point."""
-        return self._kinked or any(isinstance(run.method, MovingGrid) for run in self.plan.runs)
+        return self._kinked or self._on_lattice
+
+    @property
+    def _on_lattice(self) -> bool:
+        return any(isinstance(run.method, MovingGrid) for run in self.plan.runs)
 
     @cached_property
     def _kinked(self) -> bool:
@@ -100,6 +110,36 @@ class Surface:
     def revise(self, summit: Summit) -> bool:
         """Whether the surface has changed in the light of a maximum, which must then be sought again."""
         return False
+
+    @property
+    def quick(self) -> bool:
+        """Whether a height costs little wherever it is. A grid may take minutes at absurd values."""
+        return self.plan.name in ("kalman", "ekf", "ukf")
+
+    @cached_property
+    def scout(self) -> "Surface":
+        """A surface to climb far and wide: the unscented filter's, unless this one is quick or that one fails."""
+        ranges = dict(zip(self.names, zip(self.coordinates.low, self.coordinates.high, strict=True), strict=True))
+        with suppress(InputError, AccuracyError):
+            return self if self.quick else Surface(self.model, self.table, Options("ukf"), ranges)
+        return self
+
+    @contextmanager
+    def exploring(self) -> Iterator[None]:
+        """What goes wrong inside the block is no obstacle to the search, and does not try its patience."""
+        obstacle, self.failures = self.obstacle, 0
+        with np.errstate(all="ignore"):
+            yield
+        self.obstacle, self.failures = obstacle, 0
+
+    @contextmanager
+    def hasty(self) -> Iterator[None]:
+        """Inside the block, raise `Slow` rather than find a gradient on a lattice, which far off can take minutes."""
+        self._hasty = True
+        try:
+            yield
+        finally:
+            self._hasty = False
 
     def at(self, u: np.ndarray) -> Model:
         return self.model.with_parameters(**dict(zip(self.names, self.coordinates.numbers(u), strict=True)))
@@ -124,6 +164,8 @@ class Surface:
         return self._last[1]._replace(error=max(self._last[1].error, KINKS * self._kinked))
 
     def slope(self, u: np.ndarray) -> np.ndarray:
+        if self._hasty and self._on_lattice:
+            raise Slow
         x = self.coordinates.numbers(u)
         slopes = score(self.plan, self.model.values | dict(zip(self.names, x, strict=True)))
         stretch = np.exp(self.coordinates.log_slopes(u))

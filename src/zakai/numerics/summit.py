@@ -32,6 +32,11 @@ class Summit:
     blur: float = 0.0  # an eigenvalue among `point.modes()` that is smaller is zero
     inner: np.ndarray | None = None  # `point.u`, but for each coordinate in `ends` a value at which it matters
 
+    @property
+    def inside(self) -> np.ndarray:
+        """The point, with each coordinate that is at an end brought back to where it matters."""
+        return self.point.u if self.inner is None else np.where(self.point.free, self.point.u, self.inner)
+
     def covariance(self) -> tuple[np.ndarray, np.ndarray]:
         """The inverse of the curvature, NaN for coordinates that it leaves open; and which of those form ridges."""
         values, vectors = self.point.modes()
@@ -42,9 +47,15 @@ class Summit:
         return np.where(known & known[:, None], spread / values[~flat] @ spread.T, np.nan), ridge
 
 
-def search(terrain: Terrain, start: np.ndarray, free: np.ndarray, tell: Callable[[Point], None]) -> Summit | None:
-    """Climb from `start` in the `free` coordinates. None if it has no height, or no gradient."""
-    point = _stand(terrain, start, free)
+def search(
+    terrain: Terrain, start: np.ndarray, free: np.ndarray, tell: Callable[[Point], None], span: np.ndarray | None = None
+) -> Summit | None:
+    """Climb from `start` in the `free` coordinates. None if it has no height, or no gradient.
+
+    A level logarithmic coordinate is not followed away from its `span`, which is (coordinates, 2).
+    """
+    span = np.tile([-np.inf, np.inf], (len(start), 1)) if span is None else span
+    point = stand(terrain, start, free)
     if point is None:
         return None
     ends: dict[int, int] = {}
@@ -61,7 +72,7 @@ def search(terrain: Terrain, start: np.ndarray, free: np.ndarray, tell: Callable
         if promise(terrain, point) > max(10 * enough, point.noise) and point.u is not before.u:
             continue
         keen = not terrain.rough or point.height.error < 100 * GOAL  # the gradient can lead to a ridge's very crest
-        if (moved := _off_plateau(terrain, point, start, ends, inner) or _off_saddle(terrain, point, blur)) is not None:
+        if moved := _off_plateau(terrain, point, start, span, ends, inner) or _off_saddle(terrain, point, blur):
             point = moved
         elif goal > FINE_GOAL and keen and (abs(point.modes()[0]) < 4 * blur).any():
             goal = FINE_GOAL
@@ -74,7 +85,7 @@ def search(terrain: Terrain, start: np.ndarray, free: np.ndarray, tell: Callable
     return Summit(point, False)
 
 
-def _stand(terrain: Terrain, u: np.ndarray, free: np.ndarray) -> Point | None:
+def stand(terrain: Terrain, u: np.ndarray, free: np.ndarray) -> Point | None:
     """The point with a rough curvature, taken before anything is known of the peak's widths."""
     if (height := terrain.height(u)).value == -np.inf or not np.isfinite((slope := terrain.slope(u))[free]).all():
         return None
@@ -116,7 +127,7 @@ def _blur(point: Point, skew: Any) -> float:
 
 
 def _off_plateau(
-    terrain: Terrain, point: Point, start: np.ndarray, ends: dict[int, int], inner: np.ndarray
+    terrain: Terrain, point: Point, start: np.ndarray, span: np.ndarray, ends: dict[int, int], inner: np.ndarray
 ) -> Point | None:
     """Look along the first level coordinate for where it matters. Go there if that is higher; else record its end."""
     scale, visible = scales(terrain, point), max(LEVEL, 10 * point.noise)
@@ -131,7 +142,9 @@ def _off_plateau(
             u = _with(point.u, i, point.u[i] + side * k * LEAP * scale[i])
             if not abs(gain := terrain.height(u).value - base) < 3 * visible:
                 break
-        if gain >= 3 * visible and (higher := _stand(terrain, u, point.free)):
+            if terrain.logarithmic[i] and (u[i] > span[i, 1] if side > 0 else u[i] < span[i, 0]):
+                break
+        if gain >= 3 * visible and (higher := stand(terrain, u, point.free)):
             del ends[i]
             return higher
         if -np.inf < gain <= -3 * visible:
@@ -156,7 +169,7 @@ def _off_end(terrain: Terrain, point: Point, ends: dict[int, int], inner: np.nda
     """Free a coordinate that was left at its limit, if the others have since moved so that it gains by returning."""
     for i in [i for i, side in ends.items() if side]:
         u, floor = _with(point.u, i, inner[i]), point.height.value + point.noise
-        if terrain.height(u, floor).value > floor and (higher := _stand(terrain, u, _with(point.free, i, True))):
+        if terrain.height(u, floor).value > floor and (higher := stand(terrain, u, _with(point.free, i, True))):
             del ends[i]
             return higher
     return None
@@ -170,7 +183,7 @@ def _off_saddle(terrain: Terrain, point: Point, blur: float) -> Point | None:
     direction /= abs(direction / scales(terrain, point)).max()
     for length in np.outer(0.3 ** np.arange(4), (1, -1)).ravel():
         if terrain.height(point.u + length * direction, floor).value > floor:
-            return _stand(terrain, point.u + length * direction, point.free)
+            return stand(terrain, point.u + length * direction, point.free)
     return None
 
 
