@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pandas as pd
 import pytest
 
 import zakai
-from zakai.cli import progress
+from zakai.cli import cache, progress
 from zakai.cli.process import run
 from zakai.engine import sweep
 
@@ -166,3 +167,32 @@ def test_a_closed_pipe_and_an_unusable_cache_are_silent():
     done, messages, _ = process(*NILE, cache="nile.csv", stdout=writing)
     os.close(writing)
     assert (done.returncode, messages) == (141, [])
+
+
+def test_an_entry_of_the_cache_that_was_cut_short_is_replaced():
+    process(*NILE)
+    entries = sorted(Path("cache/zakai").iterdir(), key=lambda path: -path.stat().st_size)
+    sizes = [entry.stat().st_size for entry in entries]
+    os.truncate(entries[0], sizes[0] // 2)
+    os.truncate(entries[1], 0)
+    done, messages, _ = process(*NILE)
+    assert (done.returncode, messages) == (0, [])
+    assert [entry.stat().st_size for entry in entries] == pytest.approx(sizes, rel=0.1)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs modes")
+@pytest.mark.parametrize("variable, value", [("XDG_CACHE_HOME", "all"), (cache.VARIABLE, "all/zakai")])
+@pytest.mark.parametrize(
+    "path, mode, used",
+    [("all", 0o755, True), ("all", 0o1777, True), ("all", 0o777, False)]
+    + [("all/zakai", 0o1777, False), ("all/zakai/entry", 0o666, False)],
+)
+def test_the_cache_is_used_only_if_others_cannot_write_to_it(variable, value, path, mode, used, monkeypatch, capsys):
+    Path("all/zakai").mkdir(0o755, parents=True)
+    Path("all/zakai/entry").touch(0o644)
+    os.chmod(path, mode)
+    monkeypatch.setattr(os, "environ", {variable: value})
+    with warnings.catch_warnings():
+        cache.cache_compilations()
+    assert os.environ.get(cache.VARIABLE) == (os.path.realpath("all/zakai") if used else None)
+    assert capsys.readouterr().err.endswith(f"others can write to {os.path.realpath(path)}.\n") != used

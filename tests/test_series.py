@@ -267,9 +267,31 @@ def test_what_cannot_work_is_refused(line, monkeypatch):
     (closed := ThreadPoolExecutor()).shutdown()
     with pytest.raises(zk.ExecutorError, match="after shutdown"):
         zk.filter(line, DATA, executor=closed)
-    monkeypatch.setattr(shards, "_home", -1)
-    with pytest.raises(zk.ExecutorError, match="spawn"):
-        zk.filter(line, DATA, executor=Post())
+
+
+FORKING = """
+import multiprocessing, sys, zakai as zk
+from concurrent.futures import ProcessPoolExecutor
+data = {"t": [0, 1] * 3000, "id": [k // 2 for k in range(6000)], "y": [1.0] * 6000}
+model, fork = zk.load_model(sys.argv[1]), multiprocessing.get_context("fork")
+result, likelihood, stream = zk.filter(model, data), zk.likelihood(model, data), zk.Stream(model)
+calls = [lambda: zk.filter(model, data), lambda: result.law(0), likelihood, lambda: stream.update(t=0, id=1, y=1)]
+def call(k):
+    calls[k]()
+with fork.Pool(1) as pool, ProcessPoolExecutor(1, fork) as executor:
+    jobs = [pool.apply_async(call, [k]).get for k in range(4)]
+    for job in [*jobs, lambda _: zk.filter(model, data, executor=executor)]:
+        try:
+            job(60)
+        except zk.ExecutorError as error:
+            print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no fork")
+def test_a_forked_worker_raises_and_does_not_hang(line):
+    done = subprocess.run([sys.executable, "-c", FORKING, line.source], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and done.stdout.count('get_context("spawn")') == 5, done.stderr
 
 
 @pytest.mark.slow
@@ -344,6 +366,30 @@ def test_a_dask_cluster_gives_the_local_result_and_outlives_a_worker(line, dask,
         pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out.csv"), local.to_frame(), check_dtype=False)
         fitted = json.loads(command(capsys, "fit", *remote)[1])
         assert fitted["loglik"] == pytest.approx(truth(DATA, fitted["parameters"]["a"]["value"])[0], abs=1e-8)
+
+
+@pytest.mark.parametrize("end", ["nobody", "terminate", "kill", "client"])
+def test_a_cluster_that_cannot_work_is_not_waited_for(end, line, dask, tmp_path, monkeypatch):
+    """The client is not the current one. A scheduler ends while its tasks wait."""
+    from distributed import Client
+
+    monkeypatch.setattr(shards, "GRACE", 2.0 if end == "nobody" else 10.0)
+    scheduler = dask("scheduler", "--port", "0")
+    with Client(scheduler_file=str(tmp_path / "scheduler.json"), timeout=10, set_as_default=False) as client:
+        executor = client.get_executor()
+        if end == "client":
+            client.close()
+        elif end != "nobody":
+            threading.Timer(1.5, getattr(scheduler, end)).start()
+        for _ in range(1 + (end != "nobody")):
+            with pytest.raises(zk.ExecutorError, match="no workers" if end == "nobody" else "has closed"):
+                zk.filter(line, DATA, executor=executor)
+
+
+def test_the_manual_binds_every_server_of_dasks_to_loopback():
+    manual = (Path(__file__).parent.parent / "docs/scaling.md").read_text().splitlines()
+    commands = [line for line in manual if line.startswith("$ dask")]
+    assert len(commands) == 2 and all("--host 127.0.0.1 --dashboard-address 127.0.0.1:" in line for line in commands)
 
 
 def test_a_scheduler_that_is_not_there_is_named(line, capsys, monkeypatch):

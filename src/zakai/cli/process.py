@@ -1,4 +1,4 @@
-"""What belongs to the process rather than to a command: caches, signals, standard streams and the exit status."""
+"""What belongs to the process rather than to a command: settings, signals, standard streams and the exit status."""
 
 import gc
 import os
@@ -6,9 +6,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NoReturn
 
+from zakai.cli.cache import cache_compilations
 from zakai.errors import AccuracyError, ExecutorError, InputError
 from zakai.numerics.flags import compiler_flags
 
@@ -17,7 +17,7 @@ def main() -> NoReturn:
     """Run the command line and end the process."""
     # Importing JAX makes half a million objects that all stay alive; by default the collector scans them many times.
     gc.set_threshold(200_000, 20, 20)
-    _cache_compilations()
+    cache_compilations()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("XLA_FLAGS", compiler_flags(cores))
     warnings.filterwarnings("ignore", "Glyph .* missing from")  # one for each letter of a name that the font lacks
@@ -75,16 +75,3 @@ def _fail(status: int, message: str) -> int:
     with suppress(OSError):
         print(f"zakai: {message}", file=sys.stderr)
     return status
-
-
-def _cache_compilations() -> None:
-    """Have JAX keep compiled programs in the user's cache folder, if that can be written."""
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    with suppress(OSError, RuntimeError):
-        usual = {"darwin": "Library/Caches", "win32": "AppData/Local"}.get(sys.platform, ".cache")
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / usual, "zakai")
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)

@@ -6,7 +6,6 @@ object there and compile once, and a task that names rows which the worker lacks
 """
 
 import hashlib
-import os
 import pickle
 import sys
 import threading
@@ -38,6 +37,9 @@ FEWEST, MOST, LONGEST = 8, 64, 2**18
 GRACE = 20.0
 """Seconds for which a Dask cluster may be without workers."""
 
+LOCAL = "--host 127.0.0.1 --dashboard-address 127.0.0.1:0"
+"""Without both, Dask listens on every interface."""
+
 KEPT = 2**30
 """Bytes that a worker keeps."""
 
@@ -66,8 +68,8 @@ def connected(address: str | None) -> Iterator[Any]:
         client = Client(address, timeout=GRACE / 2, set_as_default=False)
     except Exception as error:
         raise ExecutorError(
-            f"No Dask scheduler answers at {address!r} ({_brief(error)}). Start one with `dask scheduler`, and give "
-            "the address that it prints."
+            f"No Dask scheduler answers at {address!r} ({_brief(error)}). Start one, as with `dask scheduler "
+            f"{LOCAL}`, and give the address that it prints."
         ) from None
     with client:
         yield client
@@ -97,6 +99,7 @@ class Crew:
         self.executor = executor.get_executor() if executor is self.client else executor
         if not isinstance(self.executor, Executor):
             raise InputError(f"executor is {executor!r:.60}: give a concurrent.futures.Executor or a Dask client.")
+        self.address = self.client and self.client.scheduler and self.client.scheduler.address
         self.rows, self._sent = rows, set[bytes]()
         self._shards: WeakKeyDictionary[Run, list[Shard]] = WeakKeyDictionary()
 
@@ -123,10 +126,12 @@ class Crew:
         except (ZakaiError, MemoryError):
             raise
         except (Exception, CancelledError) as error:
-            raise ExecutorError(
-                f"The workers failed ({_brief(error)}). Each needs this version of zakai, and every module that the "
-                "model's functions come from."
-            ) from error
+            if self.client is not None:
+                self._workers()
+            # Only a task that could not be unpacked points to what the workers have installed.
+            unknown = isinstance(error, ImportError | AttributeError | TypeError | pickle.UnpicklingError)
+            advice = " Each needs this version of zakai, and every module that the model's functions come from."
+            raise ExecutorError(f"The workers failed ({_brief(error)}).{advice * unknown}") from error
         finally:
             for future in waiting:
                 future.cancel()
@@ -147,15 +152,22 @@ class Crew:
         """Wait for a task. Dask would wait for ever for a worker."""
         staffed = time.monotonic()
         while not (done := wait(waiting, GRACE / 20, FIRST_COMPLETED).done):
-            if self.client is None or self.client.nthreads():
+            if self.client is None or self._workers():
                 staffed = time.monotonic()
             elif time.monotonic() - staffed > GRACE:
-                address = self.client.scheduler.address
                 raise ExecutorError(
-                    f"The Dask scheduler at {address} has had no workers for {GRACE:g} s. "
-                    f"Start some with `dask worker {address}`."
+                    f"The Dask scheduler at {self.address} has had no workers for {GRACE:g} s. Start some, as with "
+                    f"`dask worker {self.address} {LOCAL}`."
                 )
         return done
+
+    def _workers(self) -> int:
+        """How many the Dask scheduler has, if it is still there."""
+        with suppress(Exception):  # a lost connection has errors of many kinds
+            if self.client.status == "running":
+                return len(self.client.nthreads(callback_timeout=GRACE))
+        at = f" at {self.address}" * bool(self.address)
+        raise ExecutorError(f"The Dask scheduler{at} has closed or no longer answers, or its client was closed.")
 
 
 def _split(run: Run) -> list[Shard]:
@@ -171,12 +183,11 @@ def _split(run: Run) -> list[Shard]:
 
 
 def _dask_client(executor: Any) -> Any:
-    """The client that was given or, beside one's executor, the current one."""
+    """The client that was given, or whose executor was."""
     if (dask := sys.modules.get("distributed")) is None:
         return None
-    with suppress(ValueError):
-        if isinstance(executor, dask.cfexecutor.ClientExecutor):
-            return dask.Client.current()
+    if isinstance(executor, dask.cfexecutor.ClientExecutor):
+        return executor._client  # it need not be the current one, and nothing public names it
     return executor if isinstance(executor, dask.Client) else None
 
 
@@ -200,7 +211,7 @@ def _brief(error: BaseException) -> str:
 
 # What follows runs on a worker.
 
-_home, _lock = os.getpid(), threading.Lock()
+_lock = threading.Lock()
 _kept: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()
 
 
@@ -211,11 +222,6 @@ def _do(job: Job, run: Run, params: Values) -> Any:
 @float64
 def _serve(order: bytes) -> Any:
     """The job's result, or None if a parcel is missing."""
-    if os.getpid() != _home:
-        raise ExecutorError(
-            "JAX hangs in a forked process. Give the ProcessPoolExecutor "
-            'mp_context=multiprocessing.get_context("spawn"), or use a ThreadPoolExecutor.'
-        )
     job, params, settings, names, parcels, _ = pickle.loads(order)
     with _lock:
         for name in parcels.keys() - _kept.keys():

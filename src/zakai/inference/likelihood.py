@@ -22,7 +22,7 @@ from zakai.model.model import Model
 from zakai.model.signals import noise_parameters
 from zakai.model.structure import thresholds
 from zakai.model.system import Values
-from zakai.numerics.precision import float64
+from zakai.numerics.precision import float64, x64
 
 LONG = 1_000_000
 """Past so many steps, plain calls do not compile the whole table into one program, which would hold several copies."""
@@ -57,7 +57,7 @@ class Likelihood:
         values = self._values | parameters
         if len(values) > len(self._values) or not all(isinstance(value, float) for value in values.values()):
             values = self.model.with_parameters(**parameters).values
-        with jax.enable_x64(True):
+        with x64():
             value, self.error = np.asarray(self._plain(np.array(list(values.values())))).tolist()
         # A value out of bounds gives NaN too, and is refused here.
         return self._plan(self.model.with_parameters(**parameters), Faults()) if math.isnan(value) else value

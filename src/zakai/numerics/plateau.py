@@ -13,8 +13,8 @@ import numpy as np
 from zakai.numerics.ascent import Terrain, ascend
 from zakai.numerics.summit import LEVEL, stand
 
-DRAWS = 256
-"""Points at which several coordinates move at once."""
+DRAWS = 128
+"""Points at which several coordinates move at once: so many times the square of the flat ones, up to four."""
 
 CLIMBS = 10
 """The most climbs from the values of one coordinate, or from such draws. The highest points go first."""
@@ -46,7 +46,7 @@ def survey(terrain: Terrain, base: np.ndarray, flat: np.ndarray, values: Sequenc
         profile = climbs((np.where(held, value, base) for value in np.unique(values[i])), ~held)
         found += [*profile, *(_climbed(terrain, spot, every) for spot in profile[:2])]
     for chance in (np.where(flat, 0.8, 0.3), 0.7):
-        draws = np.column_stack([rng.choice(own, DRAWS) for own in values])
+        draws = np.column_stack([rng.choice(own, DRAWS * min(flat.sum(), 4) ** 2) for own in values])
         found += climbs(np.unique(np.where(rng.random(draws.shape) < chance, draws, base), axis=0), every)
     return _ranked(found)
 

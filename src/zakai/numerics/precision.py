@@ -2,17 +2,22 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.xla_bridge import backends_are_initialized
 
+from zakai.errors import ExecutorError
 from zakai.numerics.flags import WHOLE_LOOPS
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_forked = False
 
 
 def float64(function: Callable[P, T]) -> Callable[P, T]:
@@ -20,22 +25,43 @@ def float64(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        _start_xla()
-        with jax.enable_x64(True):
+        with x64():
             return function(*args, **kwargs)
 
     return call
 
 
+def x64() -> AbstractContextManager[Any]:
+    """JAX's 64-bit mode, for a block that runs its programs."""
+    _start_xla()
+    return jax.enable_x64(True)
+
+
 @cache
 def _start_xla() -> None:
     """With the flag that its release needs, unless the user has given flags or started it."""
+    if _forked:
+        raise ExecutorError(
+            "JAX hangs in a process that was forked after it had started. Start the workers by spawn, as in "
+            'multiprocessing.get_context("spawn").Pool(), or use threads.'
+        )
     if WHOLE_LOOPS and "XLA_FLAGS" not in os.environ:
         os.environ["XLA_FLAGS"] = WHOLE_LOOPS
         try:
             jax.devices()
         finally:
             os.environ.pop("XLA_FLAGS", None)
+
+
+def _after_fork() -> None:
+    """A child has none of its parent's threads, and XLA would wait for them for ever."""
+    global _forked
+    _forked = backends_are_initialized()
+    _start_xla.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def on_cpu() -> bool:

@@ -8,7 +8,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from zakai.engine.live.tally import Answer, Sums
@@ -26,7 +25,7 @@ from zakai.io.states import write_state
 from zakai.laws import Law
 from zakai.model.layout import UNITS
 from zakai.model.model import Model
-from zakai.numerics.precision import float64
+from zakai.numerics.precision import float64, x64
 
 
 class Update(NamedTuple):
@@ -243,7 +242,7 @@ class Stream:
         if layout.fill:
             values = self.feed.filled(reading, series.track.history[-len(values) :])
         before = series.track.sums
-        with jax.enable_x64(True):
+        with x64():
             answer = series.track.take((number, line, t, gap, *values), self._share(label), self._latest())
         series.add(stamp, values)
         self._replays.pop(label, None)
