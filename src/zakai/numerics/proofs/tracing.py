@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from zakai.numerics.jaxprs import MOVES, bodies
 from zakai.numerics.proofs.algebra import Expr, Variable, call
 
-_PICKS = {"gather": (0,), "dynamic_slice": (0,), "dynamic_update_slice": (0, 1), "pad": (0, 1), "scatter": (0, 2)}
+PICKS = {"gather": (0,), "dynamic_slice": (0,), "dynamic_update_slice": (0, 1), "pad": (0, 1), "scatter": (0, 2)}
 """Primitives that only move the entries of these operands."""
 
 _TESTS = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "xor", "is_finite")
@@ -84,22 +84,20 @@ class Reader:
         return list(map(read, jaxpr.outvars))
 
     def _apply(self, eqn: JaxprEqn, args: list[np.ndarray]) -> Any:
-        name, params, symbolic = eqn.primitive.name, eqn.params, [a.dtype == object for a in args]
+        name, params, symbolic = name_of(eqn), eqn.params, [a.dtype == object for a in args]
         floating = all(np.issubdtype(var.aval.dtype, np.floating) for var in eqn.outvars)  # type: ignore[attr-defined]
         if name in MOVES:
             return MOVES[name](*args, **params)
-        if name == "custom_jvp_call" and bodies(eqn)[0].jaxpr.debug_info.func_name == "logaddexp":
-            name = "logaddexp"
-        elif name == "cond" and not symbolic[0]:
+        if name == "cond" and not symbolic[0]:
             return self._run(bodies(eqn)[int(args[0])], args[1:])
-        elif name != "cond" and bodies(eqn):
+        if name not in ("cond", "logaddexp") and bodies(eqn):
             return self._run(bodies(eqn)[0], args)
         if name == "select_n" and not symbolic[0]:
             return np.choose(args[0].astype(int), args[1:])
         if not any(symbolic) and name != "logaddexp":
             return eqn.primitive.bind(*args, **params)
         exprs = [np.asarray(lift(a), object) for a in args]
-        if name in _PICKS and not any(s for i, s in enumerate(symbolic) if i not in _PICKS[name]):
+        if name in PICKS and not any(s for i, s in enumerate(symbolic) if i not in PICKS[name]):
             return _pick(eqn, args, exprs)
         if name == "scatter-add" and not symbolic[1]:
             basis = np.eye(args[2].size).reshape(-1, *args[2].shape)
@@ -129,6 +127,12 @@ class Reader:
         return Expr.of(Variable(f"{name}#{self._count}", *span, seen.union(*(v.hides for v in seen))))
 
 
+def name_of(eqn: JaxprEqn) -> str:
+    """Its primitive's. `logaddexp` counts as one, since its own steps switch between their arguments."""
+    whole = eqn.primitive.name == "custom_jvp_call" and bodies(eqn)[0].jaxpr.debug_info.func_name == "logaddexp"
+    return "logaddexp" if whole else eqn.primitive.name
+
+
 def _boxed(arg: Any) -> np.ndarray:
     """NumPy would take a `Variable` for a sequence."""
     return np.array([Expr.of(part) for part in arg] if isinstance(arg, list) else Expr.of(arg), object)
@@ -137,7 +141,7 @@ def _boxed(arg: Any) -> np.ndarray:
 def _pick(eqn: JaxprEqn, args: list[np.ndarray], exprs: list[np.ndarray]) -> np.ndarray:
     """Let the primitive move the entries' numbers, and look them up."""
     entries: list[Expr] = []
-    for i in _PICKS[eqn.primitive.name]:
+    for i in PICKS[eqn.primitive.name]:
         args[i] = len(entries) + np.arange(exprs[i].size, dtype=float).reshape(exprs[i].shape)
         entries += list(exprs[i].ravel())
     numbers = np.nan_to_num(eqn.primitive.bind(*args, **eqn.params), nan=len(entries))
