@@ -22,7 +22,10 @@ SIZES = (16, 64, 256, 1024, 4096)
 
 def attempts(problem: Problem) -> Iterator[Attempt]:
     floor, ceiling = np.ceil(problem.region.low), np.floor(problem.region.high)
-    low, high = np.clip(_priors(problem), floor, ceiling)
+    (low, high), (least, most) = _priors(problem), problem.hints.span
+    low, high = np.clip(
+        [np.minimum(low, np.floor(np.maximum(least, 0))), np.maximum(high, np.ceil(most))], floor, ceiling
+    )
     answered = False
     while True:
         margin = np.ceil((high - low) / 6) + 1

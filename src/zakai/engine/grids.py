@@ -27,6 +27,9 @@ SMALL = 336
 CONTENT = 1e3
 """Without a tol of the user's, a mesh that comes within this factor of the aim is the last try."""
 
+RIPPLES = 20.0
+"""A mode that was once so many nats fainter than the tolerance is lost in a mesh's rounding."""
+
 PILOT, LONG = 2048, 16384
 """A table of more than LONG rows is first planned on PILOT of them."""
 
@@ -41,7 +44,9 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         return
     moving = ladder.attempts() if ladder.applies else iter(())
     awkward = ladder.template.corners or problem.structure.noiseless and problem.system.next is None
-    if awkward or ladder.suits and problem.structure.varies:
+    hints = problem.hints
+    faint = ladder.applies and (hints.windows or hints.depth > RIPPLES)
+    if not hints.bumps and (awkward or faint or ladder.suits and problem.structure.varies):
         yield from moving
     rounds = _rounds(problem, ladder.template.corners > 0)
     nearest = np.inf
@@ -49,7 +54,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
         if attempt:
             nearest = min(nearest, problem.miss(attempt.estimate))
             yield attempt
-        if coming > SMALL and ladder.suits:
+        if coming > SMALL and ladder.suits and not hints.bumps:
             yield from moving
         if coming > SMALL and problem.unlike:
             raise Unlike

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 
 import numpy as np
@@ -14,9 +14,10 @@ from zakai.engine.rivals import far_modes, needed_depth
 from zakai.engine.rungs import Design, Position, Setting
 from zakai.engine.signs import explodes, require_defined
 from zakai.engine.sweep import Run
-from zakai.engine.traits import corner_count, heavy, heavy_observations, logarithmic, obstacle, spiky
+from zakai.engine.traits import corner_count, heavy, heavy_observations, logarithmic, obstacle, prior_parts, spiky
 from zakai.errors import AccuracyError, ModelError
 from zakai.methods.grid.moving import MovingGrid
+from zakai.methods.grid.patches import Patches, Window
 from zakai.methods.method import Report
 from zakai.model.table import Rows
 from zakai.numerics.lattice import Range
@@ -55,7 +56,8 @@ class Ladder:
     @classmethod
     def of(cls, problem: Problem) -> "Ladder":
         spikes = spiky(problem)
-        template = MovingGrid(
+        windows = problem.hints.windows or prior_parts(problem)
+        template = (partial(Patches, windows=Window.stacked(windows)) if windows else MovingGrid)(
             system=problem.system,
             structure=problem.structure,
             region=problem.region,
@@ -130,7 +132,7 @@ class Ladder:
         self.cut(1.5 * gaps.sum() / np.count_nonzero(gaps) if gaps.any() else np.inf)
         limit = WORK[problem.insist] * max(1, len(problem.table) / 2000)
         base = np.log(max(len(problem.table), 20) / problem.tol) - 0.3
-        at = Position(base, problem.system.dim, heavy_observations(problem))
+        at = Position(base, problem.system.dim, heavy_observations(problem), extra=1.1 * problem.hints.depth)
         best = np.inf
 
         for tried in count():
@@ -173,7 +175,8 @@ class Ladder:
     def _needed(self, setting: Setting) -> float:
         """The depth that a run asks for. With several states it is dear, so the worst case needs a place for a mode."""
         (run, report), problem = self.done[setting], self.problem
-        least, most = (needed_depth(report, problem.system, whole) for whole in (False, True))
+        hinted = problem.hints.depth
+        least, most = (max(needed_depth(report, problem.system, whole), hinted) for whole in (False, True))
         if most == least or problem.system.dim == 1 or far_modes(problem, report.mean[run.real], report.sd[run.real]):
             return most
         return least
@@ -307,7 +310,7 @@ class Ladder:
         """Roughly the floating-point operations of a run, counting an exponential as a hundred."""
         nodes, depth, pieces, points = setting
         method, dim = self.template, self.problem.system.dim
-        cloud = nodes**dim * (method.corners + 1)
+        cloud = nodes**dim * (method.corners + 1) * method.patches
         steps = len(self.rows.t) * (pieces * points if self.splits else 1)
         if method.motion.noiseless:
             return steps * cloud * 1e5

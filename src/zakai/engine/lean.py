@@ -80,7 +80,7 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
     """A fine and a coarse mesh of one element, if the model allows them and they pay."""
     assert found.attempt is not None
     survey, region = found.survey, problem.region
-    if problem.structure.varies or survey.mesh.circle or survey.report.sd[0, 0] == 0:
+    if problem.structure.varies or survey.mesh.circle or survey.report.sd[0, 0] == 0 or problem.hints.bumps:
         return None
     reference = take(survey.report._replace(extra=()), found.attempt.plan.runs[0].real)
     meshing = Meshing(problem, take(problem.table.rows, slice(len(reference.loglik))))

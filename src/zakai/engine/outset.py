@@ -23,6 +23,9 @@ from zakai.numerics.quadrature import crossings
 
 PROBES = 512
 
+_GRADED = np.append([1.5, 4.5], 10 * 5.0 ** np.arange(20))
+"""The sds from a narrow feature at which elements end."""
+
 
 class Outset(NamedTuple):
     core: np.ndarray  # the ends of where the priors lie
@@ -32,6 +35,28 @@ class Outset(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Outset":
+        """With whatever an audit has found: a far mode to cover, and edges that close in on each narrow feature."""
+        (core, kept, pins, kinked), hints = cls._from_priors(problem), problem.hints
+        bumps = [(bump.centre[0], abs(bump.across[0])) for bump in hints.bumps]
+        far = np.hstack([*hints.span, *(centre + sd * np.array([-12, 12]) for centre, sd in bumps)])
+        if not (far := np.clip(far[np.isfinite(far)], problem.region.low, problem.region.high)).size:
+            return cls(core, kept, pins, kinked)
+        if not problem.region.circles[0]:
+            core = np.array([min(core[0], far.min()), max(core[1], far.max())])
+        for centre, sd in bumps:
+            graded = (centre + sd * np.outer([-1, 1], _GRADED[sd * _GRADED < np.ptp(core) / 30])).ravel()
+            pins = np.append(
+                pins,
+                [
+                    x
+                    for x in np.asarray(problem.region.wrap(graded[:, None]))[:, 0]
+                    if _apart(x, pins, abs(x - centre) / 3)
+                ],
+            )
+        return cls(core, np.append(kept, far), np.sort(pins), kinked)
+
+    @classmethod
+    def _from_priors(cls, problem: Problem) -> "Outset":
         system, params, region, rows = problem.system, problem.params, problem.region, problem.table.rows
         none, kinked = np.zeros(0), _roots.eval_shape(system, params, take(rows, 0), np.zeros(PROBES)) is not None
         if problem.origin and (span := problem.origin.span) is not None:
@@ -46,6 +71,10 @@ class Outset(NamedTuple):
         pins = np.unique(ends[np.isfinite(ends)])
         kept = np.unique(centres) if centres.shape[1] > 1 or (ends[:, 0] == ends[:, 1]).all() else none
         return cls(core, kept, pins if len(pins) <= 4 else none, kinked)
+
+
+def _apart(x: float, pins: np.ndarray, distance: float) -> bool:
+    return bool((abs(pins - x) > distance).all())
 
 
 def kinks(problem: Problem, mesh: Mesh) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +11,46 @@ import numpy as np
 from zakai.engine.options import Options
 from zakai.engine.sweep import Run, take
 from zakai.methods.grid.common import Region
+from zakai.methods.grid.patches import Window
 from zakai.methods.method import Method, Report
 from zakai.model.structure import Structure, structure
 from zakai.model.system import System, Values
 from zakai.model.table import Rows, Table
+from zakai.numerics.bumps import Bump
 
 ROUNDING = 1e-12
 """Every result may be off by this fraction of its size, beyond the tolerance."""
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What an audit found that an earlier plan had missed. Each planner takes those that it has a use for."""
+
+    bumps: tuple[Bump, ...] = ()  # narrow features of a model with one state
+    windows: tuple[Window, ...] = ()  # parts of the prior that need a lattice each
+    span: tuple[Any, Any] = (np.inf, -np.inf)  # the corners of a box that holds a far mode
+    depth: float = 0.0  # nats by which such a mode was once fainter than the tolerance
+    particles: float = 0.0
+
+    def joined(self, *others: "Hints") -> "Hints":
+        """Only the first partition of the prior counts."""
+        every, bumps = (self, *others), list[Bump]()
+        for bump in (bump for hints in every for bump in hints.bumps):
+            bumps += [] if any(known.holds(bump.centre) for known in bumps) else [bump]
+        lows, highs = zip(*(hints.span for hints in every), strict=True)
+        return Hints(
+            tuple(bumps),
+            next((hints.windows for hints in every if hints.windows), ()),
+            (reduce(np.minimum, lows), reduce(np.maximum, highs)),
+            max(hints.depth for hints in every),
+            max(hints.particles for hints in every),
+        )
+
+    def exceed(self, other: "Hints") -> bool:
+        """Whether they ask for more than the others did."""
+        wider = np.any(self.span[0] < other.span[0]) or np.any(self.span[1] > other.span[1])
+        more = len(self.bumps) > len(other.bumps) or len(self.windows) > len(other.windows)
+        return bool(wider or more or self.depth > other.depth or self.particles > other.particles)
 
 
 @dataclass(frozen=True)
@@ -36,6 +69,7 @@ class Problem:
     wanted: Any = None  # if only some rows' laws matter, which: a planner may then estimate those alone, to save memory
     unlike: bool = False  # the series could be planned apart, so nodes that they share need not grow for long
     origin: Any = None  # in a stream, a `live.stepper.Origin`, which may put a stored law in place of the prior
+    hints: Hints = Hints()
 
     @cached_property
     def structure(self) -> Structure:

@@ -24,6 +24,9 @@ SLIGHT = 0.015
 
 ROUNDS = 24
 
+HINTED = 2e8
+"""The most particles × rows that are spent on what an audit has found."""
+
 
 class Hopeless(Exception):
     """No run that can be afforded gets past this step."""
@@ -45,7 +48,8 @@ class Tuner:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.search, options = problem, Search(problem), problem.options
         self.stepped = not (self.search.sampler.stepless or options.substeps)
-        self.least = options.particles or PILOT  # particles that do not collapse
+        hinted = problem.hints.particles if problem.hints.particles < HINTED / len(problem.table) else 0
+        self.least = options.particles or rung(min(hinted, ENTRIES / problem.system.dim))  # that do not collapse
         self.shortened = 0  # how often the steps have been
 
     def attempt(self) -> Attempt:

@@ -76,6 +76,8 @@ def pose(model: Model, table: Table, options: Options, **asks: bool) -> tuple[Pr
     aim = default_tol(name, model.system.dim) if tol is None else float(tol)
     problem = Problem(model.system, model.values, table, aim, options, insist=tol is not None, **asks)
     planner = import_module(f"zakai.engine.{PLANNERS[name]}").attempts
+    if name in ("grid", "particle"):
+        planner = partial(import_module("zakai.engine.audit").attempts, planner)
     if signals.columns(model.system, model.values).any():
         planner = partial(import_module("zakai.engine.continuous").attempts, name, planner)
     return problem, planner

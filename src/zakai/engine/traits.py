@@ -1,5 +1,6 @@
 """Features of a model that decide how a method treats it, and whether it can."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,8 +11,9 @@ from jax import Array
 from zakai.engine.plan import Problem
 from zakai.engine.sweep import take
 from zakai.errors import ModelError
-from zakai.laws import Custom, Law, MultiNormal, MultiStudentT, Point, Stationary
+from zakai.laws import Custom, Law, Mixture, MultiNormal, MultiStudentT, Point, Stationary
 from zakai.methods.grid.common import Region, corners_at
+from zakai.methods.grid.patches import Window
 from zakai.methods.sampler import Sampler
 from zakai.model.cache import compiled
 from zakai.model.structure import Structure, structure
@@ -121,6 +123,31 @@ def _ratios(system: System, params: Values, row: Rows, x: Array) -> list[Array]:
     laws = [law(x, row.t, system.values(params, row.inputs)) for _, law in system.observations]
     scales = [jnp.reshape(law.landmarks()[1], (-1, law.size)) for law in laws]
     return [(scale.max(0) / scale.min(0)).max() for scale in scales if len(scale) > 1]
+
+
+def prior_parts(problem: Problem) -> tuple[Window, ...]:
+    """A window for each part of a prior that is a mixture, if one lattice could not resolve them all."""
+    mixtures = [law for law in Laws.of(problem.system, problem.params).priors if isinstance(law, Mixture)]
+    if not 1 < math.prod(len(law.parts) for law in mixtures) <= 8 or problem.origin and problem.origin.anchor:
+        return ()
+    windows = jax.device_get(_prior_parts(problem.system, problem.params, take(problem.table.rows, 0)))
+    centres, per_width = np.array([w.centre for w in windows]), np.array([np.diag(w.root) for w in windows])
+    extent = np.ptp(centres, axis=0) / 4 + 1 / np.min(per_width, 0, where=per_width > 0, initial=np.inf)
+    return tuple(windows) if (extent * per_width).max() > SPIKE / 4 else ()
+
+
+@compiled(static_argnums=0)
+def _prior_parts(system: System, params: Values, row: Rows) -> list[Window]:
+    nothing = jnp.zeros(system.dim)
+    windows, start = [Window(0.0, nothing, jnp.diag(nothing))], 0
+    for law in system.prior(nothing, row.t - row.gap, system.values(params, row.held)):
+        block, parts = slice(start, start := start + law.size), []
+        for weight, part in zip(law.weights, law.parts, strict=True) if isinstance(law, Mixture) else ():
+            centre, width = (jnp.reshape(marks, (-1, law.size))[0] for marks in part.landmarks())
+            height = jnp.maximum(jnp.log(weight), -700) - jnp.log(width).sum()
+            parts.append(Window(height, nothing.at[block].set(centre), jnp.diag(nothing.at[block].set(1 / width))))
+        windows = [jax.tree.map(jnp.add, window, part) for window in windows for part in parts] or windows
+    return windows
 
 
 def corner_count(problem: Problem, spikes: bool) -> int:

@@ -29,8 +29,8 @@ class Mode(NamedTuple):
     slope: Array  # of the end in u
 
 
-def mode(end: End, log_g: Callable[[Array], Array], size: int) -> Mode:
-    """With halved steps where the height does not rise. If nothing is finite, the mode is the noise's own."""
+def mode(end: End, log_g: Callable[[Array], Array], size: int, start: Any = 0.0, most: int = ITERATIONS) -> Mode:
+    """From `start`, with halved steps where the height does not rise. If nothing is finite, the mode is the noise's own."""
     eye = jnp.eye(size)
 
     def improve(search: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -48,11 +48,11 @@ def mode(end: End, log_g: Callable[[Array], Array], size: int) -> Mode:
 
     def unsettled(search: tuple[Any, ...]) -> Array:
         count, best, _, step = search
-        return (count == 0) | (count < ITERATIONS) & ((product(best.L, step) ** 2).sum() > 0.01)
+        return (count == 0) | (count < most) & ((product(best.L, step) ** 2).sum() > 0.01)
 
     zero = jnp.zeros(size)
-    start = 0, Mode(zero, eye, eye, jnp.zeros((jax.eval_shape(end, zero).size, size))), -jnp.inf, zero
-    return lax.while_loop(unsettled, improve, start)[1]
+    first = 0, Mode(zero, eye, eye, jnp.zeros((jax.eval_shape(end, zero).size, size))), -jnp.inf, zero + start
+    return lax.while_loop(unsettled, improve, first)[1]
 
 
 def mode_near(other: Mode, end: End, log_g: Callable[[Array], Array]) -> Mode:

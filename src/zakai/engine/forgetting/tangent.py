@@ -102,7 +102,9 @@ class Twin(Method):
 
     def _size(self, law: Any, change: Array) -> Array:
         if isinstance(self.inner, OnNodes):
-            return abs(change * (jnp.exp(law.masses.log) if isinstance(self.inner, MovingGrid) else 1)).sum()
+            return abs(
+                change * (jnp.exp(self.inner.cloud(law).masses.log) if isinstance(self.inner, MovingGrid) else 1)
+            ).sum()
         per_sd = jnp.where(self.scale > 0, 1 / self.scale, 0)
         return jnp.linalg.norm(change * per_sd * jnp.append(1, per_sd / 2)[: len(change), None])
 
@@ -113,7 +115,7 @@ class Twin(Method):
         if not isinstance(self.inner, OnNodes):
             return jnp.zeros_like(values).at[0].set(direction * self.scale)
         if isinstance(self.inner, MovingGrid):
-            x, weights = law.x, law.weights
+            x, weights = (cloud := self.inner.cloud(law)).x, cloud.weights
         else:
             grid: Any = self.inner
             x, weights = grid.mesh.x[:, None] if hasattr(grid, "mesh") else grid.x, values

@@ -1,6 +1,6 @@
 """The whole law at one row of a grid filter, on the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -182,6 +182,52 @@ class Joint(Weighted):
         picked += rng.multivariate_normal(0 * self.mean, self._cell / 12, shape)
         shrink = self.sd / np.maximum(np.sqrt(self.sd**2 + np.diag(self._cell) / 12), 1e-300)
         return np.clip(self.mean + shrink * picked, self.region.low, self.region.high)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Patchwork(Weighted):
+    """The law of several states, as a mixture of laws on separate lattices."""
+
+    shares: np.ndarray
+    parts: Sequence[Any]
+
+    def marginal(self, state: int) -> Law:
+        return mixed(self.shares, [part.marginal(state) for part in self.parts])
+
+    def pdf(self, x: Any) -> Any:
+        return sum(share * part.pdf(x) for share, part in zip(self.shares, self.parts, strict=True))
+
+    def cdf(self, x: Any) -> Any:
+        """Of each state apart, along the last axis."""
+        return sum(share * part.cdf(x) for share, part in zip(self.shares, self.parts, strict=True))
+
+    def quantile(self, q: Any) -> Any:
+        """Of each state apart, along a new last axis."""
+        return np.stack([self.marginal(i).quantile(q) for i in range(self.size)], -1)
+
+    def sample(self, shape: Any = (), seed: Any = 0) -> Any:
+        rng = np.random.default_rng(seed)
+        which = rng.choice(len(self.parts), shape, p=self.shares)
+        return np.choose(np.expand_dims(which, -1), [part.sample(shape, rng) for part in self.parts])
+
+
+def mixed(shares: np.ndarray, laws: Sequence[Any]) -> Law:
+    """The mixture of laws on grids."""
+    laws, shares = [law for law, share in zip(laws, shares, strict=True) if share], shares[shares > 0]
+    if len(laws) == 1:
+        return laws[0]
+    if any(isinstance(law, Point) for law in laws):
+        rules = [([law.value], [1.0]) if isinstance(law, Point) else (law.nodes, law.weights) for law in laws]
+        nodes, weights = zip(*rules, strict=True)
+        return Atoms(np.concatenate(nodes), np.concatenate(list(map(np.multiply, shares, weights))))
+    nodes = np.concatenate([law.nodes for law in laws])
+    whole = Patchwork(
+        nodes, np.concatenate([s * law.weights for s, law in zip(shares, laws, strict=True)]), shares, laws
+    )
+    if whole.shape:
+        return whole
+    x = np.unique(np.concatenate([law.x for law in laws]))
+    return Marginal(nodes, whole.weights, x, whole.cdf(x), whole.pdf(x))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

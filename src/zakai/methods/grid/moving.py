@@ -7,6 +7,7 @@ matrices. Where the coming observation is sharp, half of the noise is held back 
 nodes placed around the posterior.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,6 +73,11 @@ class MovingGrid(OnNodes):
         return Motion(self.system, self.structure, self.region, self.logs, self.params, self.stride)
 
     @property
+    def patches(self) -> int:
+        """The number of lattices."""
+        return 1
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return (self.size,) * (self.system.dim - 1) + (self.size * (self.corners + 1),)
 
@@ -79,10 +85,18 @@ class MovingGrid(OnNodes):
         return row, affine.transition(self.system, self.structure, self.params, row) if self.motion.exact else None
 
     def init(self, row: Rows) -> Cloud:
-        dim = self.system.dim
-        chart = jax.vmap(prior_chart(self.system, self.structure, self.region, self.params, row))
+        return self.prior_part(row, lambda x: 0.0, 0.0)
+
+    def prior_part(self, row: Rows, log_share: Callable[[Array], Any], further: Any) -> Cloud:
+        """The prior times a share, which may lie `further` of the prior's widths out than the prior's own mass."""
+        dim, prior = self.system.dim, jax.vmap(prior_chart(self.system, self.structure, self.region, self.params, row))
+
+        def chart(u: Array) -> tuple[Array, Array]:
+            x, log_density = prior(u)
+            return x, log_density + log_share(x)
+
         # Exponential tails fall by `depth` within so many widths.
-        whole = Box(jnp.zeros(dim), (self.depth + 10) * jnp.eye(dim))
+        whole = Box(jnp.zeros(dim), (self.depth + 10 + further) * jnp.eye(dim))
         placement = self._placement(row._replace(y=jnp.where(row.gap == 0, row.y, jnp.nan)))
         u, log_volume = placement.nodes(whole, lambda u: chart(u)[1], lambda u: chart(u)[0])
         x, log_density = chart(jnp.concatenate([u, jnp.zeros((1, dim))]))
@@ -143,6 +157,10 @@ class MovingGrid(OnNodes):
 
     def with_masses(self, state: Cloud, masses: Array) -> Cloud:
         return state._replace(masses=Scaled(masses, state.masses.log))
+
+    def cloud(self, state: Cloud) -> Cloud:
+        """All of the law's nodes and masses."""
+        return state
 
     def reweighted(self, note: Note, weights: Array) -> Note:
         mean, sd = moments(note.x, weights, self.region)

@@ -35,7 +35,9 @@ class Kind(IntEnum):
 class Value(NamedTuple):
     data: Any  # an array if it is known exactly, and otherwise an `Interval` of arrays
     kind: Kind
+    sources: frozenset[int] = frozenset()  # the arguments that it is made from
     bumpy: bool = False  # it may have a narrow bump that its operands lack
+    monotone: bool = True  # in its operands that depend on the state
 
 
 class Ranges:
@@ -49,6 +51,10 @@ class Ranges:
         self._bumpy = [k for k, step in enumerate(steps) if step.bumpy]
         self.size = sum(steps[k].data.low.size for k in self._bumpy) // BATCHES[0]
         """The number of intermediate results in which a bump could first appear."""
+        self.monotone = not self.size and all(step.monotone for step in steps)
+        """Whether each result is built from affine functions by monotone steps alone."""
+        self.reads = [any(k in steps[step].sources for step in self._bumpy) for k in range(len(rest))]
+        """For each of `rest`, whether those intermediate results may depend on it."""
 
     def results(self, x: Any, rest: Sequence[np.ndarray], shared: Any) -> Interval:
         """Bounds (n, results) on all that f returns, over an `Interval` of states or at an array of them."""
@@ -72,7 +78,9 @@ class Ranges:
         if (size := len(_interval(x).low)) not in self._traces:
             examples = (np.zeros((size, *shape)) for shape in self._shapes)
             self._traces[size] = jax.make_jaxpr(self._f)(*examples, self._shared)
-        others = [Value(np.asarray(a), Kind.CONSTANT) for a in (*rest, *jax.tree.leaves(shared))]
+        others = [
+            Value(np.asarray(a), Kind.CONSTANT, frozenset([k])) for k, a in enumerate((*rest, *jax.tree.leaves(shared)))
+        ]
         with np.errstate(all="ignore"):
             steps: list[Value] = []
             return _evaluate(self._traces[size], [Value(x, Kind.AFFINE), *others], steps), steps
@@ -96,15 +104,17 @@ def _evaluate(closed: ClosedJaxpr, args: Sequence[Value], steps: list[Value]) ->
         if name not in ("cond", "logaddexp") and bodies(eqn):
             known.update(zip(eqn.outvars, _evaluate(bodies(eqn)[0], operands, steps), strict=True))
             continue
-        found, kind = _step(eqn, operands)
+        (found, kind), sources = _step(eqn, operands), frozenset[int]().union(*(value.sources for value in operands))
+        bumpy = kind == Kind.CURVED and _makes_bumps(name, operands)
+        monotone = kind not in (Kind.POLYNOMIAL, Kind.OPAQUE) and (kind < Kind.CURVED or name not in _TURNING)
         for var, data in zip(eqn.outvars, found if isinstance(found, list | tuple) else [found], strict=True):
-            known[var] = Value(_shaped(data, var.aval), kind)
-            steps.append(known[var]._replace(bumpy=kind == Kind.CURVED and _makes_bumps(name, operands)))
+            known[var] = Value(_shaped(data, var.aval), kind, sources)
+            steps.append(known[var]._replace(bumpy=bumpy, monotone=monotone))
         if name in ("max", "min", "logaddexp"):
             # One argument may win only on a narrow stretch, and by little beside the range of the other.
             a, b = (value.data for value in operands)
             lead = _add(_interval(a), -_interval(b)).rising(np.tanh)
-            steps.append(Value(lead, kind, kind == Kind.CURVED and _makes_bumps("tanh", operands)))
+            steps.append(Value(lead, kind, sources, kind == Kind.CURVED and _makes_bumps("tanh", operands)))
     return list(map(read, jaxpr.outvars))
 
 
@@ -244,6 +254,7 @@ _RISING |= {"atan", "asin", "asinh", "acosh", "atanh", "reduce_sum", "cumsum"}
 _MONOTONE = {*_RISING, "abs", "lt", "le", "gt", "ge"}
 """Of affine arguments, these make no bump."""
 
+_TURNING = {"sin", "cos", "abs"}
 _LINEAR = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum"}
 _PRODUCTS = {"mul", "square", "dot_general"}
 

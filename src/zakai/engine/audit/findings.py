@@ -1,0 +1,112 @@
+"""What the parts of an audit share: the filter under audit, and what is found against it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from zakai.engine.plan import Attempt, Hints, Problem
+from zakai.engine.sweep import join, pad, take
+from zakai.methods.grid.common import Region, likelihood_at
+from zakai.methods.grid.fixed import FixedGrid
+from zakai.methods.grid.nodes import OnNodes
+from zakai.methods.hypotheses import Filtered
+from zakai.methods.method import Method
+from zakai.model.cache import compiled
+from zakai.model.system import System, Values
+from zakai.model.table import Rows
+from zakai.numerics.elements import Mesh
+
+POINTS, BLOCK = 64, 256
+"""Likelihoods are read at so many states for each of so many rows at once."""
+
+SEEN = 3.0
+"""Nodes that are at most so many of its sds apart see a bump. Two resolutions then show whether they resolve it."""
+
+
+class Finding(NamedTuple):
+    """Mass that the filter may have missed."""
+
+    doubt: np.ndarray  # (rows,) its share of each row's law
+    hints: Hints  # what would keep it
+    trouble: str
+    refinable: bool = False  # the planner's next few resolutions may see it
+
+
+@dataclass(frozen=True)
+class Audited:
+    problem: Problem
+    attempt: Attempt
+
+    @property
+    def method(self) -> Method:
+        """The finest run's."""
+        return self.attempt.plan.runs[0].method
+
+    @cached_property
+    def mesh(self) -> Mesh | None:
+        return (
+            self.method.mesh.unpadded(bool(self.problem.region.circles[0]))
+            if isinstance(self.method, FixedGrid)
+            else None
+        )
+
+    @cached_property
+    def filtered(self) -> Filtered:
+        """At every row. A moment that does not exist is replaced by the nearest that does."""
+        estimate, count = self.attempt.estimate, len(self.problem.table)
+        known = np.arange(count) if len(estimate.loglik) == count else self.problem.wanted
+        loglik = np.bincount(known, estimate.loglik, count)
+        (finite,) = np.nonzero(np.isfinite(estimate.mean + estimate.sd).all(1))
+        if not finite.size:
+            return Filtered(*np.ones((2, count, self.problem.system.dim)), loglik, np.isin(np.arange(count), known))
+        nearest = finite[np.searchsorted(known[finite], np.arange(count)).clip(max=len(finite) - 1)]
+        return Filtered(estimate.mean[nearest], estimate.sd[nearest], loglik, np.isin(np.arange(count), known))
+
+    def spacing(self, x: np.ndarray) -> np.ndarray:
+        """Of the mesh's nodes about each of these points; infinite beyond its ends."""
+        assert self.mesh is not None
+        nodes = self.mesh.nodes
+        x = nodes[0] + (x - nodes[0]) % self.problem.region.period[0] if self.mesh.circle else x
+        beyond = np.where(self.mesh.open, np.inf, 0)
+        return np.concatenate([beyond[:1], np.diff(nodes), beyond[1:]])[np.searchsorted(nodes, x)]
+
+    def nodes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The filter's nodes (n, states) or particles, and their weights, at each of these increasing rows."""
+        plan, done = self.attempt.plan, 0
+        steps = plan.runs[0].real[slice(None) if plan.rows is None else plan.rows][rows]
+        for chunk in plan.runs[0].in_order(self.problem.params, steps[0]):
+            method, notes = chunk.method, chunk.notes if chunk.filtered is None else chunk.filtered
+            while steps[done] < chunk.steps.stop:
+                note = take(notes, steps[done] - chunk.steps.start)
+                yield method.nodes(note) if isinstance(method, OnNodes) else method.points(note)
+                if (done := done + 1) == len(steps):
+                    return
+
+
+def log_likelihoods(problem: Problem, rows: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """For these rows, each at its own states (rows, up to POINTS, states). What is undefined is -inf."""
+    found, points = [], np.minimum(np.arange(POINTS), x.shape[1] - 1)
+    for start in range(0, len(rows), BLOCK):
+        own = np.minimum(start + np.arange(BLOCK), len(rows) - 1)
+        steps = pad(take(problem.table.rows, rows[own])._replace(pivot=None, inserted=None), BLOCK)
+        found.append(_log_likelihoods(problem.system, problem.region, problem.params, steps, x[own][:, points]))
+    values = join(found)[: len(rows), : x.shape[1]]
+    return np.where(values < np.inf, values, -np.inf)
+
+
+@compiled(static_argnums=(0, 1))
+def _log_likelihoods(system: System, region: Region, params: Values, rows: Rows, x: Array) -> Any:
+    return jax.vmap(lambda row, x: jax.vmap(likelihood_at(system, params, row))(region.clamp(x)))(rows, x)
+
+
+def best_stretch(gains: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """At each row, the greatest sum of gains over a stretch of one series that ends there, or 0 (Page's CUSUM)."""
+    gains = np.clip(gains, -1e3, 1e3)
+    restart = (first * (1 + np.maximum(gains, 0).sum(0).max())).reshape(-1, *[1] * (gains.ndim - 1))
+    total = np.cumsum(gains - restart, 0)
+    return total - np.minimum.accumulate(np.minimum(total - gains, total), 0)

@@ -1,0 +1,275 @@
+"""A Gaussian sum (Alspach and Sorenson, 1972) that follows modes however faint, with its weights in logs.
+
+It gives no answer itself. Beside a finished filter, it shows what the later rows could give to a mode which that filter
+dropped. Each hypothesis moves by the linearised model, and takes a row at the mode that Newton's method finds. Its
+likelihood is Jensen's lower bound, so a poor Gaussian claims no gain.
+
+Half of the hypotheses are *children*: other modes of the prior, or of a prediction, times the likelihood. Their weights
+are known. The others are *scouts*, which are put far off to find modes that the dynamics keep apart. A scout's weight is
+unknown, so it is credited with a `floor`: about the most that the filter can have dropped.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from zakai.laws import Point, Stationary
+from zakai.methods import affine, guides
+from zakai.methods.grid.common import likelihood_at
+from zakai.methods.method import Method, Report, static
+from zakai.methods.sampler import Sampler
+from zakai.methods.swarm import Swarm
+from zakai.model.system import Values
+from zakai.model.table import Rows
+from zakai.numerics.matrices import colouring
+
+COUNT = 16
+
+SETTLED = 8
+"""Rows after which a hypothesis that is still apart counts as a mode. Until then it may be a mere tail."""
+
+PIECES = 8
+"""Linearised steps in a gap."""
+
+NEWTON = 24
+"""The most steps towards a row's mode."""
+
+VALLEY = 1 / 32
+"""Under linear Gaussian dynamics, a mode z sds away is reached at a cost of z²/8 nats or more. This much is assumed."""
+
+_CHILD = np.arange(COUNT) < COUNT // 2
+
+
+class Filtered(NamedTuple):
+    """What the finished filter found at a row, as `Rows.pivot`."""
+
+    mean: Any
+    sd: Any
+    loglik: Any  # since the last row that is `known`
+    known: Any
+
+
+class Modes(NamedTuple):
+    """Each field has the hypotheses along its first axis."""
+
+    mean: Any
+    cov: Any
+    weight: Any  # the log of its share of the law; -inf for a scout
+    credit: Any  # the same, had it been at the floor at the best time
+    gain: Any  # on the finished filter, over the best stretch of rows that ends here
+    recent: Any  # its mean gain on the last few rows
+    born: Any  # the step
+    low: Any  # (states,) the least that its mean has been
+    high: Any
+    ended: Any  # it is to be replaced
+    joined: Any  # because it has run into a hypothesis of the law that the filter kept
+    kept: Any  # the finished filter's mean lies within it
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Hypotheses(Method):
+    """The state is the `Modes` and a count of steps. Everything happens in `update`."""
+
+    sampler: Sampler = static()
+    resumed: bool = static()  # the first row stands for a stored law, and not for the prior
+    floor: float
+
+    def init(self, row: Rows) -> tuple[Modes, Array]:
+        dim, zeros, no = self.system.dim, jnp.zeros(COUNT), jnp.zeros(COUNT, bool)
+        x, born = jnp.zeros((COUNT, dim)), jnp.zeros(COUNT, int)
+        return Modes(x, jnp.zeros((COUNT, dim, dim)), *[zeros] * 4, born, x, x, ~no, no, no), jnp.zeros((), int)
+
+    def restart(self, state: Any, row: Rows) -> Any:
+        return state
+
+    def predict(self, state: Any, terms: Rows) -> Any:
+        return state
+
+    def update(self, state: tuple[Modes, Array], row: Rows) -> tuple[tuple[Modes, Array], Modes]:
+        modes, step = state
+        directions, radii, flips = (jnp.asarray(table)[step % len(table)] for table in _tables(self.system.dim))
+        modes = self._renewed(modes, row, step, directions * radii, flips)
+        mean, cov = jax.vmap(self._moved, (0, 0, None))(modes.mean, modes.cov, row)
+        precision = self._precision(cov, row)
+
+        # A new child sets out for its mode from far away, or from a mirror image.
+        root = jax.vmap(colouring)(cov)
+        mirrored = (root.mT @ precision @ (-2 * flips * mean)[..., None])[..., 0]
+        start = jnp.where(flips.any(1, keepdims=True), mirrored, directions * radii)
+        start *= ((modes.born == step) & (modes.weight > -jnp.inf) & (~row.first | (np.arange(COUNT) > 0)))[:, None]
+        new, cov, loglik = jax.vmap(self._weighted, (0, 0, 0, None))(mean, root, start, row)
+        if not (self.resumed or self.sampler.structure.gaussian_prior):
+            at = jnp.where(row.gap == 0, new, modes.mean)
+            ratio = jax.vmap(self._prior_over, (0, 0, 0, None))(at, modes.mean, modes.cov, row)
+            loglik += jnp.where(row.first, ratio, 0)
+
+        modes = self._scored(modes._replace(mean=new, cov=cov), loglik, self._distance(new, precision, row), row, step)
+        modes = self._merged(modes, row)
+        return (modes, step + 1), modes
+
+    def after_row(self, state: tuple[Modes, Array], row: Rows) -> tuple[Modes, Array]:
+        def jump(x: Array) -> Array:
+            return self.sampler.after_row(self.params, row, x)
+
+        modes, A = state[0], jax.vmap(jax.jacfwd(jump))(state[0].mean)
+        return modes._replace(mean=jax.vmap(jump)(modes.mean), cov=A @ modes.cov @ A.mT), state[1]
+
+    def report(self, note: Modes, terms: Rows) -> Report:
+        return Report((), (), (), (), note)
+
+    def _renewed(self, modes: Modes, row: Rows, step: Array, offsets: Array, flips: Array) -> Modes:
+        """With new hypotheses in place of those that have ended, the lightest child, and the scout that fits worst."""
+        worst_scout = jnp.argmin(jnp.where(_CHILD | (step - modes.born < 3), jnp.inf, modes.recent))
+        lightest = jnp.argmin(jnp.where(_CHILD, modes.weight, jnp.inf))
+        new = (modes.ended | row.first).at[jnp.stack([worst_scout, lightest])].set(True)
+
+        weights = jnp.where(modes.ended, -jnp.inf, jnp.where(modes.kept, 0, modes.weight))
+        parent, child = jnp.argmax(weights), _CHILD | row.first
+        mean, cov = self._prior(row)
+        mean, cov = jnp.where(row.first, mean, modes.mean[parent]), jnp.where(row.first, cov, modes.cov[parent])
+        weight = jnp.where(row.first, 0, weights[parent])
+
+        centre, sd = row.pivot.mean, row.pivot.sd
+        offsets = jnp.where(flips.any(1, keepdims=True), -2 * flips * centre * (sd > 0), offsets * sd)
+        spread = jax.vmap(jnp.diag)(sd**2 + offsets**2 / 64)
+        mean = jnp.where(child[:, None], mean, self.sampler.region.clamp(centre + offsets))
+        cov, weight = jnp.where(child[:, None, None], cov, spread), jnp.where(child, weight, -jnp.inf)
+        fresh = Modes(mean, cov, weight, -jnp.inf, 0.0, 0.0, step, jnp.inf, -jnp.inf, False, False, False)
+        return jax.tree.map(lambda a, b: jnp.where(new.reshape(-1, *[1] * (b.ndim - 1)), a, b), fresh, modes)
+
+    def _prior(self, row: Rows) -> tuple[Array, Array]:
+        """A Gaussian for each hypothesis."""
+        if self.resumed:
+            return row.pivot.mean, jnp.diag(row.pivot.sd**2)
+        parts = jax.vmap(prior_gaussian, (None, None, None, None, None, 0))
+        return parts(self.sampler, self.params, row, row.pivot.mean, row.pivot.sd, np.arange(COUNT))
+
+    def _prior_over(self, x: Array, mean: Array, cov: Array, row: Rows) -> Array:
+        """The log of the prior's density over that of the Gaussian which stands for it."""
+        variances, total, start = jnp.diag(cov), jnp.zeros(()), 0
+        gaussian = -((x - mean) ** 2 / variances + jnp.log(2 * np.pi * variances)) / 2
+        for law in self.system.prior(x, row.t - row.gap, self.system.values(self.params, row.held)):
+            block = slice(start, start := start + law.size)
+            if not isinstance(law, Point | Stationary):
+                total += law.logpdf(x[block].reshape(law.shape)).sum() - gaussian[block].sum()
+        return total
+
+    def _moved(self, mean: Array, cov: Array, row: Rows) -> tuple[Array, Array]:
+        swarm = Swarm(self.sampler, self.params, row)
+        if self.system.next is not None:
+            A, (moved, Q) = jax.jacfwd(lambda x: swarm.mean_and_cov(x)[0])(mean), swarm.mean_and_cov(mean)
+            moves = affine.chain_moves(row)
+            return jnp.where(moves, moved, mean), jnp.where(moves, A @ cov @ A.T + Q, cov)
+        pieces = 1 if self.sampler.stepless else PIECES
+        length = row.gap / pieces
+
+        def piece(k: Array, law: tuple[Array, Array]) -> tuple[Array, Array]:
+            part = Swarm(self.sampler, self.params, row._replace(t=row.t - row.gap + (k + 1) * length, gap=length))
+            (span, t, Q), drift = part.linearised(law[0], length), part.dynamics.b
+            A = jnp.eye(len(mean)) + span @ jax.jacfwd(drift)(law[0], t)
+            return law[0] + span @ drift(law[0], t), A @ law[1] @ A.T + Q
+
+        return lax.fori_loop(0, pieces, piece, (mean, cov))
+
+    def _weighted(self, mean: Array, root: Array, start: Array, row: Rows) -> tuple[Array, Array, Array]:
+        """The Gaussian at a mode of the posterior, and the bound on the row's log-likelihood that it gives."""
+        dim, likelihood = len(mean), likelihood_at(self.system, self.params, row)
+
+        def log_g(x: Array) -> Array:
+            return likelihood(self.sampler.region.clamp(x))
+
+        u, _, inverse, _ = guides.mode(lambda u: mean + root @ u, log_g, dim, start, NEWTON)
+        mean, spread = mean + root @ u, root @ inverse
+        expected = jax.vmap(log_g)(mean + np.sqrt(dim) * jnp.vstack([spread.T, -spread.T])).mean()
+        divergence = (u @ u + (inverse**2).sum() - dim) / 2 - jnp.log(jnp.diag(inverse)).sum()
+        return self.sampler.region.clamp(mean), spread @ spread.T, expected - divergence
+
+    def _scored(self, modes: Modes, loglik: Array, distance: Array, row: Rows, step: Array) -> Modes:
+        """With this row's gains. `distance` is from the finished filter, in predicted sds and squared."""
+        ended, known, age = ~jnp.isfinite(loglik + modes.cov.sum((1, 2))), row.pivot.known, step - modes.born
+        gain = jnp.where(ended, -jnp.inf, loglik - row.pivot.loglik)
+        # No mode has more than all of the law, so one that seems to shows by how much the filter's likelihood is low.
+        gain -= jnp.where(known, jnp.maximum((modes.weight + gain).max(), 0), 0)
+
+        found = self.sampler.structure
+        floor = jnp.minimum(self.floor, -VALLEY * distance * (found.affine_transition and found.gaussian_prior))
+        credit, gained = modes.credit + gain, modes.gain + gain
+        return modes._replace(
+            weight=modes.weight + gain,
+            credit=jnp.where(known & (age >= SETTLED), jnp.maximum(credit, floor), credit),
+            gain=jnp.where(known, jnp.maximum(gained, 0) * (age >= SETTLED), gained),
+            recent=modes.recent + (gain - modes.recent) / jnp.clip(age, 1, SETTLED),
+            low=jnp.minimum(modes.low, modes.mean),
+            high=jnp.maximum(modes.high, modes.mean),
+            ended=ended,
+        )
+
+    def _merged(self, modes: Modes, row: Rows) -> Modes:
+        """Of those that coincide, only the heaviest child goes on, or else the oldest scout."""
+        precision, index = self._precision(modes.cov, row), np.arange(COUNT)
+        kept = ~modes.ended & (self._distance(modes.mean, precision, row) < (2 + np.sqrt(self.system.dim)) ** 2)
+        apart = _squared(self.sampler.region.wrap(modes.mean - modes.mean[:, None]), precision[:, None])
+        same = (jnp.maximum(apart, apart.T) < 4) & ~modes.ended & ~modes.ended[:, None]
+
+        # An elder is not replaced for a slightly greater weight, so that a mode can be traced back to its birth.
+        heavy = jnp.where(same, modes.weight, -jnp.inf).max(1)
+        rank = jnp.where(same & (modes.weight >= heavy[:, None] - 3), modes.born * COUNT + index, np.iinfo(int).max)
+        heir = jnp.argmin(rank, 1)
+        ended = modes.ended | (heir != index)
+
+        def best(values: Array) -> Array:
+            return jnp.where(same & ~kept[:, None] | np.eye(COUNT, dtype=bool), values, -jnp.inf).max(1)
+
+        credit, gain = best(modes.credit), best(modes.gain)
+        return modes._replace(weight=heavy, credit=credit, gain=gain, ended=ended, joined=ended & kept, kept=kept)
+
+    def _precision(self, cov: Array, row: Rows) -> Array:
+        """A state that is known counts as very narrow."""
+        variances = jnp.diagonal(cov, 0, 1, 2)
+        ridge = 1e-13 * variances + jnp.where(variances > 0, 0, 1e-18 * row.pivot.mean**2 + 1e-100)
+        return jnp.linalg.inv(cov + jax.vmap(jnp.diag)(ridge))
+
+    def _distance(self, mean: Array, precision: Array, row: Rows) -> Array:
+        return _squared(self.sampler.region.wrap(mean - row.pivot.mean), precision)
+
+
+def prior_gaussian(
+    sampler: Sampler, params: Values, row: Rows, mean: Array, sd: Array, part: Any
+) -> tuple[Array, Array]:
+    """The mean and covariance of a Gaussian like the prior or, of a mixture, like the part with this index.
+
+    `mean` and `sd` are the filter's at the row, and stand in for a stationary law that is not Gaussian.
+    """
+    system = sampler.system
+    if sampler.structure.gaussian_prior:
+        B, mean, cov = affine.prior(system, sampler.structure, params, row)
+        return B @ mean, B @ cov @ B.T
+    t, values, sd, start = row.t - row.gap, system.values(params, row.held), 3 * sd, 0
+    for index in range(len(system.prior(mean, t, values))):
+        law = system.prior(mean, t, values)[index]
+        block = slice(start, start := start + law.size)
+        if not isinstance(law, Stationary):
+            centres, widths = (jnp.reshape(marks, (-1, law.size)) for marks in law.landmarks())
+            which, part = part % len(centres), part // len(centres)
+            mean, sd = mean.at[block].set(centres[which]), sd.at[block].set(widths[which])
+    return mean, jnp.diag(sd**2)
+
+
+def _squared(offsets: Array, precision: Array) -> Array:
+    return (offsets[..., :, None] * precision * offsets[..., None, :]).sum((-2, -1))
+
+
+def _tables(dim: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where new hypotheses are put, at each of some steps in turn: directions, sds, and the states to mirror."""
+    rng, shape = np.random.default_rng(0), (61, COUNT, dim)
+    directions = rng.normal(size=shape) * (rng.random(shape) < max(0.75, 1 / dim)) + 1e-9 * rng.normal(size=shape)
+    radii = 3 * 100 ** rng.random((*shape[:2], 1))
+    flips = (rng.random(shape) < 0.6) & (rng.random((*shape[:2], 1)) < 0.35)
+    flips[0, 1 : 2 ** min(dim, 3)] = False
+    flips[0, 1 : 2 ** min(dim, 3), :3] = list(np.ndindex((2,) * min(dim, 3)))[1:]
+    return directions / np.linalg.norm(directions, axis=-1, keepdims=True), radii, flips
