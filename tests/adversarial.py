@@ -72,8 +72,8 @@ def beam(rng):
     c = s * rng.uniform(-2, 2)
     path = walk(rng, rng.choice([c, c + 3 * w, s * rng.normal()], p=[0.5, 0.3, 0.2]), q, rows)
     y = rng.poisson(1 + height * bell(path, c, w))
-    reach = 9 * w + 9 * q * rows**0.5
-    near = even(c - 2 * reach, c + 2 * reach, min(q, w / 4) / 1.2)
+    reach = 8 * w + 6 * q * rows**0.5
+    near = even(c - 2 * reach, c + 2 * reach, min(q / 2, w / 10))
     likelihoods = [lambda x, y=y: stats.poisson.logpmf(y, 1 + height * bell(x, c, w)) for y in y]
     found = dense(lambda k: near, lambda x: normal(x, 0, s), lambda a, b: normal(b, a, q), likelihoods)
 
@@ -96,7 +96,7 @@ def mirrored(sensor):
         rows = int(rng.uniform(0.7, 1.8) * (weak / s) ** 2) + 10
         path = -m + 0.3 * np.tanh(walk(rng, 0, q / 0.3, rows))
         y, z = sensor(path, np) + r * rng.normal(size=rows), path + weak * rng.normal(size=rows)
-        nodes = even(-m - 3.5, m + 3.5, q / 1.1)
+        nodes = even(-m - 3.5, m + 3.5, q / 1.7)
         likelihoods = [
             lambda x, y=y, z=z: normal(y, sensor(x, np), r) + normal(z, x, weak) for y, z in zip(y, z, strict=True)
         ]
@@ -203,7 +203,7 @@ def leap(rng):
     q, height, chance = rng.uniform(0.04, 0.08), rng.uniform(2, 4), 10 ** rng.uniform(-30, -5)
     weak, rows = height * rng.uniform(0.6, 1), 150
     z = walk(rng, 0, q, rows) + height * (np.arange(rows) > 20) + weak * rng.normal(size=rows)
-    nodes = even(-4, 2 * height + 5, q / 1.2)
+    nodes = even(-4, 2 * height + 5, q / 1.4)
 
     def kernel(a, b):
         return np.logaddexp(normal(b, a, q), np.log(chance) + normal(b, a + height, q)) - np.log1p(chance)
@@ -238,7 +238,9 @@ FAMILIES = {
     "distance": Family(mirrored(distance), _mirror(distance)),
     "sharp": Family(sharp, _mirror(square)),
     "wells": Family(wells, {"z": weakly}, mean=lambda u, p: jnp.tanh(2 * u)),
-    "hunch": Family(hunch, {"z": weakly}, prior=lambda p: Mixture(1, Normal(0, p["s"]), p["h"], Normal(p["c"], p["w"]))),
+    "hunch": Family(
+        hunch, {"z": weakly}, prior=lambda p: Mixture(1, Normal(0, p["s"]), p["h"], Normal(p["c"], p["w"]))
+    ),
     "trapdoor": Family(trapdoor, {"z": weakly}, mean=lambda u, p: u / 2 + p["h"] * bump(u, p)),
     "barrier": Family(
         barrier,
@@ -305,7 +307,9 @@ def case(name, dim, seed):
     if dim == 2:
         angle = 0.0 if family.prior or family.next else rng.uniform(0, np.pi) * rng.integers(2)
         data["v"], gaps = rng.normal(size=len(mean)), np.minimum(data["t"], 1)
-        other, m, P = kalman(-OTHER["rate"], OTHER["noise"], 1, OTHER["error"] ** 2, 0, OTHER["sd"] ** 2, gaps, data["v"])
+        other, m, P = kalman(
+            -OTHER["rate"], OTHER["noise"], 1, OTHER["error"] ** 2, 0, OTHER["sd"] ** 2, gaps, data["v"]
+        )
         turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
         loglik, mean = loglik + other, np.column_stack([mean, m]) @ turn.T
         sd = np.sqrt(np.column_stack([sd**2, P[:, 0]]) @ turn.T**2)

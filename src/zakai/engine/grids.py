@@ -27,7 +27,7 @@ SMALL = 336
 CONTENT = 1e3
 """Without a tol of the user's, a mesh that comes within this factor of the aim is the last try."""
 
-RIPPLES = 20.0
+RIPPLES = 35.0
 """A mode that was once so many nats fainter than the tolerance is lost in a mesh's rounding."""
 
 PILOT, LONG = 2048, 16384

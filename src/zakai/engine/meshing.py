@@ -16,7 +16,7 @@ from jax import Array
 
 from zakai.engine.edges import DEGREE, Survey, fitted_mesh
 from zakai.engine.knots import resolve_time, subdivide
-from zakai.engine.outset import Outset, kinks
+from zakai.engine.outset import Outset, around_bumps, kinks
 from zakai.engine.plan import Attempt, Plan, Problem
 from zakai.engine.score import Scored
 from zakai.engine.signs import require_defined
@@ -125,7 +125,12 @@ def refine(problem: Problem, rows: Rows, outset: Outset, start: Mesh | None, har
     """Ever better meshes for these rows, until the limits of size and work. `hard` expects a large one."""
     system, params, tol = problem.system, problem.params, problem.tol
     core, kept, pins, kinked = outset
-    mesh, rows = start or fitted_mesh(np.linspace(core[0], core[1], 8), problem.region, pins), _show_priors(rows)
+    halvings, rows = 0, _show_priors(rows)
+
+    def fitted(edges: np.ndarray) -> Mesh:
+        return fitted_mesh(edges, problem.region, np.union1d(pins, around_bumps(problem, np.ptp(core), halvings)))
+
+    mesh = start or fitted(np.linspace(core[0], core[1], 8))
     if problem.structure.timed and not system.next:
         rows = resolve_time(system, params, rows, mesh.edges[1:-1, None], 1e-3 * tol)
     meshing = Meshing(problem, rows)
@@ -149,10 +154,12 @@ def refine(problem: Problem, rows: Rows, outset: Outset, start: Mesh | None, har
                 meshing = replace(meshing, rows=subdivide(meshing.rows, min(int(1.5 + (3 * time[0]) ** 0.25), 4)))
             if ready and space > 0.5:
                 rough, faint, waited = rough / 30, faint / 10, 7
+                # A feature of the dynamics need not make any law rough.
+                halvings = min(halvings + 1, 2)
 
         if kinked:
             pins = np.union1d(pins, kinks(problem, mesh))
-        mesh = fitted_mesh(survey.next_edges(rough, faint, kept, 1 if attempt else 0.7), problem.region, pins)
+        mesh = fitted(survey.next_edges(rough, faint, kept, 1 if attempt else 0.7))
         yield Round(now, survey, attempt, mesh.size)
         runs_away = count > 8 and signs.lost.max() > 0.01
         impossible = attempt and np.isneginf(survey.report.loglik).any()

@@ -23,8 +23,8 @@ from zakai.numerics.quadrature import crossings
 
 PROBES = 512
 
-_GRADED = np.append([1.5, 4.5], 10 * 5.0 ** np.arange(20))
-"""The sds from a narrow feature at which elements end."""
+_FLANKS = 10 * 5.0 ** np.arange(20)
+"""The sds from a narrow feature at which the elements beyond it end."""
 
 
 class Outset(NamedTuple):
@@ -35,25 +35,13 @@ class Outset(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Outset":
-        """With whatever an audit has found: a far mode to cover, and edges that close in on each narrow feature."""
+        """Wide enough for any far mode or narrow feature that an audit has found."""
         (core, kept, pins, kinked), hints = cls._from_priors(problem), problem.hints
-        bumps = [(bump.centre[0], abs(bump.across[0])) for bump in hints.bumps]
-        far = np.hstack([*hints.span, *(centre + sd * np.array([-12, 12]) for centre, sd in bumps)])
-        if not (far := np.clip(far[np.isfinite(far)], problem.region.low, problem.region.high)).size:
-            return cls(core, kept, pins, kinked)
-        if not problem.region.circles[0]:
+        far = np.hstack([*hints.span, *(bump.centre + np.array([-12, 12]) * bump.across for bump in hints.bumps)])
+        far = np.clip(far[np.isfinite(far)], problem.region.low, problem.region.high)
+        if far.size and not problem.region.circles[0]:
             core = np.array([min(core[0], far.min()), max(core[1], far.max())])
-        for centre, sd in bumps:
-            graded = (centre + sd * np.outer([-1, 1], _GRADED[sd * _GRADED < np.ptp(core) / 30])).ravel()
-            pins = np.append(
-                pins,
-                [
-                    x
-                    for x in np.asarray(problem.region.wrap(graded[:, None]))[:, 0]
-                    if _apart(x, pins, abs(x - centre) / 3)
-                ],
-            )
-        return cls(core, np.append(kept, far), np.sort(pins), kinked)
+        return cls(core, np.append(kept, far), pins, kinked)
 
     @classmethod
     def _from_priors(cls, problem: Problem) -> "Outset":
@@ -73,8 +61,19 @@ class Outset(NamedTuple):
         return cls(core, kept, pins if len(pins) <= 4 else none, kinked)
 
 
-def _apart(x: float, pins: np.ndarray, distance: float) -> bool:
-    return bool((abs(pins - x) > distance).all())
+def around_bumps(problem: Problem, extent: float, halvings: int) -> np.ndarray:
+    """Edges that cross each narrow feature in even steps, and then widen towards a mesh of this extent."""
+    pins = np.zeros(0)
+    for bump in sorted(problem.hints.bumps, key=lambda bump: abs(bump.across[0])):
+        sd, step = abs(bump.across[0]), 1.5 / 2**halvings
+        outwards = np.append(np.arange(step, 4.6, step), _FLANKS[sd * _FLANKS < extent / 30])
+        offsets = sd * np.concatenate([-outwards, [0], outwards])
+        x = np.asarray(problem.region.wrap(bump.centre + offsets[:, None]))[:, 0]
+        # A narrower feature may have put an edge there already.
+        pins = np.append(
+            pins, x[(abs(x[:, None] - pins) > 0.3 * step * np.maximum(sd, abs(offsets) / 4.5)[:, None]).all(1)]
+        )
+    return pins
 
 
 def kinks(problem: Problem, mesh: Mesh) -> np.ndarray:

@@ -46,11 +46,13 @@ class Hints:
             max(hints.particles for hints in every),
         )
 
-    def exceed(self, other: "Hints") -> bool:
-        """Whether they ask for more than the others did."""
+    def exceed(self, other: "Hints", sampled: bool) -> bool:
+        """Whether they ask more of a grid, or of particles if `sampled`, than the others did."""
+        if sampled:
+            return self.particles > other.particles
         wider = np.any(self.span[0] < other.span[0]) or np.any(self.span[1] > other.span[1])
         more = len(self.bumps) > len(other.bumps) or len(self.windows) > len(other.windows)
-        return bool(wider or more or self.depth > other.depth or self.particles > other.particles)
+        return bool(wider or more or self.depth > other.depth + 1)
 
 
 @dataclass(frozen=True)

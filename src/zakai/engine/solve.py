@@ -77,7 +77,9 @@ def pose(model: Model, table: Table, options: Options, **asks: bool) -> tuple[Pr
     problem = Problem(model.system, model.values, table, aim, options, insist=tol is not None, **asks)
     planner = import_module(f"zakai.engine.{PLANNERS[name]}").attempts
     if name in ("grid", "particle"):
-        planner = partial(import_module("zakai.engine.audit").attempts, planner)
+        free = name != options.method and name == "grid" and tol is None and not problem.repeated
+        otherwise = import_module("zakai.engine.sampling").attempts if free else None
+        planner = partial(import_module("zakai.engine.audit").attempts, planner, otherwise=otherwise)
     if signals.columns(model.system, model.values).any():
         planner = partial(import_module("zakai.engine.continuous").attempts, name, planner)
     return problem, planner

@@ -5,8 +5,8 @@ dropped. Each hypothesis moves by the linearised model, and takes a row at the m
 likelihood is Jensen's lower bound, so a poor Gaussian claims no gain.
 
 Half of the hypotheses are *children*: other modes of the prior, or of a prediction, times the likelihood. Their weights
-are known. The others are *scouts*, which are put far off to find modes that the dynamics keep apart. A scout's weight is
-unknown, so it is credited with a `floor`: about the most that the filter can have dropped.
+are known. The others are *scouts*, which are put far off to find modes that take many rows to form, or that the dynamics
+keep apart. How mass gets to those is not known, so they are given a generous `credit` in place of a weight.
 """
 
 from dataclasses import dataclass
@@ -38,8 +38,13 @@ PIECES = 8
 NEWTON = 24
 """The most steps towards a row's mode."""
 
-VALLEY = 1 / 32
-"""Under linear Gaussian dynamics, a mode z sds away is reached at a cost of z²/8 nats or more. This much is assumed."""
+VALLEY = 1 / 8
+"""Under linear Gaussian dynamics, a path to a mode z sds away loses this times z² nats by its halfway point."""
+
+DISCOUNT = 0.65
+"""Mass may reach a mode over several rows, more cheaply than at once. So its first weight is credited at this share."""
+
+TURNS = 61
 
 _CHILD = np.arange(COUNT) < COUNT // 2
 
@@ -59,7 +64,8 @@ class Modes(NamedTuple):
     mean: Any
     cov: Any
     weight: Any  # the log of its share of the law; -inf for a scout
-    credit: Any  # the same, had it been at the floor at the best time
+    credit: Any  # the most that its weight may be
+    crossed: Any  # that credit is for mass which came to it after the first row
     gain: Any  # on the finished filter, over the best stretch of rows that ends here
     recent: Any  # its mean gain on the last few rows
     born: Any  # the step
@@ -77,12 +83,12 @@ class Hypotheses(Method):
 
     sampler: Sampler = static()
     resumed: bool = static()  # the first row stands for a stored law, and not for the prior
-    floor: float
+    floor: float  # the least credit of a mode: the log of about the greatest share that the filter can have dropped
 
     def init(self, row: Rows) -> tuple[Modes, Array]:
-        dim, zeros, no = self.system.dim, jnp.zeros(COUNT), jnp.zeros(COUNT, bool)
-        x, born = jnp.zeros((COUNT, dim)), jnp.zeros(COUNT, int)
-        return Modes(x, jnp.zeros((COUNT, dim, dim)), *[zeros] * 4, born, x, x, ~no, no, no), jnp.zeros((), int)
+        x, cov = jnp.zeros((COUNT, self.system.dim)), jnp.zeros((COUNT, self.system.dim, self.system.dim))
+        none, no = jnp.zeros(COUNT), jnp.zeros(COUNT, bool)
+        return Modes(x, cov, none, none, no, none, none, jnp.zeros(COUNT, int), x, x, ~no, no, no), jnp.zeros((), int)
 
     def restart(self, state: Any, row: Rows) -> Any:
         return state
@@ -92,23 +98,30 @@ class Hypotheses(Method):
 
     def update(self, state: tuple[Modes, Array], row: Rows) -> tuple[tuple[Modes, Array], Modes]:
         modes, step = state
-        directions, radii, flips = (jnp.asarray(table)[step % len(table)] for table in _tables(self.system.dim))
-        modes = self._renewed(modes, row, step, directions * radii, flips)
+        table = jnp.where(row.first, 0, step % TURNS)
+        offsets, flips = (jnp.asarray(entries)[table] for entries in _tables(self.system.dim))
+        modes = self._renewed(modes, row, step, offsets, flips)
         mean, cov = jax.vmap(self._moved, (0, 0, None))(modes.mean, modes.cov, row)
-        precision = self._precision(cov, row)
+        root, precision, young = jax.vmap(colouring)(cov), self._precision(cov, row), modes.born == step
 
         # A new child sets out for its mode from far away, or from a mirror image.
-        root = jax.vmap(colouring)(cov)
         mirrored = (root.mT @ precision @ (-2 * flips * mean)[..., None])[..., 0]
-        start = jnp.where(flips.any(1, keepdims=True), mirrored, directions * radii)
-        start *= ((modes.born == step) & (modes.weight > -jnp.inf) & (~row.first | (np.arange(COUNT) > 0)))[:, None]
-        new, cov, loglik = jax.vmap(self._weighted, (0, 0, 0, None))(mean, root, start, row)
-        if not (self.resumed or self.sampler.structure.gaussian_prior):
-            at = jnp.where(row.gap == 0, new, modes.mean)
-            ratio = jax.vmap(self._prior_over, (0, 0, 0, None))(at, modes.mean, modes.cov, row)
-            loglik += jnp.where(row.first, ratio, 0)
+        start = jnp.where(flips.any(1, keepdims=True), mirrored, offsets) * (young & _CHILD)[:, None]
+        found, spread, loglik = jax.vmap(self._weighted, (0, 0, 0, None))(mean, root, start, row)
 
-        modes = self._scored(modes._replace(mean=new, cov=cov), loglik, self._distance(new, precision, row), row, step)
+        # A new scout is a piece of the law that a new child starts from.
+        parent, wrap = jnp.argmax(young), self.sampler.region.wrap
+        own = _log_normal(wrap(found - mean), precision)
+        ratio = _log_normal(wrap(found - mean[parent]), precision[parent]) - own
+        if not (self.resumed or self.sampler.structure.gaussian_prior):
+            at = jnp.where(row.gap == 0, found, modes.mean)
+            prior = jax.vmap(self._prior_over, (0, 0, 0, None))(at, modes.mean, modes.cov, row)
+            loglik, ratio = loglik + jnp.where(row.first, prior, 0), jnp.where(row.first, 0, ratio)
+        loglik += jnp.where(young & ~_CHILD, ratio, 0)
+
+        modes = self._scored(
+            modes._replace(mean=found, cov=spread), loglik, self._distance(found, precision, row), row, step
+        )
         modes = self._merged(modes, row)
         return (modes, step + 1), modes
 
@@ -123,23 +136,22 @@ class Hypotheses(Method):
         return Report((), (), (), (), note)
 
     def _renewed(self, modes: Modes, row: Rows, step: Array, offsets: Array, flips: Array) -> Modes:
-        """With new hypotheses in place of those that have ended, the lightest child, and the scout that fits worst."""
-        worst_scout = jnp.argmin(jnp.where(_CHILD | (step - modes.born < 3), jnp.inf, modes.recent))
-        lightest = jnp.argmin(jnp.where(_CHILD, modes.weight, jnp.inf))
-        new = (modes.ended | row.first).at[jnp.stack([worst_scout, lightest])].set(True)
+        """With new hypotheses in place of those that have ended, or else of the lightest child and the worst scout."""
+        merit = jnp.where(_CHILD, modes.credit, jnp.where(step - modes.born < 3, jnp.inf, modes.recent))
+        worst = jnp.where(modes.ended, -jnp.inf, merit).reshape(2, -1).argmin(1) + np.array([0, COUNT // 2])
+        new = (modes.ended | row.first).at[worst].set(True)
 
         weights = jnp.where(modes.ended, -jnp.inf, jnp.where(modes.kept, 0, modes.weight))
-        parent, child = jnp.argmax(weights), _CHILD | row.first
+        parent = jnp.argmax(weights)
         mean, cov = self._prior(row)
         mean, cov = jnp.where(row.first, mean, modes.mean[parent]), jnp.where(row.first, cov, modes.cov[parent])
-        weight = jnp.where(row.first, 0, weights[parent])
+        weight = jnp.where(_CHILD, jnp.where(row.first, 0, weights[parent]), -jnp.inf)
 
         centre, sd = row.pivot.mean, row.pivot.sd
         offsets = jnp.where(flips.any(1, keepdims=True), -2 * flips * centre * (sd > 0), offsets * sd)
-        spread = jax.vmap(jnp.diag)(sd**2 + offsets**2 / 64)
-        mean = jnp.where(child[:, None], mean, self.sampler.region.clamp(centre + offsets))
-        cov, weight = jnp.where(child[:, None, None], cov, spread), jnp.where(child, weight, -jnp.inf)
-        fresh = Modes(mean, cov, weight, -jnp.inf, 0.0, 0.0, step, jnp.inf, -jnp.inf, False, False, False)
+        mean = jnp.where(_CHILD[:, None], mean, self.sampler.region.clamp(centre + offsets))
+        cov = jnp.where(_CHILD[:, None, None], cov, jax.vmap(jnp.diag)(sd**2 + offsets**2 / 64))
+        fresh = Modes(mean, cov, weight, 0.0, ~row.first, 0.0, 0.0, step, jnp.inf, -jnp.inf, False, False, False)
         return jax.tree.map(lambda a, b: jnp.where(new.reshape(-1, *[1] * (b.ndim - 1)), a, b), fresh, modes)
 
     def _prior(self, row: Rows) -> tuple[Array, Array]:
@@ -198,35 +210,38 @@ class Hypotheses(Method):
 
         found = self.sampler.structure
         floor = jnp.minimum(self.floor, -VALLEY * distance * (found.affine_transition and found.gaussian_prior))
-        credit, gained = modes.credit + gain, modes.gain + gain
+        credit = modes.credit + gain * jnp.where(age == 0, DISCOUNT, 1)
+        lifted = known & (age >= SETTLED) & (floor > credit)
+        gained = jnp.where(age == 0, 0, modes.gain + gain)
         return modes._replace(
             weight=modes.weight + gain,
-            credit=jnp.where(known & (age >= SETTLED), jnp.maximum(credit, floor), credit),
-            gain=jnp.where(known, jnp.maximum(gained, 0) * (age >= SETTLED), gained),
-            recent=modes.recent + (gain - modes.recent) / jnp.clip(age, 1, SETTLED),
-            low=jnp.minimum(modes.low, modes.mean),
-            high=jnp.maximum(modes.high, modes.mean),
+            credit=jnp.where(lifted, floor, credit),
+            crossed=modes.crossed | lifted,
+            gain=jnp.where(known, jnp.maximum(gained, 0), gained),
+            recent=jnp.where(age > 1, modes.recent + (gain - modes.recent) / jnp.clip(age, 1, SETTLED), gain),
+            low=jnp.where(lifted[:, None], modes.mean, jnp.minimum(modes.low, modes.mean)),
+            high=jnp.where(lifted[:, None], modes.mean, jnp.maximum(modes.high, modes.mean)),
             ended=ended,
         )
 
     def _merged(self, modes: Modes, row: Rows) -> Modes:
-        """Of those that coincide, only the heaviest child goes on, or else the oldest scout."""
+        """Of those that coincide only the oldest goes on, with the best weight and credit of any."""
         precision, index = self._precision(modes.cov, row), np.arange(COUNT)
         kept = ~modes.ended & (self._distance(modes.mean, precision, row) < (2 + np.sqrt(self.system.dim)) ** 2)
         apart = _squared(self.sampler.region.wrap(modes.mean - modes.mean[:, None]), precision[:, None])
-        same = (jnp.maximum(apart, apart.T) < 4) & ~modes.ended & ~modes.ended[:, None]
+        same = (jnp.maximum(apart, apart.T) < 4) & ~modes.ended & ~modes.ended[:, None] | np.eye(COUNT, dtype=bool)
+        ended = modes.ended | (jnp.where(same, modes.born * COUNT + index, np.iinfo(int).max).argmin(1) != index)
 
-        # An elder is not replaced for a slightly greater weight, so that a mode can be traced back to its birth.
-        heavy = jnp.where(same, modes.weight, -jnp.inf).max(1)
-        rank = jnp.where(same & (modes.weight >= heavy[:, None] - 3), modes.born * COUNT + index, np.iinfo(int).max)
-        heir = jnp.argmin(rank, 1)
-        ended = modes.ended | (heir != index)
-
-        def best(values: Array) -> Array:
-            return jnp.where(same & ~kept[:, None] | np.eye(COUNT, dtype=bool), values, -jnp.inf).max(1)
-
-        credit, gain = best(modes.credit), best(modes.gain)
-        return modes._replace(weight=heavy, credit=credit, gain=gain, ended=ended, joined=ended & kept, kept=kept)
+        best = jnp.where(same, modes.credit, -jnp.inf).argmax(1)
+        best = jnp.where(kept | (modes.credit[best] < modes.credit + 1), index, best)
+        return modes._replace(
+            weight=jnp.where(same, modes.weight, -jnp.inf).max(1),
+            credit=modes.credit[best],
+            crossed=modes.crossed[best],
+            ended=ended,
+            joined=ended & kept,
+            kept=kept,
+        )
 
     def _precision(self, cov: Array, row: Rows) -> Array:
         """A state that is known counts as very narrow."""
@@ -254,7 +269,7 @@ def prior_gaussian(
         law = system.prior(mean, t, values)[index]
         block = slice(start, start := start + law.size)
         if not isinstance(law, Stationary):
-            centres, widths = (jnp.reshape(marks, (-1, law.size)) for marks in law.landmarks())
+            centres, widths = (jnp.asarray(marks).reshape(-1, law.size) for marks in law.landmarks())
             which, part = part % len(centres), part // len(centres)
             mean, sd = mean.at[block].set(centres[which]), sd.at[block].set(widths[which])
     return mean, jnp.diag(sd**2)
@@ -264,12 +279,21 @@ def _squared(offsets: Array, precision: Array) -> Array:
     return (offsets[..., :, None] * precision * offsets[..., None, :]).sum((-2, -1))
 
 
-def _tables(dim: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where new hypotheses are put, at each of some steps in turn: directions, sds, and the states to mirror."""
-    rng, shape = np.random.default_rng(0), (61, COUNT, dim)
-    directions = rng.normal(size=shape) * (rng.random(shape) < max(0.75, 1 / dim)) + 1e-9 * rng.normal(size=shape)
-    radii = 3 * 100 ** rng.random((*shape[:2], 1))
+def _log_normal(offsets: Array, precision: Array) -> Array:
+    """Up to a constant."""
+    return (jnp.linalg.slogdet(precision)[1] - _squared(offsets, precision)) / 2
+
+
+def _tables(dim: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where new hypotheses are put, at each of some steps in turn: by how many sds, or else which states to mirror.
+
+    The first is for a series' first row. It has the prior's own mode, and the mirror images of the first few states.
+    """
+    rng, shape = np.random.default_rng(0), (TURNS, COUNT, dim)
+    directions = rng.normal(size=shape) * (1e-9 + (rng.random(shape) < 0.75))
+    offsets = directions / np.linalg.norm(directions, axis=-1, keepdims=True) * 3 * 100 ** rng.random((*shape[:2], 1))
     flips = (rng.random(shape) < 0.6) & (rng.random((*shape[:2], 1)) < 0.35)
-    flips[0, 1 : 2 ** min(dim, 3)] = False
-    flips[0, 1 : 2 ** min(dim, 3), :3] = list(np.ndindex((2,) * min(dim, 3)))[1:]
-    return directions / np.linalg.norm(directions, axis=-1, keepdims=True), radii, flips
+    images = np.array(list(np.ndindex((2,) * min(dim, 3))), bool)
+    offsets[0, 0], flips[0] = 0, False
+    flips[0, : len(images), :3], flips[0, -len(images) + 1 :, :3] = images, images[1:]
+    return offsets, flips

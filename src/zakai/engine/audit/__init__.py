@@ -15,24 +15,27 @@ from zakai.engine.audit.findings import Audited, Finding
 from zakai.engine.plan import Attempt, Planner, Problem
 from zakai.methods.particles import Particles
 
-ROUNDS = 4
+RESTARTS = 4
 """The most times that a planner starts again with new hints."""
 
+SAMPLED = 0.05
+"""The error that particles aim at."""
 
-def attempts(planner: Planner, problem: Problem) -> Iterator[Attempt]:
-    """The planner's, with honest errors."""
-    for left in reversed(range(ROUNDS + 1)):
-        auditor = Auditor()
-        for attempt in planner(problem):
-            found = auditor.findings(Audited(problem, attempt))
-            yield _doubted(problem, attempt, found)
-            hints = problem.hints.joined(*(finding.hints for finding in found))
-            if left and hints.exceed(problem.hints):
-                problem = replace(problem, hints=hints)
-                break
-            if problem.miss(attempt.estimate) <= 1 and not all(finding.refinable for finding in found):
-                return
-        else:
+
+def attempts(planner: Planner, problem: Problem, otherwise: Planner | None = None) -> Iterator[Attempt]:
+    """The planner's, with honest errors. If it cannot keep what was found, those of the `otherwise` planner follow."""
+    auditor, coming, restarts = Auditor(), planner(problem), 0
+    while attempt := next(coming, None):
+        found = auditor.findings(Audited(problem, attempt))
+        yield _doubted(problem, attempt, found)
+        hints = problem.hints.joined(*(finding.hints for finding in found))
+        lasting = sum(finding.doubt.sum() for finding in found if not finding.refinable)
+        if restarts < RESTARTS and hints.exceed(problem.hints, attempt.plan.name == "particle"):
+            problem = replace(problem, hints=hints)
+            auditor, coming, restarts = Auditor(), planner(problem), restarts + 1
+        elif lasting > problem.tol and not (problem.system.dim == 1 and attempt.estimate.loglik_error > lasting):
+            if otherwise and lasting > SAMPLED:
+                yield from attempts(otherwise, replace(problem, tol=max(problem.tol, SAMPLED), hints=hints))
             return
 
 
@@ -47,7 +50,7 @@ class Auditor:
     def findings(self, audited: Audited) -> list[Finding]:
         estimate = audited.attempt.estimate
         rough = not estimate.loglik_error < 1
-        if not np.isfinite(loglik := estimate.loglik.sum()) or rough and np.isfinite(self.loglik):
+        if not np.isfinite(loglik := estimate.loglik.sum()) or rough and np.isfinite(self.loglik) and not self.features:
             return []
         if not abs(loglik - self.loglik) < 1:
             self.loglik, self.features, self.rivals = loglik, features.features(audited), None

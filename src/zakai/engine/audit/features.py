@@ -47,6 +47,12 @@ HITS = 30
 WIDE = 0.2
 """A feature of the dynamics that is wider than this share of the law's sd is seen by any method's steps."""
 
+WINDOW = 32.0
+"""Nats by which a feature's window outweighs the rest of the prior at its centre, so that it reaches 8 sds."""
+
+RESOLVABLE = {1: 400, 2: 20, 3: 6}
+"""For each number of states, how many times narrower than the law a feature may be for a lattice to resolve both."""
+
 _ACROSS = np.array([0, -0.7, 0.7, -1.5, 1.5, -2.5, 2.5, -6, 6])
 """The sds from a feature at which the likelihood is read. The last two are its flanks."""
 
@@ -163,7 +169,8 @@ class Missed:
             f"{what.get(self.part, self.part)} has a feature about {np.linalg.norm(worst.across):.2g} wide near {where}, "
             f"which is too narrow for the {'particles' if isinstance(method, Particles) else 'grid'} beside the law there."
         )
-        refinable = isinstance(method, MovingGrid) and np.max(self._coarseness[matters[which]], initial=0) < 4
+        ratio = np.max(self._widths, where=(missed > 0.01 * problem.tol)[:, None] & unseen, initial=0)
+        refinable = isinstance(method, MovingGrid) and ratio < RESOLVABLE[problem.system.dim]
         yield Finding(np.bincount(rows, missed, len(problem.table)), hints, trouble, refinable)
 
     @cached_property
@@ -230,7 +237,7 @@ class Missed:
     @cached_property
     def _masses(self) -> tuple[np.ndarray, np.ndarray]:
         """(pairs, patches): the mass on the feature, and the likeliest state there."""
-        problem, method, (_, rows, centres, roots) = self.audited.problem, self.audited.method, self._pairs
+        problem, (_, _, centres, roots) = self.audited.problem, self._pairs
         (share, mean, cov), roots = self._law, roots[:, None]
         offsets = np.asarray(problem.region.wrap(centres[:, None] - mean))[..., None]
         spread = np.eye(problem.system.dim) + roots.mT @ cov @ roots
@@ -241,14 +248,6 @@ class Missed:
             squares = np.minimum(squares, 2 * np.log1p(squares))
         log_mass = np.log(share) - (squares + np.linalg.slogdet(spread)[1]) / 2
         nearest = mean + (cov @ roots @ pull)[..., 0]
-        if isinstance(method, Patches):
-            shares = np.diagonal(
-                method.windows.log_shares(nearest.reshape(-1, 1, mean.shape[-1])[:, 0], np).T.reshape(*share.shape, -1),
-                0,
-                1,
-                2,
-            )
-            log_mass += np.where(problem.table.rows.first[rows, None], shares, 0)
         return np.exp(np.nan_to_num(log_mass, nan=-np.inf)), nearest
 
     @cached_property
@@ -271,26 +270,36 @@ class Missed:
     def _missed(self) -> np.ndarray:
         """(pairs, patches): the share of the law that would be wrong, if the feature were not seen."""
         problem, mass, loglik = self.audited.problem, self._masses[0], self.audited.filtered.loglik
-        if self.part == "observations":
-            return mass * self._multiplied()
         if self.part == "dynamics" and not problem.system.next:
             # All the mass that crosses it feels it.
             return np.minimum(mass * np.hypot(self._widths, 1), 1) * self._barrier()[:, None]
-        # Nothing says where that mass goes, so it may gain whatever the rows fit worse than they usually do.
-        gain = best_stretch(np.median(loglik) - loglik - 0.5, problem.table.rows.first).max() + 4
-        return np.ones_like(mass) if self.part == "prior" else mass * np.exp(min(gain, 600))
+        if self.part in ("dynamics", "after_row"):
+            # Nothing says where that mass goes, so it may gain whatever the rows fit worse than they usually do.
+            gain = best_stretch(np.median(loglik) - loglik - 0.5, problem.table.rows.first).max() + 4
+            return mass * np.exp(min(gain, 600))
+        missed = mass * self._multiplied() if self.part == "observations" else np.ones_like(mass)
+        if not isinstance(method := self.audited.method, Patches):
+            return missed
+        # A window takes a feature out of the other patches, and leaves a hole in them.
+        rows, nearest = self._pairs[1], self._masses[1]
+        own = np.stack([method.windows.log_shares(nearest[:, k], np)[k] for k in range(method.patches)], 1)
+        hole = np.sqrt(2 * WINDOW) * mass * self._filtered[0].share[rows]
+        return np.where(problem.table.rows.first[rows, None], missed * np.exp(own) - hole * np.expm1(own), missed)
 
-    def _multiplied(self) -> np.ndarray:
-        """By how much more than its flanks the feature multiplies mass, on this row and on the best stretch after it."""
-        problem, (which, rows, centres, _) = self.audited.problem, self._pairs
+    @cached_property
+    def _gains(self) -> np.ndarray:
+        """(pairs, 2, points) log-likelihoods over the row's, across the feature at its likeliest state and its centre."""
+        which, rows, centres, _ = self._pairs
         steps = np.array([feature.bump.across for feature in self.features])[which, None] * _ACROSS[:, None]
         nearest = self._masses[1][np.arange(len(rows)), self._masses[0].argmax(1)]
         x = np.concatenate([np.nan_to_num(place)[:, None] + steps for place in (nearest, centres)], 1)
-        gains = log_likelihoods(problem, rows, x) - self.audited.filtered.loglik[rows, None]
-        gains = gains.reshape(len(rows), 2, -1)
-        change = abs(
-            np.exp(gains[..., :-2].clip(max=600)) - np.exp(gains[..., -2:].clip(max=600)).mean(-1, keepdims=True)
-        )
+        gains = log_likelihoods(self.audited.problem, rows, x) - self.audited.filtered.loglik[rows, None]
+        return gains.reshape(len(rows), 2, -1).clip(-1e300, 500)
+
+    def _multiplied(self) -> np.ndarray:
+        """By how much more than its flanks the feature multiplies mass, on this row and on the best stretch after."""
+        problem, (which, rows, _, _), gains = self.audited.problem, self._pairs, self._gains
+        change = abs(np.exp(gains[..., :-2]) - np.exp(gains[..., -2:]).mean(-1, keepdims=True))
 
         # A feature that moves from row to row is known by the step of the formula that makes it.
         moving = len({feature.bump.row for feature in self.features}) > 1
@@ -305,7 +314,7 @@ class Missed:
 
     def _barrier(self) -> np.ndarray:
         """Roughly, the nats by which a feature of an SDE changes the odds of being on either side of it; at most 1."""
-        problem, (which, rows, centres, roots), found = self.audited.problem, self._pairs, []
+        problem, which, found = self.audited.problem, self._pairs[0], []
         for feature in self.features:
             x, normal = feature.bump.centre + _ACROSS[:, None] * feature.bump.across, feature.bump.root[:, -1]
             row = take(problem.table.rows._replace(pivot=None, inserted=None), feature.rows[-1])
@@ -319,11 +328,15 @@ class Missed:
     def _windows(self, missed: np.ndarray) -> tuple[Window, ...]:
         """To give a lattice of its own to the part of the prior that starts on a feature."""
         problem, (which, rows, centres, roots) = self.audited.problem, self._pairs
-        starts = np.flatnonzero(problem.table.rows.first[rows] & (missed > 0.01 * problem.tol))
-        starts = starts[np.unique(which[starts], return_index=True)[1]]
-        if self.part not in ("observations", "prior") or not 0 < len(starts) < 4:
+        if self.part not in ("observations", "prior"):
             return ()
-        return Window(0.0, 0 * centres[0], 0 * roots[0]), *(Window(32.0, centres[k], roots[k]) for k in starts)
+        starts = problem.table.rows.first[rows] & (missed > 0.01 * problem.tol)
+        if self.part == "observations":  # the first row must all but rule out the patch that has the hole
+            starts &= self._gains[:, 0].max(1) - self._gains[:, 0, -2:].max(1) > np.log(1 / problem.tol)
+        windows = [
+            Window(WINDOW, centres[k], roots[k]) for k in np.flatnonzero(starts)[np.unique(which[starts], True)[1]]
+        ]
+        return (Window(0.0, 0 * centres[0], 0 * roots[0]), *windows) if 0 < len(windows) < 4 else ()
 
 
 @compiled(static_argnums=0)

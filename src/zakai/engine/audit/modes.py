@@ -21,7 +21,7 @@ from zakai.laws.named import holds
 from zakai.methods.grid.counts import Counts
 from zakai.methods.grid.moving import MovingGrid
 from zakai.methods.grid.patches import Window
-from zakai.methods.hypotheses import COUNT, Hypotheses, Modes
+from zakai.methods.hypotheses import COUNT, DISCOUNT, SETTLED, Hypotheses, Modes
 from zakai.methods.particles import Particles
 from zakai.methods.sampler import Sampler
 
@@ -98,22 +98,23 @@ def rivals(audited: Audited) -> tuple[list[Rival], list[Window]]:
     least, found = np.log(problem.tol) - 20, []
     for chunk in Run(tracker(problem, floor(audited)), rows._replace(pivot=filtered), 64).chunks(problem.params):
         modes, steps = chunk.report.extra, np.r_[chunk.steps]
-        heavy = (np.maximum(modes.weight, modes.credit) > least) & filtered.known[steps, None] & ~modes.ended
-        step, slot = np.nonzero(heavy | modes.joined & (modes.credit > least) | rows.first[steps, None] & ~modes.ended)
+        heavy = np.maximum(modes.weight, modes.credit) > least
+        step, slot = np.nonzero(heavy & modes.joined | ~modes.ended & (heavy | (modes.born == steps[:, None])))
         found.append((steps[step], modes.born[step, slot] * COUNT + slot, take(modes, (step, slot))))
     steps, names, modes = join(found)
 
     offsets = np.asarray(problem.region.wrap(modes.mean - filtered.mean[steps])) / filtered.sd[steps]
     leverage = np.log(np.clip(np.nan_to_num(offsets**2, posinf=0).max(1), 1, None))
+    settled = (steps - modes.born >= SETTLED) & ~np.isin(names, names[modes.joined])
     apart, starts = [], []
-    for known, weights in ((True, modes.weight + leverage), (False, modes.credit)):
-        for k in _peaks(names, np.where(filtered.known[steps], weights, -np.inf), np.log(problem.tol) - known):
-            mode, own = take(modes, k), np.flatnonzero(names == names[k])
-            start = _window(take(modes, own[0])) if known and rows.first[mode.born] else None
+    for known, weights in ((True, modes.weight + leverage + 1), (False, np.where(settled, modes.credit, -np.inf))):
+        for k in _peaks(names, np.where(filtered.known[steps], weights, -np.inf), np.log(problem.tol)):
+            mode, birth = take(modes, k), take(modes, np.argmax(names == names[k]))
+            start = _window(birth) if rows.first[mode.born] and (known or not mode.crossed) else None
             starts += [start] if start else []
-            if not mode.kept and (known or mode.credit > mode.weight + 1 and not modes.joined[own[-1]]):
+            if not mode.kept and (known or mode.credit > mode.weight + 1):
                 weight = min(mode.weight if known else mode.credit, 0)
-                gain = max(mode.gain, weight - modes.weight[own[0]] if known else 0)
+                gain = min(mode.gain, -birth.credit / DISCOUNT) if start else mode.gain
                 apart.append(Rival(int(steps[k]), mode, weight, known, leverage[k], gain + leverage[k], start))
     return sorted(apart, key=lambda rival: rival.row), _distinct(starts)
 
@@ -121,7 +122,9 @@ def rivals(audited: Audited) -> tuple[list[Rival], list[Window]]:
 def findings(audited: Audited, found: list[Rival], starts: list[Window]) -> Iterator[Finding]:
     """For each rival that the filter has not kept."""
     problem = audited.problem
-    splits = 1 < len(starts) <= MOST_PATCHES and not (problem.hints.windows or _resumed(problem))
+    splits = 1 < len(starts) <= MOST_PATCHES and not (
+        problem.hints.windows or problem.origin and problem.system.dim == 1 or _resumed(problem)
+    )
     for rival, kept in zip(found, _kept(audited, found), strict=True):
         if not kept:
             mode, doubt = rival.mode, np.zeros(len(problem.table))
@@ -129,7 +132,9 @@ def findings(audited: Audited, found: list[Rival], starts: list[Window]) -> Iter
             reach = 6 * np.sqrt(np.diag(mode.cov))
             hints = Hints(span=(mode.low - reach, mode.high + reach), depth=rival.depth)
             if splits and rival.start:
-                hints = replace(hints, windows=tuple(starts), depth=hints.depth * bool(problem.origin))
+                # A mode that takes rows to form draws on mass that is faint even within its own patch.
+                formed = any(other.known and other.mode.born == mode.born for other in found)
+                hints = replace(hints, windows=tuple(starts), depth=0 if formed else (1 - DISCOUNT) * rival.depth)
             if isinstance(audited.method, Particles):
                 hints = Hints(particles=np.exp(min(rival.depth, 50)))
             yield Finding(doubt, hints, TROUBLE)
@@ -149,9 +154,10 @@ def _kept(audited: Audited, found: list[Rival]) -> Iterator[bool]:
             mass = weights[(near**2).sum(1) < (3 + np.sqrt(len(rival.mode.mean))) ** 2].sum()
             deep = isinstance(method, MovingGrid) and method.depth > rival.depth - np.log(problem.tol)
             # A stream's stored law has lost for good whatever it was not deep enough for.
-            yield (
-                mass > np.exp(rival.weight - SHORT) or not rival.known and deep and (mass > 0 or not _resumed(problem))
+            followed = (
+                deep and (mass > 0 or not _resumed(problem)) or rival.start and problem.hints.windows and mass > 0
             )
+            yield bool(mass > np.exp(rival.weight - SHORT) or not rival.known and followed)
 
 
 def _resumed(problem: Problem) -> bool:
@@ -166,12 +172,12 @@ def _peaks(names: np.ndarray, weights: np.ndarray, least: float) -> np.ndarray:
 
 
 def _window(mode: Modes) -> Window:
-    """The mode's weight times its density."""
+    """The weight of a mode that was just born, times its density."""
     sd = np.sqrt(np.diag(mode.cov))
     per_sd = np.divide(1, sd, where=sd > 0, out=np.zeros_like(sd))
     variances, axes = np.linalg.eigh(per_sd[:, None] * mode.cov * per_sd)
     per_root = np.where(variances > 1e-14, variances, np.inf) ** -0.5
-    height = mode.weight + np.log(per_sd[sd > 0]).sum() + np.log(per_root[per_root > 0]).sum()
+    height = mode.credit / DISCOUNT + np.log(per_sd[sd > 0]).sum() + np.log(per_root[per_root > 0]).sum()
     return Window(height, mode.mean, per_sd[:, None] * axes * per_root)
 
 

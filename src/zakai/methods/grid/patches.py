@@ -86,8 +86,9 @@ class Patches(MovingGrid):
         # After an impossible row the prediction stands, so that only that row shows the trouble.
         log_shares = jnp.where(loglik > -jnp.inf, joint - loglik, state.log_shares)
         before, after = jnp.exp(state.log_shares), jnp.exp(log_shares)
+        shares = jnp.maximum(before, after)
 
-        def total(values: Array, shares: Array = jnp.maximum(before, after)) -> Array:
+        def total(values: Array) -> Array:
             return jnp.where(shares > 0, shares * values, 0).sum()
 
         signs, heaviest = notes.report.extra, jnp.argmax(after)
