@@ -320,7 +320,10 @@ class Ladder:
 
 
 _TOO_FAST = "The dynamics are too fast for the gaps between rows: check the units of time, or remove a fast state."
-_FAR_OUT = "The data lie very far out in the model's tails: check for outliers, or try a law with heavier tails."
+_FAR_OUT = (
+    "The grid could not follow the law as far into its tails as the rows need. The law may be too thin or curved for it: "
+    "try the method particle. Or a row may be an outlier: see diagnose."
+)
 
 
 def _trouble(setting: Setting, misses: list[float]) -> str:

@@ -24,9 +24,6 @@ SLIGHT = 0.015
 
 ROUNDS = 24
 
-HINTED = 2e8
-"""The most particles × rows that are spent on what an audit has found."""
-
 
 class Hopeless(Exception):
     """No run that can be afforded gets past this step."""
@@ -48,8 +45,7 @@ class Tuner:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.search, options = problem, Search(problem), problem.options
         self.stepped = not (self.search.sampler.stepless or options.substeps)
-        hinted = problem.hints.particles if problem.hints.particles < HINTED / len(problem.table) else 0
-        self.least = options.particles or rung(min(hinted, ENTRIES / problem.system.dim))  # that do not collapse
+        self.least = options.particles or rung(problem.hints.particles)  # particles that do not collapse
         self.shortened = 0  # how often the steps have been
 
     def attempt(self) -> Attempt:
@@ -99,7 +95,7 @@ class Tuner:
         step, effective = outcome.failed.argmax(), outcome.found.extra.effective
         if job.size >= most or (job.size >= 64 * PILOT and effective.min() < 8):
             few = effective[step]
-            what = f"{few:.2g} of them hold the weight" if few else "none fits it, so it may be impossible"
+            what = f"{few:.2g} of them hold the weight" if few else "none of them fits it"
             more = "the guided proposal" if self.problem.options.proposal == "bootstrap" else "more particles"
             advice = f"Try {more}, or {self._instead}."
             raise Hopeless(step, f"The {job.size:,} particles collapsed on this row: {what}. {advice}")

@@ -76,11 +76,12 @@ def pose(model: Model, table: Table, options: Options, **asks: bool) -> tuple[Pr
     aim = default_tol(name, model.system.dim) if tol is None else float(tol)
     problem = Problem(model.system, model.values, table, aim, options, insist=tol is not None, **asks)
     planner = import_module(f"zakai.engine.{PLANNERS[name]}").attempts
+    continuous = signals.columns(model.system, model.values).any()
     if name in ("grid", "particle"):
-        free = name != options.method and name == "grid" and tol is None and not problem.repeated
+        free = name == "grid" != options.method and tol is None and not (problem.repeated or continuous)
         otherwise = import_module("zakai.engine.sampling").attempts if free else None
         planner = partial(import_module("zakai.engine.audit").attempts, planner, otherwise=otherwise)
-    if signals.columns(model.system, model.values).any():
+    if continuous:
         planner = partial(import_module("zakai.engine.continuous").attempts, name, planner)
     return problem, planner
 
@@ -127,6 +128,13 @@ def _cause(model: Model, table: Table, row: int, x: np.ndarray) -> str | None:
     return explain(plain, table, row, x) or explain(plain, table, min(row + 1, len(table) - 1), x)
 
 
+def _impossible(problem: Problem, row: int) -> bool:
+    if signals.columns(problem.system, problem.params).any():
+        return False
+    with np.errstate(all="ignore"):
+        return import_module("zakai.engine.audit.reachable").impossible(problem, row)
+
+
 def shortfall(problem: Problem, best: Attempt, rows: slice = slice(0, None)) -> Shortfall:
     """Say why the attempt fails, or why it does on the `rows` of one series."""
     estimate = Estimate(*(field[rows] if np.ndim(field) else field for field in best.estimate))
@@ -136,8 +144,11 @@ def shortfall(problem: Problem, best: Attempt, rows: slice = slice(0, None)) -> 
 
     if not np.isfinite(estimate.loglik).all():
         row = int(np.argmin(np.isfinite(estimate.loglik)))
-        if estimate.loglik[row] == -np.inf:
+        if _impossible(problem, rows.start + row):
             cause = "this row is impossible: no state that the earlier rows allow can give it. Check it and the model."
+        elif estimate.loglik[row] == -np.inf:
+            other = "the method particle" if best.plan.name == "grid" else "the method auto"
+            cause = f"the filter found no state that gives this row, though the model may allow one. Try {other}."
         else:
             cause = f"the filter broke down here. {best.trouble}"
         return Shortfall(f"{where(row)}: {cause}".strip(), best)

@@ -17,6 +17,8 @@ from zakai.engine.paths import resolved, sampler_for
 from zakai.engine.plan import Estimate, Plan, Problem
 from zakai.engine.reversal import MEMORY
 from zakai.engine.sweep import Run, take
+from zakai.engine.traits import Laws
+from zakai.methods import defensive
 from zakai.methods.method import Report
 from zakai.methods.particles import Particles
 from zakai.methods.sampler import Sampler
@@ -147,11 +149,15 @@ class Search:
             if self.guided:
                 cued = lookahead.tilted if job.smoothed else lookahead.replayed
                 rows = cued(rows, self.detours, problem.system.dim)
+            priors, steps, _ = Laws.of(problem.system, problem.params)
+            defended = problem.options.proposal != "bootstrap" and defensive.has_rare_values(priors + steps)
             method = Particles(
                 system=problem.system,
                 sampler=self.sampler,
                 count=job.size,
                 guided=self.guided,
+                defended=defended,
+                discrete=defensive.discrete_states(priors, steps) if defended else (),
                 hard=HARD[self.sharp or self.swarm.alike],
                 # Runs that are compared must be independent.
                 seed=np.random.SeedSequence([problem.options.seed, *job[:2]]).generate_state(job.copy + 1)[-1],

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from numpy.polynomial import legendre
 
+from zakai.methods.defensive import log_boosts
 from zakai.methods.ensemble.filter import Ensemble
 from zakai.methods.gaussian.filter import Gaussian
 from zakai.methods.grid.cloud import Cloud
@@ -79,10 +80,12 @@ def enter(method: Method, state: Any, anchor: Anchor) -> Any:
             masses = np.array([held.get(tuple(node), 0.0) for node in np.asarray(method.x).tolist()])
             return state._replace(masses=masses * np.asarray(method.active))
         case Particles():
-            count = np.float64(method.count)
-            even = np.full(method.count, -np.log(count))
-            x = _resampled(x, weights, method.count).T
-            return state._replace(cloud=state.cloud._replace(x=x, log_weights=even, effective=count))
+            logs = np.log(np.maximum(weights, 1e-300))
+            boosts = np.asarray(log_boosts(logs, x.T[method.discrete, :])) if method.discrete else 0 * logs
+            parents = _resampled(np.arange(len(x)), weights * np.exp(boosts), method.count)
+            logs = -np.log(method.count) - boosts[parents]
+            cloud = state.cloud._replace(x=x[parents].T, log_weights=logs, effective=1 / np.exp(2 * logs).sum())
+            return state._replace(cloud=cloud)
         case Ensemble():
             return state._replace(X=_resampled(x, weights, method.size))
         case Projection():

@@ -56,6 +56,7 @@ class Filtered(NamedTuple):
     sd: Any
     loglik: Any  # since the last row that is `known`
     known: Any
+    number: Any  # of the row
 
 
 class Modes(NamedTuple):
@@ -65,30 +66,34 @@ class Modes(NamedTuple):
     cov: Any
     weight: Any  # the log of its share of the law; -inf for a scout
     credit: Any  # the most that its weight may be
-    crossed: Any  # that credit is for mass which came to it after the first row
+    source: Any  # the name of the hypothesis whose birth earned that credit, or -1 if the floor did
     gain: Any  # on the finished filter, over the best stretch of rows that ends here
     recent: Any  # its mean gain on the last few rows
-    born: Any  # the step
+    name: Any  # COUNT times the row of its birth, plus its place
     low: Any  # (states,) the least that its mean has been
     high: Any
     ended: Any  # it is to be replaced
     joined: Any  # because it has run into a hypothesis of the law that the filter kept
     kept: Any  # the finished filter's mean lies within it
 
+    @property
+    def born(self) -> Any:
+        return self.name // COUNT
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Hypotheses(Method):
-    """The state is the `Modes` and a count of steps. Everything happens in `update`."""
+    """The state is the `Modes`. Everything happens in `update`."""
 
     sampler: Sampler = static()
     resumed: bool = static()  # the first row stands for a stored law, and not for the prior
     floor: float  # the least credit of a mode: the log of about the greatest share that the filter can have dropped
 
-    def init(self, row: Rows) -> tuple[Modes, Array]:
+    def init(self, row: Rows) -> Modes:
         x, cov = jnp.zeros((COUNT, self.system.dim)), jnp.zeros((COUNT, self.system.dim, self.system.dim))
-        none, no = jnp.zeros(COUNT), jnp.zeros(COUNT, bool)
-        return Modes(x, cov, none, none, no, none, none, jnp.zeros(COUNT, int), x, x, ~no, no, no), jnp.zeros((), int)
+        none, no, names = jnp.zeros(COUNT), jnp.zeros(COUNT, bool), jnp.zeros(COUNT, int)
+        return Modes(x, cov, none, none, names, none, none, names, x, x, ~no, no, no)
 
     def restart(self, state: Any, row: Rows) -> Any:
         return state
@@ -96,11 +101,11 @@ class Hypotheses(Method):
     def predict(self, state: Any, terms: Rows) -> Any:
         return state
 
-    def update(self, state: tuple[Modes, Array], row: Rows) -> tuple[tuple[Modes, Array], Modes]:
-        modes, step = state
+    def update(self, state: Modes, row: Rows) -> tuple[Modes, Modes]:
+        step = row.pivot.number
         table = jnp.where(row.first, 0, step % TURNS)
         offsets, flips = (jnp.asarray(entries)[table] for entries in _tables(self.system.dim))
-        modes = self._renewed(modes, row, step, offsets, flips)
+        modes = self._renewed(state, row, offsets, flips)
         mean, cov = jax.vmap(self._moved, (0, 0, None))(modes.mean, modes.cov, row)
         root, precision, young = jax.vmap(colouring)(cov), self._precision(cov, row), modes.born == step
 
@@ -119,25 +124,22 @@ class Hypotheses(Method):
             loglik, ratio = loglik + jnp.where(row.first, prior, 0), jnp.where(row.first, 0, ratio)
         loglik += jnp.where(young & ~_CHILD, ratio, 0)
 
-        modes = self._scored(
-            modes._replace(mean=found, cov=spread), loglik, self._distance(found, precision, row), row, step
-        )
-        modes = self._merged(modes, row)
-        return (modes, step + 1), modes
+        modes = self._scored(modes._replace(mean=found, cov=spread), loglik, self._distance(found, precision, row), row)
+        return (modes := self._merged(modes, row)), modes
 
-    def after_row(self, state: tuple[Modes, Array], row: Rows) -> tuple[Modes, Array]:
+    def after_row(self, state: Modes, row: Rows) -> Modes:
         def jump(x: Array) -> Array:
             return self.sampler.after_row(self.params, row, x)
 
-        modes, A = state[0], jax.vmap(jax.jacfwd(jump))(state[0].mean)
-        return modes._replace(mean=jax.vmap(jump)(modes.mean), cov=A @ modes.cov @ A.mT), state[1]
+        A = jax.vmap(jax.jacfwd(jump))(state.mean)
+        return state._replace(mean=jax.vmap(jump)(state.mean), cov=A @ state.cov @ A.mT)
 
     def report(self, note: Modes, terms: Rows) -> Report:
         return Report((), (), (), (), note)
 
-    def _renewed(self, modes: Modes, row: Rows, step: Array, offsets: Array, flips: Array) -> Modes:
+    def _renewed(self, modes: Modes, row: Rows, offsets: Array, flips: Array) -> Modes:
         """With new hypotheses in place of those that have ended, or else of the lightest child and the worst scout."""
-        merit = jnp.where(_CHILD, modes.credit, jnp.where(step - modes.born < 3, jnp.inf, modes.recent))
+        merit = jnp.where(_CHILD, modes.credit, jnp.where(row.pivot.number - modes.born < 3, jnp.inf, modes.recent))
         worst = jnp.where(modes.ended, -jnp.inf, merit).reshape(2, -1).argmin(1) + np.array([0, COUNT // 2])
         new = (modes.ended | row.first).at[worst].set(True)
 
@@ -151,7 +153,8 @@ class Hypotheses(Method):
         offsets = jnp.where(flips.any(1, keepdims=True), -2 * flips * centre * (sd > 0), offsets * sd)
         mean = jnp.where(_CHILD[:, None], mean, self.sampler.region.clamp(centre + offsets))
         cov = jnp.where(_CHILD[:, None, None], cov, jax.vmap(jnp.diag)(sd**2 + offsets**2 / 64))
-        fresh = Modes(mean, cov, weight, 0.0, ~row.first, 0.0, 0.0, step, jnp.inf, -jnp.inf, False, False, False)
+        names = row.pivot.number * COUNT + np.arange(COUNT)
+        fresh = Modes(mean, cov, weight, 0.0, names, 0.0, 0.0, names, jnp.inf, -jnp.inf, False, False, False)
         return jax.tree.map(lambda a, b: jnp.where(new.reshape(-1, *[1] * (b.ndim - 1)), a, b), fresh, modes)
 
     def _prior(self, row: Rows) -> tuple[Array, Array]:
@@ -201,9 +204,13 @@ class Hypotheses(Method):
         divergence = (u @ u + (inverse**2).sum() - dim) / 2 - jnp.log(jnp.diag(inverse)).sum()
         return self.sampler.region.clamp(mean), spread @ spread.T, expected - divergence
 
-    def _scored(self, modes: Modes, loglik: Array, distance: Array, row: Rows, step: Array) -> Modes:
+    def _scored(self, modes: Modes, loglik: Array, distance: Array, row: Rows) -> Modes:
         """With this row's gains. `distance` is from the finished filter, in predicted sds and squared."""
-        ended, known, age = ~jnp.isfinite(loglik + modes.cov.sum((1, 2))), row.pivot.known, step - modes.born
+        ended, known, age = (
+            ~jnp.isfinite(loglik + modes.cov.sum((1, 2))),
+            row.pivot.known,
+            row.pivot.number - modes.born,
+        )
         gain = jnp.where(ended, -jnp.inf, loglik - row.pivot.loglik)
         # No mode has more than all of the law, so one that seems to shows by how much the filter's likelihood is low.
         gain -= jnp.where(known, jnp.maximum((modes.weight + gain).max(), 0), 0)
@@ -216,7 +223,7 @@ class Hypotheses(Method):
         return modes._replace(
             weight=modes.weight + gain,
             credit=jnp.where(lifted, floor, credit),
-            crossed=modes.crossed | lifted,
+            source=jnp.where(lifted, -1, modes.source),
             gain=jnp.where(known, jnp.maximum(gained, 0), gained),
             recent=jnp.where(age > 1, modes.recent + (gain - modes.recent) / jnp.clip(age, 1, SETTLED), gain),
             low=jnp.where(lifted[:, None], modes.mean, jnp.minimum(modes.low, modes.mean)),
@@ -230,14 +237,14 @@ class Hypotheses(Method):
         kept = ~modes.ended & (self._distance(modes.mean, precision, row) < (2 + np.sqrt(self.system.dim)) ** 2)
         apart = _squared(self.sampler.region.wrap(modes.mean - modes.mean[:, None]), precision[:, None])
         same = (jnp.maximum(apart, apart.T) < 4) & ~modes.ended & ~modes.ended[:, None] | np.eye(COUNT, dtype=bool)
-        ended = modes.ended | (jnp.where(same, modes.born * COUNT + index, np.iinfo(int).max).argmin(1) != index)
+        ended = modes.ended | (jnp.where(same, modes.name, np.iinfo(int).max).argmin(1) != index)
 
         best = jnp.where(same, modes.credit, -jnp.inf).argmax(1)
         best = jnp.where(kept | (modes.credit[best] < modes.credit + 1), index, best)
         return modes._replace(
             weight=jnp.where(same, modes.weight, -jnp.inf).max(1),
             credit=modes.credit[best],
-            crossed=modes.crossed[best],
+            source=modes.source[best],
             ended=ended,
             joined=ended & kept,
             kept=kept,

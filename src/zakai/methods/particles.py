@@ -21,7 +21,7 @@ from jax import Array, lax
 
 from zakai.errors import InputError
 from zakai.laws import Law
-from zakai.methods import lineages
+from zakai.methods import affine, defensive, lineages
 from zakai.methods.grid.common import likelihood_at, observed
 from zakai.methods.grid.law import Atoms
 from zakai.methods.method import Method, Report, static
@@ -115,6 +115,8 @@ class Particles(Method):
     sampler: Sampler = static()
     count: int = static()
     guided: bool = static(default=False)
+    defended: bool = static(default=False)  # rare values are drawn more often: see `defensive`
+    discrete: tuple[int, ...] = static(default=())  # the states whose every value is kept by resampling
     seed: Any = 0
     substeps: Any = 1
     resample: Any = 0.5  # when the effective number falls below this share
@@ -201,7 +203,8 @@ class Particles(Method):
         return np.array([law.quantile(levels).reshape(len(levels), -1).T for law in laws])
 
     def _step(self, cloud: Cloud, row: Rows, key: Array) -> tuple[Cloud, Note]:
-        keys, swarm = noise.split(key, 4), Swarm(self.sampler, self.params, row)
+        sampler = replace(self.sampler, system=defensive.defensive(self.system)) if self.defended else self.sampler
+        keys, swarm = noise.split(key, 4), Swarm(sampler, self.params, row)
         case = jnp.where(row.first, 2, cloud.effective < self.resample * self.count)
         cloud, parents = lax.switch(case, [lambda c, _: (c, self._all()), self._resampled, self._fresh], cloud, keys[0])
         trial = blind = self._try(swarm, cloud, keys[1])
@@ -244,12 +247,14 @@ class Particles(Method):
         row, (first, second) = swarm.row, noise.split(key, 2)
         steered = jnp.zeros(() if swarm.log_g is None else self.count)
         x, steered = lax.cond(row.first, lambda: swarm.prior(self.count, first)[:2], lambda: (cloud.x, steered))
-        x, onward, steps = swarm.move(x, second, self.substeps)
+        start, (x, onward, steps) = x, swarm.move(x, second, self.substeps)
         log_g = lax.cond(
             observed(row), jax.vmap(likelihood_at(self.system, self.params, row), 1), lambda x: 0 * x[0], x
         )
         log_g = jnp.where((abs(x) < FAR).all(0) & (log_g < jnp.inf), log_g, jnp.nan)
         joint, tilted = cloud.log_weights + log_g + swarm.correction(steered + onward), None
+        if self.defended:
+            joint += self._undefended(swarm, start, x)
         if self.guided:
             tilted = jnp.nan_to_num(jax.vmap(lambda x: self._tilt(row, x), 1)(x), posinf=0, neginf=0)
             joint += tilted - cloud.tilted
@@ -257,12 +262,31 @@ class Particles(Method):
         weights, evidence = normalise(joint)
         return Trial(x, joint, tilted, weights, evidence, 1 / (weights @ weights), log_g, steps)
 
+    def _undefended(self, swarm: Swarm, start: Array, end: Array) -> Array:
+        """The log weights that make up for defensive draws of the prior, and of a chain's step."""
+        row, systems, region = swarm.row, (self.system, swarm.sampler.system), self.sampler.region
+        t, values = row.t - row.gap, self.system.values(self.params, row.held)
+
+        def weights(used: Array, part: str, given: Array, drawn: Array) -> Array:
+            def one(x: Array, y: Array) -> Array:
+                model, proposal = (getattr(system, part)(x, t, values) for system in systems)
+                return defensive.log_ratio(model, proposal, y, region)
+
+            return lax.cond(used, jax.vmap(one, 1), lambda *_: jnp.zeros(self.count), given, drawn)
+
+        total = weights(row.first, "prior", start, start)
+        return total + weights(affine.chain_moves(row), "next", start, end) if self.system.next else total
+
     def _tilt(self, row: Rows, x: Array) -> Array:
         return (row.pivot.tilt * self.sampler.region.wrap(x - row.pivot.centre)).sum()
 
     def _resampled(self, cloud: Cloud, key: Array) -> tuple[Cloud, Array]:
-        parents, ends = systematic(jnp.exp(cloud.log_weights.astype(jnp.float32)), noise.uniform(key))
+        boosts = defensive.log_boosts(cloud.log_weights, cloud.x[self.discrete, :]) if self.discrete else 0
+        parents, ends = systematic(jnp.exp((cloud.log_weights + boosts).astype(jnp.float32)), noise.uniform(key))
         fresh, _ = self._fresh(cloud, key)
+        if self.discrete:
+            log_weights = fresh.log_weights - boosts[parents]
+            fresh = fresh._replace(log_weights=log_weights, effective=1 / jnp.exp(2 * log_weights).sum())
         (before, old, young), edges = cloud.variance, jnp.where(cloud.edges > 0, ends[cloud.edges - 1], 0)
         children = fresh._replace(
             x=cloud.x.at[:, parents].get(mode="promise_in_bounds", wrap_negative_indices=False),

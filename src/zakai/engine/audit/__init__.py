@@ -34,7 +34,7 @@ def attempts(planner: Planner, problem: Problem, otherwise: Planner | None = Non
             problem = replace(problem, hints=hints)
             auditor, coming, restarts = Auditor(), planner(problem), restarts + 1
         elif lasting > problem.tol and not (problem.system.dim == 1 and attempt.estimate.loglik_error > lasting):
-            if otherwise and lasting > SAMPLED:
+            if otherwise and lasting > SAMPLED and hints.particles:
                 yield from attempts(otherwise, replace(problem, tol=max(problem.tol, SAMPLED), hints=hints))
             return
 
@@ -62,7 +62,8 @@ class Auditor:
                 self.rivals, self.floor = modes.rivals(audited), modes.floor(audited)
             rivals, starts = self.rivals
             # Anything gains on a rough answer. Only the modes that were there from the start can be believed.
-            found += modes.findings(audited, [rival for rival in rivals if rival.start or not rough], starts)
+            believed = [rival for rival in rivals if not rough or rival.known and rival.start]
+            found += [finding._replace(refinable=rough) for finding in modes.findings(audited, believed, starts)]
         self.rivals = None if rough else self.rivals
         return found
 

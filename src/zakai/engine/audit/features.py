@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.audit.findings import SEEN, Audited, Finding, best_stretch, log_likelihoods
+from zakai.engine.audit.findings import SEEN, Audited, Finding, affordable, best_stretch, log_likelihoods
 from zakai.engine.plan import Hints, Problem
 from zakai.engine.sweep import take
 from zakai.engine.traits import Laws
@@ -161,7 +161,7 @@ class Missed:
         hints = Hints(bumps=tuple(bumps) if problem.system.dim == 1 and len(bumps) <= MOST_PINNED else ())
         if self.part != "dynamics" or problem.system.next:
             hits = np.min(mass.sum(1), where=missed > problem.tol / 10, initial=np.inf)
-            hints = hints.joined(Hints(particles=1.5 * HITS / hits, windows=self._windows(missed)))
+            hints = hints.joined(Hints(particles=affordable(problem, 1.5 * HITS / hits), windows=self._windows(missed)))
         place = zip(problem.system.states, worst.centre, worst.across, strict=True)
         where = ", ".join(f"{name} = {x:.6g}" for name, x, step in place if step)
         what = {"observations": "An observation's law", "dynamics": "next" if problem.system.next else "The SDE"}

@@ -11,6 +11,7 @@ from jax import Array
 
 from zakai.engine.plan import Attempt, Hints, Problem
 from zakai.engine.sweep import join, pad, take
+from zakai.engine.trials import ENTRIES
 from zakai.methods.grid.common import Region, likelihood_at
 from zakai.methods.grid.fixed import FixedGrid
 from zakai.methods.grid.nodes import OnNodes
@@ -23,6 +24,9 @@ from zakai.numerics.elements import Mesh
 
 POINTS, BLOCK = 64, 256
 """Likelihoods are read at so many states for each of so many rows at once."""
+
+PARTICLE_STEPS = 2e8
+"""The most particles × rows that a hint may ask for."""
 
 SEEN = 3.0
 """Nodes that are at most so many of its sds apart see a bump. Two resolutions then show whether they resolve it."""
@@ -60,12 +64,12 @@ class Audited:
         """At every row. A moment that does not exist is replaced by the nearest that does."""
         estimate, count = self.attempt.estimate, len(self.problem.table)
         known = np.arange(count) if len(estimate.loglik) == count else self.problem.wanted
-        loglik = np.bincount(known, estimate.loglik, count)
-        (finite,) = np.nonzero(np.isfinite(estimate.mean + estimate.sd).all(1))
-        if not finite.size:
-            return Filtered(*np.ones((2, count, self.problem.system.dim)), loglik, np.isin(np.arange(count), known))
-        nearest = finite[np.searchsorted(known[finite], np.arange(count)).clip(max=len(finite) - 1)]
-        return Filtered(estimate.mean[nearest], estimate.sd[nearest], loglik, np.isin(np.arange(count), known))
+        (finite,), numbers = np.nonzero(np.isfinite(estimate.mean + estimate.sd).all(1)), np.arange(count)
+        mean, sd = np.ones((2, count, self.problem.system.dim))
+        if finite.size:
+            nearest = finite[np.searchsorted(known[finite], numbers).clip(max=len(finite) - 1)]
+            mean, sd = estimate.mean[nearest], estimate.sd[nearest]
+        return Filtered(mean, sd, np.bincount(known, estimate.loglik, count), np.isin(numbers, known), numbers)
 
     def spacing(self, x: np.ndarray) -> np.ndarray:
         """Of the mesh's nodes about each of these points; infinite beyond its ends."""
@@ -86,6 +90,12 @@ class Audited:
                 yield method.nodes(note) if isinstance(method, OnNodes) else method.points(note)
                 if (done := done + 1) == len(steps):
                     return
+
+
+def affordable(problem: Problem, count: float) -> float:
+    """So many particles, or 0 if they are too many or the user has set their number."""
+    most = min(PARTICLE_STEPS / len(problem.table), ENTRIES / 4 / problem.system.dim)
+    return count if count <= most and not problem.options.particles else 0
 
 
 def log_likelihoods(problem: Problem, rows: np.ndarray, x: np.ndarray) -> np.ndarray:

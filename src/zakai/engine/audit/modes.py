@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zakai.engine.audit.features import formulas
-from zakai.engine.audit.findings import POINTS, SEEN, Audited, Finding, best_stretch, log_likelihoods
+from zakai.engine.audit.findings import POINTS, SEEN, Audited, Finding, affordable, best_stretch, log_likelihoods
 from zakai.engine.plan import Hints, Problem
 from zakai.engine.rivals import rises_again
 from zakai.engine.sweep import Run, join, take
@@ -21,7 +21,7 @@ from zakai.laws.named import holds
 from zakai.methods.grid.counts import Counts
 from zakai.methods.grid.moving import MovingGrid
 from zakai.methods.grid.patches import Window
-from zakai.methods.hypotheses import COUNT, DISCOUNT, SETTLED, Hypotheses, Modes
+from zakai.methods.hypotheses import DISCOUNT, SETTLED, Hypotheses, Modes
 from zakai.methods.particles import Particles
 from zakai.methods.sampler import Sampler
 
@@ -99,22 +99,24 @@ def rivals(audited: Audited) -> tuple[list[Rival], list[Window]]:
     for chunk in Run(tracker(problem, floor(audited)), rows._replace(pivot=filtered), 64).chunks(problem.params):
         modes, steps = chunk.report.extra, np.r_[chunk.steps]
         heavy = np.maximum(modes.weight, modes.credit) > least
-        step, slot = np.nonzero(heavy & modes.joined | ~modes.ended & (heavy | (modes.born == steps[:, None])))
-        found.append((steps[step], modes.born[step, slot] * COUNT + slot, take(modes, (step, slot))))
-    steps, names, modes = join(found)
+        step, slot = np.nonzero(heavy & (modes.joined | ~modes.ended) | rows.first[steps, None])
+        found.append((steps[step], take(modes, (step, slot))))
+    steps, modes = join(found)
+    names, births = modes.name, {modes.name[k]: k for k in np.flatnonzero(rows.first[steps])}
 
     offsets = np.asarray(problem.region.wrap(modes.mean - filtered.mean[steps])) / filtered.sd[steps]
     leverage = np.log(np.clip(np.nan_to_num(offsets**2, posinf=0).max(1), 1, None))
     settled = (steps - modes.born >= SETTLED) & ~np.isin(names, names[modes.joined])
     apart, starts = [], []
     for known, weights in ((True, modes.weight + leverage + 1), (False, np.where(settled, modes.credit, -np.inf))):
-        for k in _peaks(names, np.where(filtered.known[steps], weights, -np.inf), np.log(problem.tol)):
-            mode, birth = take(modes, k), take(modes, np.argmax(names == names[k]))
-            start = _window(birth) if rows.first[mode.born] and (known or not mode.crossed) else None
-            starts += [start] if start else []
+        for k in _peaks(names, np.where(filtered.known[steps] & ~modes.ended, weights, -np.inf), np.log(problem.tol)):
+            mode, start, gain = take(modes, k), None, modes.gain[k]
+            if mode.source in births:
+                birth = take(modes, births[mode.source])
+                starts.append(start := _window(birth))
+                gain = -birth.credit / DISCOUNT
             if not mode.kept and (known or mode.credit > mode.weight + 1):
                 weight = min(mode.weight if known else mode.credit, 0)
-                gain = min(mode.gain, -birth.credit / DISCOUNT) if start else mode.gain
                 apart.append(Rival(int(steps[k]), mode, weight, known, leverage[k], gain + leverage[k], start))
     return sorted(apart, key=lambda rival: rival.row), _distinct(starts)
 
@@ -133,10 +135,10 @@ def findings(audited: Audited, found: list[Rival], starts: list[Window]) -> Iter
             hints = Hints(span=(mode.low - reach, mode.high + reach), depth=rival.depth)
             if splits and rival.start:
                 # A mode that takes rows to form draws on mass that is faint even within its own patch.
-                formed = any(other.known and other.mode.born == mode.born for other in found)
+                formed = any(other.known and other.mode.source == mode.source for other in found)
                 hints = replace(hints, windows=tuple(starts), depth=0 if formed else (1 - DISCOUNT) * rival.depth)
             if isinstance(audited.method, Particles):
-                hints = Hints(particles=np.exp(min(rival.depth, 50)))
+                hints = Hints(particles=affordable(problem, np.exp(min(rival.depth, 50))))
             yield Finding(doubt, hints, TROUBLE)
 
 

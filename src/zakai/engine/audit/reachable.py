@@ -1,0 +1,112 @@
+"""A proof that a row is impossible, by following a box that holds every state which the earlier rows allow."""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from zakai.engine.plan import Problem
+from zakai.engine.traits import Laws
+from zakai.laws import Stationary
+from zakai.model.equations import compact
+from zakai.model.system import System, Values
+from zakai.numerics.jaxprs import ZERO, degrees
+from zakai.numerics.proofs.intervals import Interval
+from zakai.numerics.proofs.ranges import Ranges
+
+ROWS = 32
+"""The most earlier rows that the proof looks at."""
+
+MOST_STATES = 8
+
+PIECES, ROUNDS = 128, 4
+"""Each side of the box is cut into so many pieces, so many times, and loses those that cannot give a row."""
+
+
+def impossible(problem: Problem, row: int) -> bool:
+    """Whether it is proven that no path of the model gives this row after the ones before."""
+    system, rows, region = problem.system, problem.table.rows, problem.region
+    if system.dim > MOST_STATES:
+        return False
+    everywhere, laws = Interval(np.array(region.low), np.array(region.high)), Laws.of(system, problem.params)
+    whole = laws.discrete == {True} and bool(laws.steps)
+    shapes = np.zeros(1), rows.inputs[:1], rows.y[:1]
+    ranges = {f: Ranges(partial(f, system), system.dim, shapes, problem.params) for f in _PARTS}
+
+    def bounds(f: Any, boxes: Interval, k: int, before: bool) -> Interval:
+        rest = (rows.t[k] - rows.gap[k], rows.held[k]) if before else (rows.t[k], rows.inputs[k])
+        rest = [np.broadcast_to(a, (len(boxes.low), *np.shape(a))) for a in (*rest, rows.y[k])]
+        return ranges[f].results(boxes, rest, problem.params)
+
+    def image(f: Any, box: Interval, k: int, before: bool = True) -> Interval:
+        """The hull of the lower and the upper ends that f gives."""
+        found = bounds(f, Interval(box.low[None], box.high[None]), k, before)
+        low, high = found.low[0, : system.dim], found.high[0, system.dim :]
+        return Interval(np.fmax(low, everywhere.low), np.fmin(high, everywhere.high))
+
+    start = max(np.flatnonzero(rows.first[: row + 1])[-1], row - ROWS)
+    box = image(_prior, everywhere, start) if rows.first[start] else everywhere
+    for k in range(start, row + 1):
+        if system.next and (rows.gap[k] > 0 or not rows.first[k]):
+            box = image(_next, box, k)
+        elif rows.gap[k] > 0:
+            box = box.where(_still(problem), everywhere)
+        box = box.where(~region.circles, everywhere)
+        for axis in np.tile(np.arange(system.dim), ROUNDS):
+            pieces = _pieces(box, axis, whole)
+            possible = ~(bounds(_log_likelihood, pieces, k, False).high[:, 0] == -np.inf)
+            if not (possible := possible & (pieces.low <= pieces.high).all(1)).any():
+                return True
+            box = Interval(pieces.low[possible].min(0), pieces.high[possible].max(0))
+        if system.after_row and rows.jumps[k]:
+            box = image(_after_row, box, k, False)
+    return False
+
+
+def _pieces(box: Interval, axis: int, whole: bool) -> Interval:
+    """They widen away from 0 if the side is unbounded. With `whole` numbers, some may be empty."""
+    low, high = box.low[axis], box.high[axis]
+    edges = np.linspace(low, high, PIECES + 1)
+    if not high - low < 1e6:
+        edges = np.sinh(np.linspace(*np.arcsinh(np.clip([low, high], -1e30, 1e30)), PIECES + 1)).clip(low, high)
+    edges[[0, -1]] = low, high
+    ends = (np.ceil(edges[:-1]), np.floor(edges[1:])) if whole else (edges[:-1], edges[1:])
+    own = np.arange(len(box.low)) == axis
+    return Interval(np.where(own, ends[0][:, None], box.low), np.where(own, ends[1][:, None], box.high))
+
+
+def _still(problem: Problem) -> np.ndarray:
+    """The states of an SDE whose drift and noise are literally zero."""
+    system = problem.system
+
+    def coefficients(x: Array, t: Array, params: Values, inputs: Array) -> list[Array]:
+        return [f(x, t, system.values(params, inputs)) for f in (system.drift, compact(system.diffusion))]
+
+    found = degrees(coefficients, np.zeros(system.dim), np.zeros(()), problem.params, np.zeros(len(system.inputs)))
+    return np.column_stack(found).max(1) == ZERO
+
+
+def _supports(laws: Any) -> list[Array]:
+    ends = [(-np.inf, np.inf) if isinstance(law, Stationary) else law.support for law in laws]
+    return [jnp.broadcast_to(jnp.ravel(end[k]), law.size) for k in (0, 1) for law, end in zip(laws, ends, strict=True)]
+
+
+def _prior(system: System, x: Array, t: Array, inputs: Array, y: Array, params: Values) -> list[Array]:
+    return _supports(system.prior(x, t, system.values(params, inputs)))
+
+
+def _next(system: System, x: Array, t: Array, inputs: Array, y: Array, params: Values) -> list[Array]:
+    return _supports(system.next(x, t, system.values(params, inputs))) if system.next else [x, x]
+
+
+def _after_row(system: System, x: Array, t: Array, inputs: Array, y: Array, params: Values) -> list[Array]:
+    return 2 * [system.after_row(x, t, system.values(params, inputs)) if system.after_row else x]
+
+
+def _log_likelihood(system: System, x: Array, t: Array, inputs: Array, y: Array, params: Values) -> Array:
+    return system.log_likelihood(x, t, system.values(params, inputs), y)
+
+
+_PARTS = _prior, _next, _after_row, _log_likelihood
