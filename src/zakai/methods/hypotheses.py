@@ -143,11 +143,10 @@ class Hypotheses(Method):
         worst = jnp.where(modes.ended, -jnp.inf, merit).reshape(2, -1).argmin(1) + np.array([0, COUNT // 2])
         new = (modes.ended | row.first).at[worst].set(True)
 
-        weights = jnp.where(modes.ended, -jnp.inf, jnp.where(modes.kept, 0, modes.weight))
-        parent = jnp.argmax(weights)
+        parent = jnp.argmax(jnp.where(modes.ended, -jnp.inf, modes.weight))
         mean, cov = self._prior(row)
         mean, cov = jnp.where(row.first, mean, modes.mean[parent]), jnp.where(row.first, cov, modes.cov[parent])
-        weight = jnp.where(_CHILD, jnp.where(row.first, 0, weights[parent]), -jnp.inf)
+        weight = jnp.where(_CHILD, jnp.where(row.first, 0, modes.weight[parent]), -jnp.inf)
 
         centre, sd = row.pivot.mean, row.pivot.sd
         offsets = jnp.where(flips.any(1, keepdims=True), -2 * flips * centre * (sd > 0), offsets * sd)
@@ -241,8 +240,11 @@ class Hypotheses(Method):
 
         best = jnp.where(same, modes.credit, -jnp.inf).argmax(1)
         best = jnp.where(kept | (modes.credit[best] < modes.credit + 1), index, best)
+        # Lower bounds lose a little on every row, which the mode that the finished filter has shows.
+        weight = jnp.where(same, modes.weight, -jnp.inf).max(1)
+        heaviest = jnp.argmax(weight)
         return modes._replace(
-            weight=jnp.where(same, modes.weight, -jnp.inf).max(1),
+            weight=weight - jnp.where(kept[heaviest] & row.pivot.known, jnp.maximum(weight[heaviest], -1), 0),
             credit=modes.credit[best],
             source=modes.source[best],
             ended=ended,

@@ -107,7 +107,7 @@ def rivals(audited: Audited) -> tuple[list[Rival], list[Window]]:
     offsets = np.asarray(problem.region.wrap(modes.mean - filtered.mean[steps])) / filtered.sd[steps]
     leverage = np.log(np.clip(np.nan_to_num(offsets**2, posinf=0).max(1), 1, None))
     settled = (steps - modes.born >= SETTLED) & ~np.isin(names, names[modes.joined])
-    apart, starts = [], []
+    apart, starts, decisive = [], [], np.log(problem.tol) - floor(audited)
     for known, weights in ((True, modes.weight + leverage + 1), (False, np.where(settled, modes.credit, -np.inf))):
         for k in _peaks(names, np.where(filtered.known[steps] & ~modes.ended, weights, -np.inf), np.log(problem.tol)):
             mode, start, gain = take(modes, k), None, modes.gain[k]
@@ -115,7 +115,9 @@ def rivals(audited: Audited) -> tuple[list[Rival], list[Window]]:
                 birth = take(modes, births[mode.source])
                 starts.append(start := _window(birth))
                 gain = -birth.credit / DISCOUNT
-            if not mode.kept and (known or mode.credit > mode.weight + 1):
+            # Under dynamics that are linearised, a weight is trusted only if the prior gave it.
+            trusted = start or (problem.structure.affine_transition if known else gain > decisive)
+            if trusted and not mode.kept and (known or not start or mode.credit > mode.weight + 1):
                 weight = min(mode.weight if known else mode.credit, 0)
                 apart.append(Rival(int(steps[k]), mode, weight, known, leverage[k], gain + leverage[k], start))
     return sorted(apart, key=lambda rival: rival.row), _distinct(starts)

@@ -9,7 +9,8 @@ from jax import Array
 
 from zakai.engine.plan import Problem
 from zakai.engine.traits import Laws
-from zakai.laws import Stationary
+from zakai.laws import Censored, Stationary
+from zakai.laws.named import holds
 from zakai.model.equations import compact
 from zakai.model.system import System, Values
 from zakai.numerics.jaxprs import ZERO, degrees
@@ -56,7 +57,7 @@ def impossible(problem: Problem, row: int) -> bool:
         box = box.where(~region.circles, everywhere)
         for axis in np.tile(np.arange(system.dim), ROUNDS):
             pieces = _pieces(box, axis, whole)
-            possible = ~(bounds(_log_likelihood, pieces, k, False).high[:, 0] == -np.inf)
+            possible = ~(bounds(_log_likelihoods, pieces, k, False).high == -np.inf).any(1)
             if not (possible := possible & (pieces.low <= pieces.high).all(1)).any():
                 return True
             box = Interval(pieces.low[possible].min(0), pieces.high[possible].max(0))
@@ -105,8 +106,14 @@ def _after_row(system: System, x: Array, t: Array, inputs: Array, y: Array, para
     return 2 * [system.after_row(x, t, system.values(params, inputs)) if system.after_row else x]
 
 
-def _log_likelihood(system: System, x: Array, t: Array, inputs: Array, y: Array, params: Values) -> Array:
-    return system.log_likelihood(x, t, system.values(params, inputs), y)
+def _log_likelihoods(system: System, x: Array, t: Array, inputs: Array, y: Array, params: Values) -> list[Array]:
+    """The whole, and -inf for each cell outside its law's support, which wide boxes show more plainly."""
+    values, start = system.values(params, inputs), 0
+    found = [system.log_likelihood(x, t, values, y)]
+    for law in (function(x, t, values) for _, function in system.observations):
+        cells, (low, high) = y[start : (start := start + law.size)], law.support
+        found += [] if holds(law, Censored) else [jnp.where((cells < low) | (cells > high), -np.inf, 0)]
+    return found
 
 
-_PARTS = _prior, _next, _after_row, _log_likelihood
+_PARTS = _prior, _next, _after_row, _log_likelihoods
