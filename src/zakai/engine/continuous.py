@@ -75,6 +75,9 @@ class Split(Plan):
         found = [lv.gathered(lv.plan.combine([next(rest) for _ in lv.plan.runs], xp), xp) for lv in self.levels]
         return self.from_levels(found, xp)
 
+    def passes(self, params: Values, estimate: Estimate | None = None) -> bool:
+        return self.levels[0].plan.passes(params)
+
     def from_levels(self, found: Sequence[Estimate], xp: Any = np) -> Estimate:
         joined = self.outer.across(found, xp)
         return self.branches.gathered(joined) if self.branches else joined

@@ -45,7 +45,7 @@ def attempts(problem: Problem) -> Iterator[Attempt]:
     moving = ladder.attempts() if ladder.applies else iter(())
     awkward = ladder.template.corners or problem.structure.noiseless and problem.system.next is None
     hints = problem.hints
-    faint = ladder.applies and (hints.windows or hints.depth > RIPPLES)
+    faint = ladder.applies and (hints.windows or hints.depth > RIPPLES or problem.resumed and problem.origin.windows)
     if not hints.bumps and (awkward or faint or ladder.suits and problem.structure.varies):
         yield from moving
     rounds = _rounds(problem, ladder.template.corners > 0)

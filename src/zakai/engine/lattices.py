@@ -56,7 +56,7 @@ class Ladder:
     @classmethod
     def of(cls, problem: Problem) -> "Ladder":
         spikes = spiky(problem)
-        windows = problem.hints.windows or prior_parts(problem)
+        windows = problem.origin.windows if problem.resumed else problem.hints.windows or prior_parts(problem)
         template = (partial(Patches, windows=Window.stacked(windows)) if windows else MovingGrid)(
             system=problem.system,
             structure=problem.structure,

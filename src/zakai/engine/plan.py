@@ -55,6 +55,9 @@ class Hints:
         return bool(wider or more or self.depth > other.depth + 1)
 
 
+NO_HINTS = Hints()
+
+
 @dataclass(frozen=True)
 class Problem:
     """What a planner is asked."""
@@ -71,7 +74,7 @@ class Problem:
     wanted: Any = None  # if only some rows' laws matter, which: a planner may then estimate those alone, to save memory
     unlike: bool = False  # the series could be planned apart, so nodes that they share need not grow for long
     origin: Any = None  # in a stream, a `live.stepper.Origin`, which may put a stored law in place of the prior
-    hints: Hints = Hints()
+    hints: Hints = NO_HINTS
 
     @cached_property
     def structure(self) -> Structure:
@@ -80,6 +83,11 @@ class Problem:
     @cached_property
     def region(self) -> Region:
         return Region.of(self.system, self.params)
+
+    @property
+    def resumed(self) -> bool:
+        """Whether a stream's stored law stands in place of the prior."""
+        return bool(self.origin) and self.origin.anchor is not None
 
     def run(self, method: Method, rows: Rows, longest: int, kind: type[Run] = Run) -> Run:
         return kind(method, rows, longest, self.smoothed, self.origin)
@@ -137,6 +145,12 @@ class Plan:
     wrap: Callable[[Any], Any] | None = None  # takes a difference of means the short way round any circle
     rows: Any = None  # if the first run has more rows than the table, which of them stand for the table's
     finer: tuple[Table, np.ndarray] | None = None  # a table that the first run was planned for instead, and the same
+    auditor: Any = None  # the `audit.Auditor` that has seen it
+    overlooked: float = 0.0  # the mass which that found it to miss
+
+    def passes(self, params: Values, estimate: Estimate | None = None) -> bool:
+        """Whether its audit stands at other parameter values, where it gives this estimate."""
+        return self.auditor is None or self.auditor.passes(self, params, estimate)
 
     def combine(self, reports: Sequence[Report], xp: Any = np) -> Estimate:
         """Join the runs' reports, with NumPy or `jax.numpy`."""
@@ -158,7 +172,7 @@ class Plan:
             return xp.where(xp.isinf(base), 0, total)
 
         loglik, mean, sd = (getattr(rows[0], field) + change(self.value, field) for field in ("loglik", "mean", "sd"))
-        error, blame, moved = doubt, rows[0].doubt, xp.zeros_like(mean)
+        error, blame, moved = doubt + self.overlooked, rows[0].doubt, xp.zeros_like(mean)
         for check in self.checks:
             shift = change(check, "loglik")
             # The total can cancel by chance; its partial sums and its root sum of squares cannot.

@@ -128,7 +128,7 @@ def _ratios(system: System, params: Values, row: Rows, x: Array) -> list[Array]:
 def prior_parts(problem: Problem) -> tuple[Window, ...]:
     """A window for each part of a prior that is a mixture, if one lattice could not resolve them all."""
     mixtures = [law for law in Laws.of(problem.system, problem.params).priors if isinstance(law, Mixture)]
-    if not 1 < math.prod(len(law.parts) for law in mixtures) <= 8 or problem.origin and problem.origin.anchor:
+    if not 1 < math.prod(len(law.parts) for law in mixtures) <= 8:
         return ()
     windows = jax.device_get(_prior_parts(problem.system, problem.params, take(problem.table.rows, 0)))
     centres, per_width = np.array([w.centre for w in windows]), np.array([np.diag(w.root) for w in windows])

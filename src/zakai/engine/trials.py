@@ -93,7 +93,7 @@ class Sampled(Plan):
         rows, main = [take(*pair) for pair in zip(reports, self.steps, strict=True)], list(self.value).index(1)
         laws, (loglik, mean, sd, _, signs) = rows[0], rows[main]
         variance, moments = Noise(reports[main].extra.variance[-1], laws.extra.error).at_least(self.least, xp)
-        lost, bias = reports[main].doubt.sum(), self.bias(reports)
+        lost, bias = reports[main].doubt.sum() + self.overlooked, self.bias(reports)
         for check in self.checks:
             shift = (self.wrap or np.positive)(mean - rows[-1].mean)
             change = xp.maximum(abs(shift), abs(sd - rows[-1].sd)) / xp.where(sd > 0, sd, np.inf)

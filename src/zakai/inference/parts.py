@@ -29,6 +29,9 @@ class Parted(Plan):
         rest = iter(reports)
         return _merged([plan.combine([next(rest) for _ in plan.runs], xp) for plan in self.plans], self.shares, xp)
 
+    def passes(self, params: Values, estimate: Estimate | None = None) -> bool:
+        return all(plan.passes(params) for plan in self.plans)
+
 
 def joined(parts: Sequence[Part]) -> Part:
     """One part, for all their rows."""

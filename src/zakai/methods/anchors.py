@@ -2,11 +2,14 @@
 
 A Gaussian has `mean`, `axes` and `variances`, with covariance axesᵀ diag(variances) axes. Any other law has nodes `x`
 of shape (..., states), in the order of a lattice if they form one, with masses `factors` · exp(`logs`) of either sign.
+If it has a number of `patches`, the first axis runs over their lattices.
 """
 
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,6 +22,7 @@ from zakai.methods.grid.cloud import Cloud
 from zakai.methods.grid.counts import Counts
 from zakai.methods.grid.fixed import FixedGrid
 from zakai.methods.grid.moving import MovingGrid
+from zakai.methods.grid.patches import Parts, Patches
 from zakai.methods.kalman import Kalman
 from zakai.methods.method import Method
 from zakai.methods.particles import Particles
@@ -41,6 +45,10 @@ def leave(method: Method, state: Any) -> Anchor:
             return {"mean": state.law.mean, "axes": state.law.P.T, "variances": state.law.P.D}
         case FixedGrid():
             return _nodes(*_off_mesh(method, state))
+        case Patches():
+            clouds = [leave(method.single, jax.tree.map(itemgetter(k), state.clouds)) for k in range(method.patches)]
+            x, factors, logs = (np.stack([cloud[key] for cloud in clouds]) for key in ("x", "factors", "logs"))
+            return _nodes(x, factors, (logs.T + state.log_shares).T) | {"patches": method.patches}
         case MovingGrid():
             used = (slice(int(method.count)),) * (method.system.dim - 1) + (
                 slice(None if method.corners else int(method.count)),
@@ -66,6 +74,14 @@ def enter(method: Method, state: Any, anchor: Anchor) -> Any:
         case Gaussian():
             P = parts(anchor["axes"], anchor["variances"])
             return state._replace(law=state.law._replace(mean=anchor["mean"], P=P))
+        case Patches():
+            masses = Scaled(anchor["factors"], anchor["logs"])
+            totals, tops = jax.vmap(lambda own: Scaled(own.factor.ravel(), own.log.ravel()).sum())(masses)
+            clouds = [
+                _onto_lattice(method.single, x, Scaled(factors, logs - top))
+                for x, factors, logs, top in zip(anchor["x"], *masses, tops, strict=True)
+            ]
+            return Parts(jax.tree.map(lambda *parts: jnp.stack(parts), *clouds), jnp.log(abs(totals)) + tops)
         case MovingGrid():
             return _onto_lattice(method, anchor["x"], Scaled(anchor["factors"], anchor["logs"]))
     x, weights = weighted(anchor)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.laws import Point, Stationary
+from zakai.laws import Stationary
 from zakai.methods import affine, guides
 from zakai.methods.grid.common import likelihood_at
 from zakai.methods.method import Method, Report, static
@@ -87,7 +87,8 @@ class Hypotheses(Method):
     """The state is the `Modes`. Everything happens in `update`."""
 
     sampler: Sampler = static()
-    resumed: bool = static()  # the first row stands for a stored law, and not for the prior
+    held: tuple[int, ...] = static()  # discrete states among continuous ones, which take the filter's latest values
+    resumed: Any  # the first row stands for a stored law, and not for the prior
     floor: float  # the least credit of a mode: the log of about the greatest share that the filter can have dropped
 
     def init(self, row: Rows) -> Modes:
@@ -107,6 +108,7 @@ class Hypotheses(Method):
         offsets, flips = (jnp.asarray(entries)[table] for entries in _tables(self.system.dim))
         modes = self._renewed(state, row, offsets, flips)
         mean, cov = jax.vmap(self._moved, (0, 0, None))(modes.mean, modes.cov, row)
+        mean, cov = self._holding(mean, cov, mean)
         root, precision, young = jax.vmap(colouring)(cov), self._precision(cov, row), modes.born == step
 
         # A new child sets out for its mode from far away, or from a mirror image.
@@ -118,12 +120,14 @@ class Hypotheses(Method):
         parent, wrap = jnp.argmax(young), self.sampler.region.wrap
         own = _log_normal(wrap(found - mean), precision)
         ratio = _log_normal(wrap(found - mean[parent]), precision[parent]) - own
-        if not (self.resumed or self.sampler.structure.gaussian_prior):
+        if not self.sampler.structure.gaussian_prior:
             at = jnp.where(row.gap == 0, found, modes.mean)
             prior = jax.vmap(self._prior_over, (0, 0, 0, None))(at, modes.mean, modes.cov, row)
-            loglik, ratio = loglik + jnp.where(row.first, prior, 0), jnp.where(row.first, 0, ratio)
+            starts = row.first & jnp.logical_not(self.resumed)
+            loglik, ratio = loglik + jnp.where(starts, prior, 0), jnp.where(starts, 0, ratio)
         loglik += jnp.where(young & ~_CHILD, ratio, 0)
 
+        found, spread = self._holding(found, spread, row.pivot.mean)
         modes = self._scored(modes._replace(mean=found, cov=spread), loglik, self._distance(found, precision, row), row)
         return (modes := self._merged(modes, row)), modes
 
@@ -156,12 +160,16 @@ class Hypotheses(Method):
         fresh = Modes(mean, cov, weight, 0.0, names, 0.0, 0.0, names, jnp.inf, -jnp.inf, False, False, False)
         return jax.tree.map(lambda a, b: jnp.where(new.reshape(-1, *[1] * (b.ndim - 1)), a, b), fresh, modes)
 
+    def _holding(self, mean: Array, cov: Array, values: Array) -> tuple[Array, Array]:
+        """With the `held` states known to be the whole numbers nearest to these values."""
+        free = ~np.isin(np.arange(self.system.dim), self.held)
+        return jnp.where(free, mean, values.round()), cov * np.outer(free, free)
+
     def _prior(self, row: Rows) -> tuple[Array, Array]:
         """A Gaussian for each hypothesis."""
-        if self.resumed:
-            return row.pivot.mean, jnp.diag(row.pivot.sd**2)
-        parts = jax.vmap(prior_gaussian, (None, None, None, None, None, 0))
-        return parts(self.sampler, self.params, row, row.pivot.mean, row.pivot.sd, np.arange(COUNT))
+        parts, (centre, sd, *_) = jax.vmap(prior_gaussian, (None, None, None, None, None, 0)), row.pivot
+        mean, cov = parts(self.sampler, self.params, row, centre, sd, np.arange(COUNT))
+        return jnp.where(self.resumed, centre, mean), jnp.where(self.resumed, jnp.diag(sd**2), cov)
 
     def _prior_over(self, x: Array, mean: Array, cov: Array, row: Rows) -> Array:
         """The log of the prior's density over that of the Gaussian which stands for it."""
@@ -169,7 +177,7 @@ class Hypotheses(Method):
         gaussian = -((x - mean) ** 2 / variances + jnp.log(2 * np.pi * variances)) / 2
         for law in self.system.prior(x, row.t - row.gap, self.system.values(self.params, row.held)):
             block = slice(start, start := start + law.size)
-            if not isinstance(law, Point | Stationary):
+            if not (isinstance(law, Stationary) or law.discrete):
                 total += law.logpdf(x[block].reshape(law.shape)).sum() - gaussian[block].sum()
         return total
 

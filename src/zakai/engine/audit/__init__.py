@@ -12,8 +12,8 @@ import numpy as np
 
 from zakai.engine.audit import features, modes
 from zakai.engine.audit.findings import Audited, Finding
-from zakai.engine.plan import Attempt, Planner, Problem
-from zakai.methods.particles import Particles
+from zakai.engine.plan import Attempt, Estimate, Plan, Planner, Problem
+from zakai.model.system import Values
 
 RESTARTS = 4
 """The most times that a planner starts again with new hints."""
@@ -21,65 +21,90 @@ RESTARTS = 4
 SAMPLED = 0.05
 """The error that particles aim at."""
 
+NEARBY = 0.2
+"""An audit that found no feature and no other mode stands while no parameter moves by more than this share."""
+
 
 def attempts(planner: Planner, problem: Problem, otherwise: Planner | None = None) -> Iterator[Attempt]:
     """The planner's, with honest errors. If it cannot keep what was found, those of the `otherwise` planner follow."""
-    auditor, coming, restarts = Auditor(), planner(problem), 0
+    auditor, coming, superseded = Auditor(problem), planner(problem), list[Attempt]()
     while attempt := next(coming, None):
-        found = auditor.findings(Audited(problem, attempt))
-        yield _doubted(problem, attempt, found)
+        found = auditor.findings(attempt)
         hints = problem.hints.joined(*(finding.hints for finding in found))
-        lasting = sum(finding.doubt.sum() for finding in found if not finding.refinable)
-        if restarts < RESTARTS and hints.exceed(problem.hints, attempt.plan.name == "particle"):
+        if len(superseded) < RESTARTS and hints.exceed(problem.hints, attempt.plan.name == "particle"):
+            superseded.append(auditor.doubted(attempt, found))
             problem = replace(problem, hints=hints)
-            auditor, coming, restarts = Auditor(), planner(problem), restarts + 1
-        elif lasting > problem.tol and not (problem.system.dim == 1 and attempt.estimate.loglik_error > lasting):
+            auditor, coming = Auditor(problem), planner(problem)
+            continue
+        yield auditor.doubted(attempt, found)
+        lasting = sum(finding.doubt.sum() for finding in found if not finding.refinable)
+        # One state has two grids, and the other may yet serve.
+        if lasting > problem.tol and not (problem.system.dim == 1 and attempt.estimate.loglik_error > lasting):
             if otherwise and lasting > SAMPLED and hints.particles:
                 yield from attempts(otherwise, replace(problem, tol=max(problem.tol, SAMPLED), hints=hints))
-            return
+            break
+    yield from superseded
 
 
 class Auditor:
-    """Searches again only when an attempt's answer differs from the one that it last searched beside."""
+    """Of the attempts at one problem. It searches again only when their answer changes."""
 
-    def __init__(self) -> None:
-        self.loglik, self.floor = np.nan, np.nan
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
         self.features: list[features.Feature] = []
-        self.rivals: tuple[list[modes.Rival], list[modes.Window]] | None = None
+        self._modes = modes.Survey()
+        self._loglik = np.nan  # of the answer that those were found beside
+        self._cleared = [problem.params]  # the values at which it has found nothing
 
-    def findings(self, audited: Audited) -> list[Finding]:
-        estimate = audited.attempt.estimate
-        rough = not estimate.loglik_error < 1
-        if not np.isfinite(loglik := estimate.loglik.sum()) or rough and np.isfinite(self.loglik) and not self.features:
+    def findings(self, attempt: Attempt) -> list[Finding]:
+        audited, loglik = Audited(self.problem, attempt), attempt.estimate.loglik.sum()
+        rough = not attempt.estimate.loglik_error < 1
+        if not np.isfinite(loglik) or rough and np.isfinite(self._loglik) and not self.features:
             return []
-        if not abs(loglik - self.loglik) < 1:
-            self.loglik, self.features, self.rivals = loglik, features.features(audited), None
+        if not abs(loglik - self._loglik) < 1:
+            self._loglik, self.features = loglik, features.features(self.problem, audited.filtered)
+            self._modes = modes.Survey()
         found = list(features.findings(audited, self.features))
+        if not (modes.applies(self.problem, attempt.plan.name) and (rough or modes.could_gain(audited))):
+            return found
+        if rough:  # anything gains on such an answer, so only the modes of the first row can be believed
+            survey = modes.survey(audited)
+            survey = survey._replace(rivals=[rival for rival in survey.rivals if rival.known and rival.start])
+            return found + [finding._replace(refinable=True) for finding in modes.findings(audited, survey)]
+        if self._modes.floor != modes.floor(audited.method, self.problem):
+            self._modes = modes.survey(audited)
+        return found + list(modes.findings(audited, self._modes))
 
-        particles = isinstance(audited.method, Particles)
-        if modes.applies(audited.problem, particles) and (rough or modes.could_gain(audited)):
-            if self.rivals is None or modes.floor(audited) != self.floor:
-                self.rivals, self.floor = modes.rivals(audited), modes.floor(audited)
-            rivals, starts = self.rivals
-            # Anything gains on a rough answer. Only the modes that were there from the start can be believed.
-            believed = [rival for rival in rivals if not rough or rival.known and rival.start]
-            found += [finding._replace(refinable=rough) for finding in modes.findings(audited, believed, starts)]
-        self.rivals = None if rough else self.rivals
-        return found
+    def doubted(self, attempt: Attempt, found: list[Finding]) -> Attempt:
+        """With what was found in its errors, and with this auditor in its plan."""
+        plan, estimate, trouble = attempt
+        if not found:
+            return Attempt(replace(plan, auditor=self), estimate, trouble)
+        doubt = np.sum([finding.doubt for finding in found], 0)
+        if len(estimate.loglik) < len(doubt):
+            doubt = np.add.reduceat(doubt, np.append(0, self.problem.wanted[:-1] + 1))
+        if doubt.sum() > min(estimate.loglik_error, 1):
+            trouble = max(found, key=lambda finding: finding.doubt.sum()).trouble
+        estimate = estimate._replace(
+            loglik_error=estimate.loglik_error + doubt.sum(),
+            moment_error=estimate.moment_error + np.cumsum(doubt),
+            blame=estimate.blame + doubt,
+        )
+        return Attempt(replace(plan, auditor=self, overlooked=float(doubt.sum())), estimate, trouble)
 
+    def passes(self, plan: Plan, params: Values, estimate: Estimate | None) -> bool:
+        """Whether the plan overlooks no more at these parameter values than it may."""
 
-def _doubted(problem: Problem, attempt: Attempt, found: list[Finding]) -> Attempt:
-    if not found:
-        return attempt
-    estimate, doubt = attempt.estimate, np.sum([finding.doubt for finding in found], 0)
-    if len(estimate.loglik) < len(doubt):
-        doubt = np.add.reduceat(doubt, np.append(0, problem.wanted[:-1] + 1))
-    # The hints are worth a new plan even where no row is in doubt yet.
-    total = doubt.sum() if problem.hints.bumps or not found[0].hints.bumps else max(doubt.sum(), 2 * problem.tol)
-    estimate = estimate._replace(
-        loglik_error=estimate.loglik_error + total,
-        moment_error=estimate.moment_error + np.cumsum(doubt),
-        blame=estimate.blame + doubt,
-    )
-    worst = max(found, key=lambda finding: finding.doubt.sum())
-    return Attempt(attempt.plan, estimate, worst.trouble if total > attempt.estimate.loglik_error else attempt.trouble)
+        def near(values: Values) -> bool:
+            return all(abs(params[name] - value) <= NEARBY * abs(value) for name, value in values.items())
+
+        if not (self.features or self._modes.contested) and any(map(near, self._cleared[::-1])):
+            return True
+        other = Auditor(replace(self.problem, params=params))
+        if not (features.applies(other.problem) or modes.applies(other.problem, plan.name)):
+            return True
+        with np.errstate(all="ignore"):
+            found = other.findings(Attempt(plan, plan.estimate(params) if estimate is None else estimate))
+        if not (other.features or other._modes.contested):
+            self._cleared = [*self._cleared[-255:], params]
+        return sum(finding.doubt.sum() for finding in found) <= max(self.problem.tol, plan.overlooked)

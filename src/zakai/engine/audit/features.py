@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.audit.findings import SEEN, Audited, Finding, affordable, best_stretch, log_likelihoods
+from zakai.engine.audit.findings import SEEN, Audited, Finding, affordable, best_stretch, log_likelihoods, spacing
 from zakai.engine.plan import Hints, Problem
 from zakai.engine.sweep import take
 from zakai.engine.traits import Laws
@@ -23,7 +23,7 @@ from zakai.laws import Custom
 from zakai.laws.named import holds
 from zakai.methods.grid.moving import MovingGrid
 from zakai.methods.grid.patches import Patches, Window
-from zakai.methods.hypotheses import prior_gaussian
+from zakai.methods.hypotheses import Filtered, prior_gaussian
 from zakai.methods.particles import Particles
 from zakai.methods.sampler import Sampler
 from zakai.model.cache import cached, compiled
@@ -99,10 +99,15 @@ def _numbers(system: System, part: str, x: Array, t: Array, inputs: Array, y: Ar
     return [jnp.asarray(number, float) for number in found]
 
 
-def features(audited: Audited) -> list[Feature]:
+def applies(problem: Problem, moving: bool = False) -> bool:
+    """Whether any formula could have a narrow feature or, with `moving`, one that differs from row to row."""
+    searched = (formulas(problem, part) for part in PARTS if problem.system.dim <= MOST_STATES)
+    return any(ranges.size and (not moving or any(ranges.reads)) for ranges in searched)
+
+
+def features(problem: Problem, filtered: Filtered) -> list[Feature]:
     """Those of every part of the model that are narrow beside the filter's laws, or beside their distance."""
-    problem, (mean, sd, *_) = audited.problem, audited.filtered
-    rows, region, found = problem.table.rows, problem.region, []
+    (mean, sd, *_), rows, region, found = filtered, problem.table.rows, problem.region, []
     scale = np.maximum(sd.max(0), np.ptp(mean, axis=0) / 4)
     scale = np.where(scale > 0, scale, 1e-9 * abs(mean[0]) + 1e-100)
     centre = (mean.min(0) + mean.max(0)) / 2 + 0.137 * scale
@@ -152,7 +157,8 @@ class Missed:
         totals = np.bincount(which, missed, len(self.features))
         matters = totals > 0.01 * problem.tol / len(self.features)
         # A mesh serves other parameter values too, and later rows of a stream.
-        pinned = np.bincount(which, unseen[:, 0] & (self._coarseness[:, 0] < np.inf)) > 0 if audited.mesh else matters
+        within = (self._coarseness[:, 0] < np.inf) | (mass[:, 0] > 1e-50)
+        pinned = np.bincount(which, unseen[:, 0] & within) > 0 if audited.mesh else matters
         pinned = matters | pinned if np.count_nonzero(matters | pinned) <= MOST_PINNED else matters
         if not pinned.any():
             return
@@ -189,9 +195,9 @@ class Missed:
         mean, sd, *_ = audited.filtered
         if audited.mesh:
             fit = Fit(np.ones((len(mean), 1)), mean[:, None], sd[:, None, None] ** 2)
-            return fit, audited.spacing(centres) * abs(roots[:, 0])
+            return fit, spacing(audited.mesh, centres) * abs(roots[:, 0])
         patches, fits = method.patches if isinstance(method, MovingGrid) else 1, []
-        spacing, order = np.full((len(rows), patches), np.inf), np.argsort(rows, kind="stable")
+        apart, order = np.full((len(rows), patches), np.inf), np.argsort(rows, kind="stable")
         pairs = np.split(order, np.cumsum(np.bincount(rows, minlength=len(mean)))[:-1])
         for own, middle, (x, weights) in zip(pairs, mean, audited.nodes(np.arange(len(mean))), strict=True):
             x = np.asarray(audited.problem.region.wrap(x, middle)).reshape(patches, -1, x.shape[1])
@@ -203,8 +209,8 @@ class Missed:
             if isinstance(method, MovingGrid):
                 across = (np.where(weights > 0, x, centre) - centres[own, None, None]) @ roots[own, None]
                 inside = ((across.min(2) <= 0) & (across.max(2) >= 0)).all(-1)
-                spacing[own] = np.where(inside, np.ptp(across, axis=2).max(-1) / method.count, np.inf)
-        return Fit(*map(np.array, zip(*fits, strict=True))), spacing
+                apart[own] = np.where(inside, np.ptp(across, axis=2).max(-1) / method.count, np.inf)
+        return Fit(*map(np.array, zip(*fits, strict=True))), apart
 
     @cached_property
     def _predicted(self) -> Fit:
@@ -215,7 +221,7 @@ class Missed:
         found = Fit(
             share[before], mean.copy(), 0.7 * (cov + cov[before]) + (moves @ moves.mT).sum(0) / max(len(moves), 1)
         )
-        if not (problem.origin and problem.origin.anchor is not None):
+        if not problem.resumed:
             sampler, first = Sampler(problem.system, problem.structure, problem.region), rows.first
             firsts = take(rows._replace(pivot=None, inserted=None), first)
             centre, spread = jax.device_get(
@@ -259,13 +265,13 @@ class Missed:
     @cached_property
     def _coarseness(self) -> np.ndarray:
         """(pairs, patches): how many times too coarse the filter is to see the feature."""
-        method, spacing = self.audited.method, self._filtered[1] / SEEN
+        method, apart = self.audited.method, self._filtered[1] / SEEN
         if self.audited.mesh:
-            return spacing
+            return apart
         if isinstance(method, Particles):
             stepped = self.part == "dynamics" and not method.system.next
             return np.minimum(WIDE * self._widths, np.inf if stepped else HITS / (method.count * self._masses[0]))
-        return np.minimum(WIDE * self._widths, spacing if isinstance(method, MovingGrid) else 0)
+        return np.minimum(WIDE * self._widths, apart if isinstance(method, MovingGrid) else 0)
 
     def _missed(self) -> np.ndarray:
         """(pairs, patches): the share of the law that would be wrong, if the feature were not seen."""

@@ -1,7 +1,7 @@
 """What the parts of an audit share: the filter under audit, and what is found against it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -53,11 +53,7 @@ class Audited:
 
     @cached_property
     def mesh(self) -> Mesh | None:
-        return (
-            self.method.mesh.unpadded(bool(self.problem.region.circles[0]))
-            if isinstance(self.method, FixedGrid)
-            else None
-        )
+        return mesh_of(self.method)
 
     @cached_property
     def filtered(self) -> Filtered:
@@ -71,14 +67,6 @@ class Audited:
             mean, sd = estimate.mean[nearest], estimate.sd[nearest]
         return Filtered(mean, sd, np.bincount(known, estimate.loglik, count), np.isin(numbers, known), numbers)
 
-    def spacing(self, x: np.ndarray) -> np.ndarray:
-        """Of the mesh's nodes about each of these points; infinite beyond its ends."""
-        assert self.mesh is not None
-        nodes = self.mesh.nodes
-        x = nodes[0] + (x - nodes[0]) % self.problem.region.period[0] if self.mesh.circle else x
-        beyond = np.where(self.mesh.open, np.inf, 0)
-        return np.concatenate([beyond[:1], np.diff(nodes), beyond[1:]])[np.searchsorted(nodes, x)]
-
     def nodes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The filter's nodes (n, states) or particles, and their weights, at each of these increasing rows."""
         plan, done = self.attempt.plan, 0
@@ -90,6 +78,22 @@ class Audited:
                 yield method.nodes(note) if isinstance(method, OnNodes) else method.points(note)
                 if (done := done + 1) == len(steps):
                     return
+
+
+def mesh_of(method: Method) -> Mesh | None:
+    """If it has one."""
+    if not isinstance(method, FixedGrid):
+        return None
+    mesh, (low,), (high,) = method.mesh.unpadded(bool(method.region.circles[0])), *method.region[:2]
+    return replace(mesh, walls=(bool(mesh.edges[0] == low), bool(mesh.edges[-1] == high)))
+
+
+def spacing(mesh: Mesh, x: np.ndarray) -> np.ndarray:
+    """Of the nodes about each of these points; infinite beyond an open end."""
+    nodes, beyond = mesh.nodes, np.where(mesh.open, np.inf, 0)
+    if mesh.circle:
+        nodes, x = np.append(nodes, mesh.edges[-1]), nodes[0] + (x - nodes[0]) % np.ptp(mesh.edges)
+    return np.concatenate([beyond[:1], np.diff(nodes), beyond[1:]])[np.searchsorted(nodes, x)]
 
 
 def affordable(problem: Problem, count: float) -> float:

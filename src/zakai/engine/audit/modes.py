@@ -4,24 +4,37 @@ No row need fit badly for that, so the kept law shows nothing. `Hypotheses` foll
 comes to matter must be found among the filter's own nodes or particles.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from zakai.engine.audit.features import formulas
-from zakai.engine.audit.findings import POINTS, SEEN, Audited, Finding, affordable, best_stretch, log_likelihoods
+from zakai.engine.audit.findings import (
+    POINTS,
+    SEEN,
+    Audited,
+    Finding,
+    affordable,
+    best_stretch,
+    log_likelihoods,
+    spacing,
+)
 from zakai.engine.plan import Hints, Problem
 from zakai.engine.rivals import rises_again
 from zakai.engine.sweep import Run, join, take
 from zakai.engine.traits import Laws
 from zakai.laws import Custom, Mixture, VonMises
 from zakai.laws.named import holds
+from zakai.laws.wrapped import Wrapped
+from zakai.methods.defensive import discrete_states
 from zakai.methods.grid.counts import Counts
+from zakai.methods.grid.fixed import FixedGrid
 from zakai.methods.grid.moving import MovingGrid
-from zakai.methods.grid.patches import Window
+from zakai.methods.grid.patches import Patches, Window
 from zakai.methods.hypotheses import DISCOUNT, SETTLED, Hypotheses, Modes
+from zakai.methods.method import Method
 from zakai.methods.particles import Particles
 from zakai.methods.sampler import Sampler
 
@@ -34,6 +47,9 @@ SLIGHT = 3.0
 
 DECISIVE = 9.0
 """Nats beyond the log of the number of rows. Under a true model, chance gives as much once in e⁹ tables."""
+
+LOSING = 1.0
+"""A mode that falls behind by more nats a row than this is no contender."""
 
 SHORT = 4.0
 """A mode is kept if the filter gives it at most so many nats less than its hypothesis does."""
@@ -53,12 +69,21 @@ class Rival(NamedTuple):
     start: Window | None  # if it was there at the first row of its series
 
 
-def applies(problem: Problem, particles: bool) -> bool:
+class Survey(NamedTuple):
+    """What the hypotheses found beside one answer."""
+
+    rivals: Sequence[Rival] = ()  # the modes that come to matter and lie apart from the filter's mean, by row
+    starts: Sequence[Window] = ()  # of all the modes that matter and were there at a first row
+    contested: bool = False  # some mode lives apart and fits about as well as the filter
+    floor: float = np.nan
+
+
+def applies(problem: Problem, method: str) -> bool:
     """Whether the model could have several modes, of a kind that Gaussians can follow."""
-    laws, found = Laws.of(problem.system, problem.params), problem.structure
-    if problem.system.dim > MOST_STATES or particles and True in laws.discrete:
+    laws, found, dim = Laws.of(problem.system, problem.params), problem.structure, problem.system.dim
+    if dim > MOST_STATES or method == "particle" and len(discrete_states(laws.priors, laws.steps)) == dim:
         return False
-    kinds = Mixture, Custom, VonMises
+    kinds = Mixture, Custom, VonMises, Wrapped
     lumpy = any(law.heavy or any(holds(law, kind) for kind in kinds) for group in laws for law in group)
     linear = found.affine_transition and found.affine_after_row and not problem.region.circles.any()
     return lumpy or not linear or not formulas(problem, "observations").monotone
@@ -79,93 +104,98 @@ def could_gain(audited: Audited) -> bool:
     return bool((gains[audited.filtered.known] > SLIGHT).any() or peaked or rises_again(values).any())
 
 
-def floor(audited: Audited) -> float:
+def floor(method: Method, problem: Problem) -> float:
     """The log of a share that the filter would have kept, less what chance may add to it."""
-    problem, chance = audited.problem, np.log(len(audited.problem.table))
-    if isinstance(audited.method, Particles) or _resumed(problem):
+    chance = np.log(len(problem.table))
+    if isinstance(method, Particles) or problem.resumed:
         return np.log(problem.tol) - chance - DECISIVE
-    return np.log(problem.tol) - (SLIGHT if audited.mesh else chance + 1)
+    return np.log(problem.tol) - (SLIGHT if isinstance(method, FixedGrid) else chance + 1)
 
 
 def tracker(problem: Problem, floor: float) -> Hypotheses:
-    sampler = Sampler(problem.system, problem.structure, problem.region)
-    return Hypotheses(system=problem.system, sampler=sampler, resumed=_resumed(problem), floor=floor)
+    sampler, laws = Sampler(problem.system, problem.structure, problem.region), Laws.of(problem.system, problem.params)
+    held = discrete_states(laws.priors, laws.steps) if laws.mixed else ()
+    return Hypotheses(system=problem.system, sampler=sampler, held=held, resumed=problem.resumed, floor=floor)
 
 
-def rivals(audited: Audited) -> tuple[list[Rival], list[Window]]:
-    """The modes that come to matter and lie apart from the filter's mean; and the start of each mode that matters."""
+def leverage(problem: Problem, x: np.ndarray, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
+    """The log of how many times its share a mode at each x moves the variance."""
+    offsets = np.asarray(problem.region.wrap(x - mean)) / np.where(sd > 0, sd, np.inf)
+    return np.log(np.fmax((offsets**2).max(1), 1))
+
+
+def followed(modes: Modes, depth: float) -> Hints:
+    """For a plan that follows these modes."""
+    reach = 6 * np.sqrt(np.diagonal(modes.cov, 0, 1, 2))
+    return Hints(span=((modes.low - reach).min(0), (modes.high + reach).max(0)), depth=max(float(depth), 0))
+
+
+def survey(audited: Audited) -> Survey:
     problem, filtered, rows = audited.problem, audited.filtered, audited.problem.table.rows
-    least, found = np.log(problem.tol) - 20, []
-    for chunk in Run(tracker(problem, floor(audited)), rows._replace(pivot=filtered), 64).chunks(problem.params):
+    least, aim, contested, found = floor(audited.method, problem), np.log(problem.tol), False, []
+    for chunk in Run(tracker(problem, least), rows._replace(pivot=filtered), 64).chunks(problem.params):
         modes, steps = chunk.report.extra, np.r_[chunk.steps]
-        heavy = np.maximum(modes.weight, modes.credit) > least
+        lasting = (steps[:, None] - modes.born >= min(2 * SETTLED, len(rows.t) - 1)) & ~modes.ended
+        contested |= (lasting & ~modes.kept & (modes.recent > -LOSING)).any()
+        heavy = np.maximum(modes.weight, modes.credit) > aim - 20
         step, slot = np.nonzero(heavy & (modes.joined | ~modes.ended) | rows.first[steps, None])
         found.append((steps[step], take(modes, (step, slot))))
     steps, modes = join(found)
-    names, births = modes.name, {modes.name[k]: k for k in np.flatnonzero(rows.first[steps])}
 
-    offsets = np.asarray(problem.region.wrap(modes.mean - filtered.mean[steps])) / filtered.sd[steps]
-    leverage = np.log(np.clip(np.nan_to_num(offsets**2, posinf=0).max(1), 1, None))
-    settled = (steps - modes.born >= SETTLED) & ~np.isin(names, names[modes.joined])
-    apart, starts, decisive = [], [], np.log(problem.tol) - floor(audited)
-    for known, weights in ((True, modes.weight + leverage + 1), (False, np.where(settled, modes.credit, -np.inf))):
-        for k in _peaks(names, np.where(filtered.known[steps] & ~modes.ended, weights, -np.inf), np.log(problem.tol)):
+    births = {modes.name[k]: k for k in np.flatnonzero(rows.first[steps])}
+    levers = leverage(problem, modes.mean, filtered.mean[steps], filtered.sd[steps])
+    settled = (steps - modes.born >= SETTLED) & ~np.isin(modes.name, modes.name[modes.joined])
+    rivals, starts = [], []
+    for known, weights in ((True, modes.weight + levers + 1), (False, np.where(settled, modes.credit, -np.inf))):
+        for k in _peaks(modes.name, np.where(filtered.known[steps] & ~modes.ended, weights, -np.inf), aim):
             mode, start, gain = take(modes, k), None, modes.gain[k]
             if mode.source in births:
                 birth = take(modes, births[mode.source])
                 starts.append(start := _window(birth))
                 gain = -birth.credit / DISCOUNT
             # Under dynamics that are linearised, a weight is trusted only if the prior gave it.
-            trusted = start or (problem.structure.affine_transition if known else gain > decisive)
+            trusted = start or (problem.structure.affine_transition if known else gain > aim - least)
             if trusted and not mode.kept and (known or not start or mode.credit > mode.weight + 1):
                 weight = min(mode.weight if known else mode.credit, 0)
-                apart.append(Rival(int(steps[k]), mode, weight, known, leverage[k], gain + leverage[k], start))
-    return sorted(apart, key=lambda rival: rival.row), _distinct(starts)
+                rivals.append(Rival(int(steps[k]), mode, weight, known, levers[k], gain + levers[k], start))
+    return Survey(sorted(rivals, key=lambda rival: rival.row), _distinct(starts), contested, least)
 
 
-def findings(audited: Audited, found: list[Rival], starts: list[Window]) -> Iterator[Finding]:
+def findings(audited: Audited, found: Survey) -> Iterator[Finding]:
     """For each rival that the filter has not kept."""
     problem = audited.problem
-    splits = 1 < len(starts) <= MOST_PATCHES and not (
-        problem.hints.windows or problem.origin and problem.system.dim == 1 or _resumed(problem)
-    )
-    for rival, kept in zip(found, _kept(audited, found), strict=True):
-        if not kept:
-            mode, doubt = rival.mode, np.zeros(len(problem.table))
-            doubt[rival.row] = np.exp(min(rival.weight + rival.known * rival.leverage, 3))
-            reach = 6 * np.sqrt(np.diag(mode.cov))
-            hints = Hints(span=(mode.low - reach, mode.high + reach), depth=rival.depth)
-            if splits and rival.start:
-                # A mode that takes rows to form draws on mass that is faint even within its own patch.
-                formed = any(other.known and other.mode.source == mode.source for other in found)
-                hints = replace(hints, windows=tuple(starts), depth=0 if formed else (1 - DISCOUNT) * rival.depth)
-            if isinstance(audited.method, Particles):
-                hints = Hints(particles=affordable(problem, np.exp(min(rival.depth, 50))))
-            yield Finding(doubt, hints, TROUBLE)
+    splits = 1 < len(found.starts) <= MOST_PATCHES and not (problem.hints.windows or problem.resumed)
+    for rival, kept in zip(found.rivals, _kept(audited, found.rivals), strict=True):
+        if kept:
+            continue
+        doubt, hints = np.zeros(len(problem.table)), followed(take(rival.mode, None), rival.depth)
+        doubt[rival.row] = np.exp(min(rival.weight + rival.known * rival.leverage + 1, 3))
+        if isinstance(audited.method, Particles):
+            hints = Hints(particles=affordable(problem, np.exp(min(rival.depth, 50))))
+        elif splits and rival.start:
+            # A mode that takes rows to form draws on mass that is faint even within its own patch.
+            formed = any(other.known and other.mode.source == rival.mode.source for other in found.rivals)
+            hints = replace(hints, windows=tuple(found.starts), depth=0 if formed else (1 - DISCOUNT) * rival.depth)
+        yield Finding(doubt, hints, TROUBLE)
 
 
-def _kept(audited: Audited, found: list[Rival]) -> Iterator[bool]:
+def _kept(audited: Audited, rivals: Sequence[Rival]) -> Iterator[bool]:
     method, problem = audited.method, audited.problem
-    if audited.mesh and not _resumed(problem):
-        for rival in found:
-            spacing = audited.spacing(np.concatenate([rival.mode.low, rival.mode.mean, rival.mode.high]))
-            yield spacing.max() < np.inf and spacing[1] < SEEN * np.sqrt(rival.mode.cov[0, 0])
+    if audited.mesh:  # its ripples stand for any faint mode, and would show in its check
+        for mode in (rival.mode for rival in rivals):
+            apart = spacing(audited.mesh, np.concatenate([mode.low, mode.mean, mode.high]))
+            yield apart.max() < np.inf and apart[1] < SEEN * np.sqrt(mode.cov[0, 0])
     elif isinstance(method, Counts):
-        yield from (((r.mode.low >= method.x.min(0)) & (r.mode.high <= method.x.max(0))).all() for r in found)
-    elif found:
-        for rival, (x, weights) in zip(found, audited.nodes(np.array([rival.row for rival in found])), strict=True):
-            near = np.asarray(problem.region.wrap(x - rival.mode.mean)) @ _window(rival.mode).root
-            mass = weights[(near**2).sum(1) < (3 + np.sqrt(len(rival.mode.mean))) ** 2].sum()
+        for mode in (rival.mode for rival in rivals):
+            yield ((mode.low > method.x.min(0) - 1) & (mode.high < method.x.max(0) + 1)).all()
+    elif rivals:
+        for rival, (x, weights) in zip(rivals, audited.nodes(np.array([rival.row for rival in rivals])), strict=True):
+            offsets = np.asarray(problem.region.wrap(x - rival.mode.mean)) @ _window(rival.mode).root
+            mass = weights[np.linalg.norm(offsets, axis=1) < 3 + np.sqrt(problem.system.dim)].sum()
             deep = isinstance(method, MovingGrid) and method.depth > rival.depth - np.log(problem.tol)
-            # A stream's stored law has lost for good whatever it was not deep enough for.
-            followed = (
-                deep and (mass > 0 or not _resumed(problem)) or rival.start and problem.hints.windows and mass > 0
-            )
-            yield bool(mass > np.exp(rival.weight - SHORT) or not rival.known and followed)
-
-
-def _resumed(problem: Problem) -> bool:
-    return bool(problem.origin and problem.origin.anchor is not None)
+            patched = isinstance(method, Patches) and rival.start is not None
+            # A credit may be far too high. Then it is enough that the lattice would have kept the mode.
+            yield mass > np.exp(rival.weight - SHORT) or not rival.known and (deep or patched and mass > 0)
 
 
 def _peaks(names: np.ndarray, weights: np.ndarray, least: float) -> np.ndarray:

@@ -15,7 +15,7 @@ from zakai.model.equations import compact
 from zakai.model.system import System, Values
 from zakai.numerics.jaxprs import ZERO, degrees
 from zakai.numerics.proofs.intervals import Interval
-from zakai.numerics.proofs.ranges import Ranges
+from zakai.numerics.proofs.ranges import HUGE, Ranges
 
 ROWS = 32
 """The most earlier rows that the proof looks at."""
@@ -57,7 +57,7 @@ def impossible(problem: Problem, row: int) -> bool:
         box = box.where(~region.circles, everywhere)
         for axis in np.tile(np.arange(system.dim), ROUNDS):
             pieces = _pieces(box, axis, whole)
-            possible = ~(bounds(_log_likelihoods, pieces, k, False).high == -np.inf).any(1)
+            possible = ~(bounds(_log_likelihoods, pieces, k, False).high < -HUGE).any(1)
             if not (possible := possible & (pieces.low <= pieces.high).all(1)).any():
                 return True
             box = Interval(pieces.low[possible].min(0), pieces.high[possible].max(0))

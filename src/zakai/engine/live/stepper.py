@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from zakai.engine.audit import features, modes
 from zakai.engine.continuous import Ladder, Split
 from zakai.engine.live.programs import LOGLIK, MOMENTS, Found, Program, advance, bare, pack_steps
 from zakai.engine.live.recipes import Line, Recipe, Unfit
@@ -24,6 +25,7 @@ from zakai.methods.anchors import Anchor, enter, leave, weighted
 from zakai.methods.grid.common import Region
 from zakai.methods.grid.fixed import FixedGrid
 from zakai.methods.grid.moving import MovingGrid
+from zakai.methods.grid.patches import Window
 from zakai.methods.kalman import Kalman
 from zakai.methods.method import Method
 from zakai.methods.projection.filter import Projection
@@ -49,6 +51,12 @@ class Origin(NamedTuple):
         x, weights = weighted(self.anchor)
         held = x[weights > 1e-10 * weights.max(), 0]
         return np.array([held.min(), held.max()]) if np.ptp(held) else None
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        """One for each patch of the stored law. They divide nothing, since it is divided already."""
+        dim = len(self.region.low)
+        return (Window(0.0, np.zeros(dim), np.zeros((dim, dim))),) * int((self.anchor or {}).get("patches", 0))
 
     def resume(self, run: Run, method: Method, state: Any) -> tuple[Run, Method, Any]:
         if self.anchor is None:
@@ -97,6 +105,12 @@ class Stepper:
         ]
         self.first = [program.first for program in self.programs]
 
+        auditor = self.levels[0].auditor
+        self.inner: Problem = auditor.problem if auditor else problem  # as the methods see it
+        self.multimodal = bool(auditor) and modes.applies(self.inner, plan.name)
+        self.bumps = [feature.bump for feature in auditor.features] if auditor else []
+        self.bumps_move = bool(auditor) and features.applies(self.inner, moving=True)
+
     @cached_property
     def signature(self) -> str:
         """Equal for two steppers only if the states of one can serve the other."""
@@ -144,6 +158,10 @@ class Stepper:
                 lines.append(steps)
                 worst = max(worst, slip)
         return Steps(lines + lines[: self.echo * (len(self.leads) > 1)], noise and self._each_run(noise), worst)
+
+    def readings(self, table: Table) -> tuple[Rows, float]:
+        """The rows of the `inner` problem that lead to the table's last, and their log-likelihood as pure noise."""
+        return next(self._readings(table)) if isinstance(self.plan, Split) else (take(table.rows, slice(-1, None)), 0.0)
 
     def advance(self, states: States, steps: Steps) -> tuple[States, Found]:
         """The states after a row, and what each run found."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from zakai.engine.live.stepper import Origin, Stepper
 from zakai.engine.options import Options
-from zakai.engine.plan import Attempt, Problem
+from zakai.engine.plan import NO_HINTS, Attempt, Hints, Problem
 from zakai.engine.solve import Shortfall, choose, default_tol, pose, solve
 from zakai.errors import AccuracyError, ZakaiError
 from zakai.laws import Integrated
@@ -83,12 +83,14 @@ class Task:
         rows = rows._replace(inserted=first.copy()) if anchored and system.after_row else rows
         return Table(self.source, rows, "time", t, numbers.astype(int), lines.astype(int) if lines[-1] else None)
 
-    def plan(self, entries: np.ndarray, anchored: bool, anchor: Anchor | None, aim: float, roomy: bool) -> "Planned":
+    def plan(
+        self, entries: np.ndarray, anchored: bool, anchor: Anchor | None, aim: float, roomy: bool, hints: Hints
+    ) -> "Planned":
         seed, number = self.options.seed, int(entries[0, 0]) + anchored
         seed = seed if number == 1 else int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
         table, options = self.table(entries, anchored), replace(self.options, method=self.name, seed=seed)
         problem, planner = pose(self.model, table, options, repeated=roomy, roomy=roomy)
-        problem = replace(problem, tol=aim, origin=Origin(anchor, problem.region))
+        problem = replace(problem, tol=aim, origin=Origin(anchor, problem.region), hints=hints)
         if self.options.particles:  # they may miss the aim and yet serve, so the planner must not give up on them
             problem = replace(problem, insist=False)
         try:
@@ -116,10 +118,12 @@ class Basis:
     roomy: bool
     routine: bool  # no row called for it
     stored: str | None = None  # the signature that its stepper had when it was saved
+    hints: Hints = NO_HINTS  # from the stream's lookout
 
     @cached_property
     def planned(self) -> Planned:
-        return self.task.plan(self.entries, bool(self.anchors), next(iter(self.anchors), None), self.aim, self.roomy)
+        anchor = next(iter(self.anchors), None)
+        return self.task.plan(self.entries, bool(self.anchors), anchor, self.aim, self.roomy, self.hints)
 
     @cached_property
     def stepper(self) -> Stepper:

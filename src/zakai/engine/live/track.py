@@ -16,13 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 from zakai.engine.live.checksum import Checksum
+from zakai.engine.live.lookout import PATIENCE, Lookout, near_feature, stored
 from zakai.engine.live.programs import ODD, Found
 from zakai.engine.live.recipes import Unfit
 from zakai.engine.live.stepper import States, Stepper, Steps
 from zakai.engine.live.tally import Answer, Sums, Tally
 from zakai.engine.live.task import STRETCH, Basis, Task
 from zakai.engine.options import SMALLEST_TOL
-from zakai.engine.plan import ROUNDING
+from zakai.engine.plan import NO_HINTS, ROUNDING, Hints
 from zakai.engine.trust import Trust
 from zakai.errors import AccuracyError, DataError, ZakaiError
 from zakai.laws import Law
@@ -71,6 +72,7 @@ class Track:
     pace: Pace | None = None
     fork: tuple[States, Tally] | None = None  # as in `Outcome`; a saved state does not keep it
     dropped: Checksum | None = Checksum()  # of the rows before the history; None if a saved state lacked it
+    lookout: Lookout = Lookout()
 
     @cached_property
     def width(self) -> int:
@@ -105,6 +107,8 @@ class Track:
             with suppress(AccuracyError):
                 outcome = self._recover(self.entries(entry), share, other, routine=True)
 
+        if not holed:
+            outcome, self.lookout = self._audited(outcome, before, entry, share)
         (pace, answer, found, marks, self.fork), loglik = outcome, self.sums.loglik
         self.history.extend(entry)
         self.pace, self.marks, self.sums = pace, marks, self.closed.plus(pace.tally.sums)
@@ -134,6 +138,29 @@ class Track:
         self.history, self.pace, self.marks = array("d", entries.ravel()), pace, marks
         self.closed, self.sums = closed, closed.plus(pace.tally.sums)
         return answer
+
+    def _audited(self, outcome: Outcome, before: Entry, entry: Entry, share: float) -> tuple[Outcome, Lookout]:
+        """By a new plan, if the lookout sees a narrow feature or a far mode that the outcome's may miss."""
+
+        def table() -> Table:
+            return self.task.table(np.array([before, entry] if before else [entry]), bool(before))
+
+        def looked(outcome: Outcome) -> tuple[Lookout, Hints | None]:
+            new = self.pace is None or outcome.pace.basis is not self.pace.basis
+            lookout = self.lookout._replace(awake=PATIENCE, vetted=0.0) if new else self.lookout
+            return lookout.after(outcome.pace.basis.stepper, table, outcome.answer)
+
+        fresh = outcome.pace.basis.entries[-1, 0] == entry[0]
+        lookout, hints = looked(outcome)
+        if not fresh and (hints or near_feature(outcome.pace.basis.stepper, table, outcome.answer)):
+            lookout, hints = looked(outcome := self._recover(self.entries(entry), share, None))
+        if not hints:
+            return outcome, lookout
+        if self.anchors and not stored(self.anchors[0], hints):
+            raise self._beyond(outcome.pace.basis, "the rows up to here favour a far mode that was dropped before")
+        if self.task.name != "particle":
+            lookout, _ = looked(outcome := self._recover(self.entries(entry), share, None, hints=hints))
+        return outcome, lookout._replace(vetted=hints.depth - math.log(outcome.pace.basis.aim) + 1)
 
     def _block(self, entries: np.ndarray, share: float) -> Sums:
         """Of the block before the current one."""
@@ -207,7 +234,9 @@ class Track:
         allowed = min(slack * self.task.allowance(count, share), 1) + ROUNDING * abs(tally.sums.loglik)
         return max(tally.sums.error / allowed, answer.error / min(slack * self.task.tol, 1))
 
-    def _recover(self, entries: np.ndarray, share: float, other: Basis | None, routine: bool = False) -> Outcome:
+    def _recover(
+        self, entries: np.ndarray, share: float, other: Basis | None, routine: bool = False, hints: Hints = NO_HINTS
+    ) -> Outcome:
         """By another plan."""
         task, count = self.task, len(entries)
         roomy = task.meshes and count >= task.settled
@@ -220,12 +249,14 @@ class Track:
         cheap = task.model.system.dim == 1 and task.name != "particle"
         aim = max(task.allowance(count, share / (8 if cheap else 2)), SMALLEST_TOL)
         for tried in ([(aim, True)] if roomy else []) + [(aim, False), (max(aim / 4, SMALLEST_TOL), False)]:
-            basis = Basis(task, entries, self.anchors, *tried, routine)
+            basis = Basis(task, entries, self.anchors, *tried, routine, hints=hints)
             (pace, answer, found, marks, fork), steps = self._replay(basis)
             problem, attempt, _ = basis.planned
             miss, missed = self._miss(pace.tally, answer, count, share), problem.miss(attempt.estimate) > 1
             if miss <= 1 or missed and not basis.roomy:
                 break
+        if max(level.overlooked for level in basis.stepper.levels) > task.tol:
+            raise AccuracyError(f"{problem.table.where(-1)}: the stream cannot go on. {attempt.trouble}")
         # Two anchors that differ by much may both be further off.
         slight = max(pace.tally.sums.error, answer.error) < max(0.01, 4 * task.tol)
         if task.options.tol is None and (missed or miss > 1 and slight):
@@ -258,7 +289,7 @@ class Track:
     def _require_forgotten(self, basis: Basis, pace: Pace, answer: Answer) -> None:
         """A mode that the anchor lacks cannot matter if the history gives the same answer from the model's prior."""
         with suppress(ZakaiError):
-            fresh = self.task.plan(basis.entries, True, None, basis.aim, False).attempt.estimate
+            fresh = self.task.plan(basis.entries, True, None, basis.aim, False, NO_HINTS).attempt.estimate
             moved = np.maximum(
                 abs(basis.planned.problem.region.wrap(fresh.mean[-1] - answer.mean)), abs(fresh.sd[-1] - answer.sd)
             )

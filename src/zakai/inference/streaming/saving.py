@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zakai.engine.live.checksum import Checksum
+from zakai.engine.live.lookout import Lookout
 from zakai.engine.live.tally import Sums, Tally
 from zakai.engine.live.task import Basis, Task
 from zakai.engine.live.track import Pace, Track
 from zakai.engine.options import METHODS, one_of
+from zakai.engine.plan import Hints
 from zakai.errors import InputError
 from zakai.inference.streaming.series import Series
 from zakai.io.feed import Spelling
@@ -66,6 +68,8 @@ def contents(stream: "Stream") -> dict[str, Any]:
             "layout": LAYOUT,
             "bases": [(b.entries, b.anchors, b.aim, b.roomy, b.routine, b.signature) for b in bases],
             "paces": [track.pace and (track.marks, bases[track.pace.basis], *_pace(track.pace)) for track in tracks],
+            "hints": [(basis.hints.span, basis.hints.depth) for basis in bases],
+            "lookouts": [track.lookout for track in tracks],
         },
     }
 
@@ -97,6 +101,10 @@ def restore(stream: "Stream", path: Path) -> None:
 
         if (shortcut := state["shortcut"])["layout"] == LAYOUT:
             bases = [Basis(task, *saved) for saved in shortcut["bases"]]
+            for basis, (span, depth) in zip(bases, shortcut.get("hints", ()), strict=False):
+                basis.hints = Hints(span=tuple(span), depth=depth)
+            for series, saved in zip(stream.each.values(), shortcut.get("lookouts", ()), strict=False):
+                series.track.lookout = Lookout(*saved)
             for series, saved in zip(stream.each.values(), shortcut["paces"], strict=True):
                 if saved:
                     series.track.marks, k, states, (sums, *tally, checks), *rest = saved

@@ -46,7 +46,7 @@ class Cloud(NamedTuple):
         """The same masses at new places, less those that did not arrive."""
         weights, (lost, escaped, undefined, at) = self.masses.factor * jnp.exp(self.masses.log), self.losses
         dropped = jnp.where(moved.undefined, weights, 0)
-        at = jnp.where(dropped.sum() > undefined, moved.x[jnp.argmax(dropped)], at)
+        at = jnp.where(dropped.sum() > undefined, moved.x[jnp.argmax(weights * moved.undefined)], at)
         losses = Losses(
             lost + weights @ moved.stalled, escaped + weights @ moved.escaped, undefined + dropped.sum(), at
         )

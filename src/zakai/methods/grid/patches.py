@@ -111,10 +111,13 @@ class Patches(MovingGrid):
         return state._replace(clouds=lax.map(partial(super().after_row, terms=terms), state.clouds))
 
     def masses(self, state: Any) -> Array:
-        return state.clouds.masses.factor.ravel()
+        """Their derivatives hold those of the shares, which `with_masses` then drops."""
+        change = jnp.nan_to_num(state.log_shares - lax.stop_gradient(state.log_shares))
+        return (state.clouds.masses.factor * jnp.exp(change)[:, None]).ravel()
 
     def with_masses(self, state: Any, masses: Array) -> Any:
-        return state._replace(clouds=super().with_masses(state.clouds, masses.reshape(self.patches, -1)))
+        clouds = super().with_masses(state.clouds, masses.reshape(self.patches, -1))
+        return Parts(clouds, lax.stop_gradient(state.log_shares))
 
     def cloud(self, state: Any) -> Cloud:
         x, masses = state.clouds.x, state.clouds.masses
@@ -123,15 +126,16 @@ class Patches(MovingGrid):
 
     def law(self, note: Note) -> Law:
         shares, notes = self._apart(note)
-        return mixed(shares, list(map(self._single.law, notes)))
+        return mixed(shares, list(map(self.single.law, notes)))
 
     def points(self, note: Note) -> tuple[np.ndarray, np.ndarray]:
         shares, notes = self._apart(note)
-        x, weights = zip(*(self._single.points(each) for each in notes), strict=True)
+        x, weights = zip(*(self.single.points(each) for each in notes), strict=True)
         return np.concatenate(x), np.concatenate([s * w / w.sum() for s, w in zip(shares, weights, strict=True)])
 
     @property
-    def _single(self) -> MovingGrid:
+    def single(self) -> MovingGrid:
+        """The method of one patch."""
         return MovingGrid(**{name: value for name, value in vars(self).items() if name != "windows"})
 
     def _apart(self, note: Note) -> tuple[np.ndarray, list[Note]]:

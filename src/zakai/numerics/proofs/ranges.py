@@ -22,6 +22,10 @@ BATCHES = (257, 4099)
 """Boxes are padded to one of these counts. They are primes, so an array's axis of boxes is known by its length."""
 
 
+HUGE = 1e307
+"""Outward rounding leaves an infinite constant beyond this."""
+
+
 class Kind(IntEnum):
     """How a value depends on the state."""
 
@@ -158,6 +162,8 @@ def _step(eqn: JaxprEqn, operands: Sequence[Value]) -> tuple[Any, Kind]:
             found = Interval.around(low, high)
     elif name == "mul" and eqn.invars[0] is eqn.invars[1]:
         found = data[0] ** 2
+    elif name == "ne" and eqn.invars[0] is eqn.invars[1]:  # a test for NaN
+        found = Interval(0.0, 0.0)
     elif name in _RULES:
         found = _RULES[name](*map(_interval, data), **params)
     else:
@@ -179,7 +185,7 @@ def _ends(f: Callable[..., Any], *intervals: Interval) -> Interval:
 
 def _add(a: Interval, b: Interval, **_: Any) -> Interval:
     """An infinite constant, such as the log of zero, is infinite whatever is added to it."""
-    total, below, above = a + b, np.minimum(a.high, b.high) == -np.inf, np.maximum(a.low, b.low) == np.inf
+    total, below, above = a + b, np.minimum(a.high, b.high) < -HUGE, np.maximum(a.low, b.low) > HUGE
     return Interval(np.where(above, np.inf, total.low), np.where(below, -np.inf, total.high))
 
 
