@@ -183,7 +183,7 @@ def test_particles_find_a_beam_or_refuse():
     truth = shining_truth(np.full(6, 13.0), BRIGHT["y"])
 
     assert_honest(zk.filter(shining(lambda t, p: p.c, 0.3), BRIGHT, method="particle"), truth)
-    with pytest.raises(zk.AccuracyError, match="feature about .* wide near x0 = 13"):
+    with pytest.raises(zk.AccuracyError, match="feature about .* wide in the model's observations, near x0 = 13"):
         zk.filter(shining(lambda t, p: p.c, 5e-5), BRIGHT, method="particle")
 
 
@@ -200,6 +200,38 @@ def test_a_narrow_part_of_a_custom_prior_keeps_its_mass():
 
     exact = np.logaddexp(normal(10, 0, np.hypot(50, 30)), normal(10, 13, np.hypot(1e-4, 30))) - np.log(2)
     assert result.loglik == pytest.approx(exact, abs=1e-6)
+
+
+@slow
+def test_a_lattice_keeps_the_narrow_part_of_a_step():
+    sticky = zk.Model(
+        2,
+        prior=Normal(np.zeros(2), 1),
+        next=[lambda x, t, p: Mixture(4, Normal(x[0], 1e-4), 1, Normal(x[0], 1)), Normal(0, 1)],
+        observations={"y": lambda x, t, p: Normal(x[0], 1)},
+    )
+
+    result = zk.filter(sticky, {"t": [0, 1], "y": [1.0, 0.0]})
+
+    second = np.logaddexp(np.log(0.8) + normal(0, 0.5, 1.5**0.5), np.log(0.2) + normal(0, 0.5, 2.5**0.5))
+    assert abs(result.loglik - normal(1, 0, 2**0.5) - second) <= result.loglik_error + 1e-8 <= 1e-3
+
+
+def test_a_chain_of_counts_keeps_a_far_mode():
+    model = zk.Model(
+        1,
+        prior=Poisson(10),
+        next=lambda x, t, p: x[0],
+        observations={"y": lambda x, t, p: Normal(abs(x[0] - 30), 1), "z": lambda x, t, p: Normal(x[0], 40)},
+    )
+    rng, n = np.random.default_rng(0), np.arange(200)
+    y, z = 20 + rng.normal(size=150), 50 + 40 * rng.normal(size=150)
+
+    result = zk.filter(model, {"t": np.arange(150), "y": y, "z": z})
+
+    logs = stats.poisson.logpmf(n, 10) + (normal(y[:, None], abs(n - 30), 1) + normal(z[:, None], n, 40)).sum(0)
+    assert result.loglik == pytest.approx(special.logsumexp(logs), abs=1e-6)
+    assert result.mean[-1, 0] == pytest.approx(50, abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -321,8 +321,8 @@ class Ladder:
 
 _TOO_FAST = "The dynamics are too fast for the gaps between rows: check the units of time, or remove a fast state."
 _FAR_OUT = (
-    "The grid could not follow the law as far into its tails as the rows need. The law may be too thin or curved for it: "
-    "try the method particle. Or a row may be an outlier: see diagnose."
+    "The grid could not follow the law as far into its tails as the rows need. The law may be too thin or curved for "
+    "it, so try the method particle; or a row may be an outlier."
 )
 
 

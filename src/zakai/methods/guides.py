@@ -30,7 +30,7 @@ class Mode(NamedTuple):
 
 
 def mode(end: End, log_g: Callable[[Array], Array], size: int, start: Any = 0.0, most: int = ITERATIONS) -> Mode:
-    """From `start`, with halved steps where the height does not rise. If nothing is finite, the mode is the noise's own."""
+    """From `start`, with halved steps where the height does not rise. If nothing is finite, it is the noise's own."""
     eye = jnp.eye(size)
 
     def improve(search: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -5,8 +5,8 @@ dropped. Each hypothesis moves by the linearised model, and takes a row at the m
 likelihood is Jensen's lower bound, so a poor Gaussian claims no gain.
 
 Half of the hypotheses are *children*: other modes of the prior, or of a prediction, times the likelihood. Their weights
-are known. The others are *scouts*, which are put far off to find modes that take many rows to form, or that the dynamics
-keep apart. How mass gets to those is not known, so they are given a generous `credit` in place of a weight.
+are known. The others are *scouts*, which are put far off to find modes that take many rows to form, or that the
+dynamics keep apart. How mass gets to those is not known, so they are given a generous `credit` in place of a weight.
 """
 
 from dataclasses import dataclass

@@ -155,7 +155,8 @@ class Search:
             departure[origin[cell], result] = np.inf
 
             cell, result = np.nonzero(hides & ~hopeless)
-            cell = np.unique(cell[_fairly(origin[cell] * results + result, CELLS // len(children))])
+            order = np.argsort(-excess[cell, result])
+            cell = np.unique(cell[order[_fairly((origin[cell] * results + result)[order], CELLS // len(children))]])
             low = (low[cell, None] + children * widths[cell, None]).reshape(-1, low.shape[1])
             origin, share = np.repeat(origin[cell], len(children)), share / parts
 
@@ -212,7 +213,7 @@ class Search:
         return Bump(int(peak.rows[0]), int(peak.results[0]), centre, root)
 
     def _shows(self, bump: Bump) -> bool:
-        """Whether some result leaves the lines that its two flanks lie on, to the same side. A kink or a step does not."""
+        """Whether some result leaves the lines through both of its flanks, to one side. A kink or a step does not."""
         offsets = np.array([-1.0, 0, 1, -4, -8, -12, 4, 8, 12])
         x = self._inside(bump.centre + offsets[:, None] * bump.across)
         values = self.ranges.results(x, [a[[bump.row] * len(x)] for a in self.rest], self.shared).low

@@ -15,7 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.audit.findings import SEEN, Audited, Finding, affordable, best_stretch, log_likelihoods, spacing
+from zakai.engine.audit.findings import (
+    SEEN,
+    Audited,
+    Finding,
+    affordable,
+    best_stretch,
+    log_likelihoods,
+    ranges_of,
+    spacing,
+)
 from zakai.engine.plan import Hints, Problem
 from zakai.engine.sweep import take
 from zakai.engine.traits import Laws
@@ -26,7 +35,7 @@ from zakai.methods.grid.patches import Patches, Window
 from zakai.methods.hypotheses import Filtered, prior_gaussian
 from zakai.methods.particles import Particles
 from zakai.methods.sampler import Sampler
-from zakai.model.cache import cached, compiled
+from zakai.model.cache import compiled
 from zakai.model.equations import compact
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
@@ -72,13 +81,7 @@ class Fit(NamedTuple):
 
 
 def formulas(problem: Problem, part: str) -> Ranges:
-    return _formulas(problem.system, part, tuple(problem.params))
-
-
-@cached
-def _formulas(system: System, part: str, names: tuple[str, ...]) -> Ranges:
-    rest = np.zeros(1), np.zeros((1, len(system.inputs))), np.zeros((1, len(system.columns)))
-    return Ranges(partial(_numbers, system, part), system.dim, rest, dict.fromkeys(names, np.zeros(())))
+    return ranges_of(problem.system, tuple(problem.params), _numbers, part)
 
 
 def _numbers(system: System, part: str, x: Array, t: Array, inputs: Array, y: Array, params: Values) -> list[Array]:
@@ -170,10 +173,9 @@ class Missed:
             hints = hints.joined(Hints(particles=affordable(problem, 1.5 * HITS / hits), windows=self._windows(missed)))
         place = zip(problem.system.states, worst.centre, worst.across, strict=True)
         where = ", ".join(f"{name} = {x:.6g}" for name, x, step in place if step)
-        what = {"observations": "An observation's law", "dynamics": "next" if problem.system.next else "The SDE"}
         trouble = (
-            f"{what.get(self.part, self.part)} has a feature about {np.linalg.norm(worst.across):.2g} wide near {where}, "
-            f"which is too narrow for the {'particles' if isinstance(method, Particles) else 'grid'} beside the law there."
+            f"There is a feature about {np.linalg.norm(worst.across):.2g} wide in the model's {self.part}, near {where}. "
+            f"Beside the law there, it is too narrow for the {'particles' if isinstance(method, Particles) else 'grid'}."
         )
         ratio = np.max(self._widths, where=(missed > 0.01 * problem.tol)[:, None] & unseen, initial=0)
         refinable = isinstance(method, MovingGrid) and ratio < RESOLVABLE[problem.system.dim]
@@ -294,7 +296,7 @@ class Missed:
 
     @cached_property
     def _gains(self) -> np.ndarray:
-        """(pairs, 2, points) log-likelihoods over the row's, across the feature at its likeliest state and its centre."""
+        """(pairs, 2, points) gains on the row's log-likelihood, across the feature at two places."""
         which, rows, centres, _ = self._pairs
         steps = np.array([feature.bump.across for feature in self.features])[which, None] * _ACROSS[:, None]
         nearest = self._masses[1][np.arange(len(rows)), self._masses[0].argmax(1)]

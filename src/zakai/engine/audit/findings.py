@@ -1,8 +1,8 @@
 """What the parts of an audit share: the filter under audit, and what is found against it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +17,11 @@ from zakai.methods.grid.fixed import FixedGrid
 from zakai.methods.grid.nodes import OnNodes
 from zakai.methods.hypotheses import Filtered
 from zakai.methods.method import Method
-from zakai.model.cache import compiled
+from zakai.model.cache import cached, compiled
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.elements import Mesh
+from zakai.numerics.proofs.ranges import Ranges
 
 POINTS, BLOCK = 64, 256
 """Likelihoods are read at so many states for each of so many rows at once."""
@@ -78,6 +79,13 @@ class Audited:
                 yield method.nodes(note) if isinstance(method, OnNodes) else method.points(note)
                 if (done := done + 1) == len(steps):
                     return
+
+
+@cached
+def ranges_of(system: System, parameters: tuple[str, ...], f: Callable[..., Any], *first: Any) -> Ranges:
+    """Of the function f(system, *first, x, t, inputs, y, params)."""
+    rest = np.zeros(1), np.zeros((1, len(system.inputs))), np.zeros((1, len(system.columns)))
+    return Ranges(partial(f, system, *first), system.dim, rest, dict.fromkeys(parameters, np.zeros(())))
 
 
 def mesh_of(method: Method) -> Mesh | None:

@@ -90,11 +90,12 @@ def applies(problem: Problem, method: str) -> bool:
 
 
 def could_gain(audited: Audited) -> bool:
-    """Whether mass beyond either end of the mesh could gain on the filter, even if it were always where it fits best."""
+    """Whether mass beyond either end of the mesh could gain on the filter, were it always where it fits best."""
     problem, mesh = audited.problem, audited.mesh
-    if mesh is None:
-        return True
-    outwards = np.ptp(mesh.edges) * np.append(0, np.geomspace(1e-3, 1e3, POINTS // 2 - 1))
+    if mesh is None or not mesh.open.any():
+        return mesh is None or mesh.circle
+    width = np.ptp(mesh.edges)
+    outwards = np.append(0, np.geomspace(width / 200, max(300 * width, 8 * abs(mesh.edges).max()), POINTS // 2 - 1))
     x, count = mesh.edges[[0, -1], None] + np.array([[-1], [1]]) * outwards, len(problem.table)
     values = log_likelihoods(problem, np.arange(count), np.broadcast_to(x.reshape(-1, 1), (count, POINTS, 1)))
     values = values.reshape(count, 2, -1)[:, mesh.open]

@@ -1,24 +1,25 @@
 """A proof that a row is impossible, by following a box that holds every state which the earlier rows allow."""
 
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from zakai.engine.audit.findings import ranges_of
 from zakai.engine.plan import Problem
 from zakai.engine.traits import Laws
 from zakai.laws import Censored, Stationary
 from zakai.laws.named import holds
+from zakai.model.cache import cached
 from zakai.model.equations import compact
 from zakai.model.system import System, Values
 from zakai.numerics.jaxprs import ZERO, degrees
 from zakai.numerics.proofs.intervals import Interval
-from zakai.numerics.proofs.ranges import HUGE, Ranges
+from zakai.numerics.proofs.ranges import HUGE
 
-ROWS = 32
-"""The most earlier rows that the proof looks at."""
+LOOK_BACK = 0, 1, 32
+"""The numbers of earlier rows from which a proof is tried."""
 
 MOST_STATES = 8
 
@@ -28,18 +29,21 @@ PIECES, ROUNDS = 128, 4
 
 def impossible(problem: Problem, row: int) -> bool:
     """Whether it is proven that no path of the model gives this row after the ones before."""
+    first = np.flatnonzero(problem.table.rows.first[: row + 1])[-1]
+    starts = dict.fromkeys(max(row - back, first) for back in LOOK_BACK)
+    return problem.system.dim <= MOST_STATES and any(_excluded(problem, start, row) for start in starts)
+
+
+def _excluded(problem: Problem, start: int, last: int) -> bool:
+    """Whether no state is left by the last row, of all that there could be at the start."""
     system, rows, region = problem.system, problem.table.rows, problem.region
-    if system.dim > MOST_STATES:
-        return False
     everywhere, laws = Interval(np.array(region.low), np.array(region.high)), Laws.of(system, problem.params)
     whole = laws.discrete == {True} and bool(laws.steps)
-    shapes = np.zeros(1), rows.inputs[:1], rows.y[:1]
-    ranges = {f: Ranges(partial(f, system), system.dim, shapes, problem.params) for f in _PARTS}
 
     def bounds(f: Any, boxes: Interval, k: int, before: bool) -> Interval:
-        rest = (rows.t[k] - rows.gap[k], rows.held[k]) if before else (rows.t[k], rows.inputs[k])
-        rest = [np.broadcast_to(a, (len(boxes.low), *np.shape(a))) for a in (*rest, rows.y[k])]
-        return ranges[f].results(boxes, rest, problem.params)
+        cells = (rows.t[k] - rows.gap[k], rows.held[k], rows.y[k]) if before else (rows.t[k], rows.inputs[k], rows.y[k])
+        rest = [np.broadcast_to(a, (len(boxes.low), *np.shape(a))) for a in cells]
+        return ranges_of(system, tuple(problem.params), f).results(boxes, rest, problem.params)
 
     def image(f: Any, box: Interval, k: int, before: bool = True) -> Interval:
         """The hull of the lower and the upper ends that f gives."""
@@ -47,20 +51,21 @@ def impossible(problem: Problem, row: int) -> bool:
         low, high = found.low[0, : system.dim], found.high[0, system.dim :]
         return Interval(np.fmax(low, everywhere.low), np.fmin(high, everywhere.high))
 
-    start = max(np.flatnonzero(rows.first[: row + 1])[-1], row - ROWS)
     box = image(_prior, everywhere, start) if rows.first[start] else everywhere
-    for k in range(start, row + 1):
+    for k in range(start, last + 1):
         if system.next and (rows.gap[k] > 0 or not rows.first[k]):
             box = image(_next, box, k)
         elif rows.gap[k] > 0:
-            box = box.where(_still(problem), everywhere)
-        box = box.where(~region.circles, everywhere)
+            box = box.where(_still(system, tuple(problem.params)), everywhere)
+        box, unchanged = box.where(~region.circles, everywhere), 0
         for axis in np.tile(np.arange(system.dim), ROUNDS):
             pieces = _pieces(box, axis, whole)
-            possible = ~(bounds(_log_likelihoods, pieces, k, False).high < -HUGE).any(1)
-            if not (possible := possible & (pieces.low <= pieces.high).all(1)).any():
+            ruled_out = (bounds(_log_likelihoods, pieces, k, False).high < -HUGE).any(1)
+            if not (possible := ~ruled_out & (pieces.low <= pieces.high).all(1)).any():
                 return True
             box = Interval(pieces.low[possible].min(0), pieces.high[possible].max(0))
+            if (unchanged := unchanged + 1 if possible[[0, -1]].all() else 0) == system.dim:
+                break
         if system.after_row and rows.jumps[k]:
             box = image(_after_row, box, k, False)
     return False
@@ -78,14 +83,15 @@ def _pieces(box: Interval, axis: int, whole: bool) -> Interval:
     return Interval(np.where(own, ends[0][:, None], box.low), np.where(own, ends[1][:, None], box.high))
 
 
-def _still(problem: Problem) -> np.ndarray:
+@cached
+def _still(system: System, parameters: tuple[str, ...]) -> np.ndarray:
     """The states of an SDE whose drift and noise are literally zero."""
-    system = problem.system
+    params = dict.fromkeys(parameters, np.zeros(()))
 
     def coefficients(x: Array, t: Array, params: Values, inputs: Array) -> list[Array]:
         return [f(x, t, system.values(params, inputs)) for f in (system.drift, compact(system.diffusion))]
 
-    found = degrees(coefficients, np.zeros(system.dim), np.zeros(()), problem.params, np.zeros(len(system.inputs)))
+    found = degrees(coefficients, np.zeros(system.dim), np.zeros(()), params, np.zeros(len(system.inputs)))
     return np.column_stack(found).max(1) == ZERO
 
 
@@ -114,6 +120,3 @@ def _log_likelihoods(system: System, x: Array, t: Array, inputs: Array, y: Array
         cells, (low, high) = y[start : (start := start + law.size)], law.support
         found += [] if holds(law, Censored) else [jnp.where((cells < low) | (cells > high), -np.inf, 0)]
     return found
-
-
-_PARTS = _prior, _next, _after_row, _log_likelihoods

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.laws import Law, Point
+from zakai.laws import Law, Mixture, Point
 from zakai.methods import affine
 from zakai.methods.grid.chart import prior_chart
 from zakai.methods.grid.cloud import Cloud
@@ -266,11 +266,21 @@ class MovingGrid(OnNodes):
         box, _, _, sharp = self._lattice(Box(mean, jnp.diag(sd)), low + inset, high - inset, row)
         nodes = jnp.arange(self.size)
 
+        def part_shares(part: Law, start: Array, step: Array) -> Array:
+            """One that could fall between the nodes keeps its mean and width."""
+            centre, width = (marks[0] for marks in part.landmarks())
+            spike = Kernel.of(jnp.minimum(width / step, 1) ** 2, self.order)((centre - start) / step - nodes)
+            return jnp.where(width < step, spike, part.pdf(start + step * nodes) * step)
+
         def shares(x: Array) -> Array:
             found = []
             for law, start, step in zip(laws(x), box.centre, jnp.diag(box.axes), strict=True):
                 if isinstance(law, Point):
                     found.append(Kernel.of(jnp.zeros(()), self.order)((law.value - start) / step - nodes))
+                elif isinstance(law, Mixture):
+                    pairs = zip(law.weights, law.parts, strict=True)
+                    masses = sum(w * part_shares(part, start, step) for w, part in pairs) * (nodes < self.count)
+                    found.append(masses / masses.sum())
                 else:
                     found.append(jax.nn.softmax(law.logpdf(start + step * nodes), where=nodes < self.count))
             return jnp.stack(found)
