@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,7 @@ def choose(model: Model, method: str, exacting: bool = False) -> str:
     return "particle" if sampled else "grid"
 
 
-def pose(model: Model, table: Table, options: Options, **asks: bool) -> tuple[Problem, Planner]:
+def pose(model: Model, table: Table, options: Options, **asks: Any) -> tuple[Problem, Planner]:
     """Check the input, and state it as a problem for a planner. `asks` are further fields of `Problem`."""
     name, tol = choose(model, options.method, options.exacting or asks.get("repeated", False)), options.tol
     check(model, table)

@@ -75,13 +75,7 @@ def enter(method: Method, state: Any, anchor: Anchor) -> Any:
             P = parts(anchor["axes"], anchor["variances"])
             return state._replace(law=state.law._replace(mean=anchor["mean"], P=P))
         case Patches():
-            masses = Scaled(anchor["factors"], anchor["logs"])
-            totals, tops = jax.vmap(lambda own: Scaled(own.factor.ravel(), own.log.ravel()).sum())(masses)
-            clouds = [
-                _onto_lattice(method.single, x, Scaled(factors, logs - top))
-                for x, factors, logs, top in zip(anchor["x"], *masses, tops, strict=True)
-            ]
-            return Parts(jax.tree.map(lambda *parts: jnp.stack(parts), *clouds), jnp.log(abs(totals)) + tops)
+            return _onto_patches(method, anchor)
         case MovingGrid():
             return _onto_lattice(method, anchor["x"], Scaled(anchor["factors"], anchor["logs"]))
     x, weights = weighted(anchor)
@@ -188,6 +182,15 @@ def _onto_lattice(method: MovingGrid, x: Array, masses: Scaled) -> Cloud:
     x = method.region.clamp(motion.outer(frame(low + nodes * cell)))
     found = Scaled(widened(found.factor), widened(found.log, constant_values=-jnp.inf))
     return Cloud.of(widened(x, mode="edge"), found, found.log.max())
+
+
+def _onto_patches(method: Patches, anchor: Anchor) -> Parts:
+    clouds, log_shares = [], []
+    for x, factors, logs in zip(anchor["x"], anchor["factors"], anchor["logs"], strict=True):
+        top = logs.max()
+        clouds.append(_onto_lattice(method.single, x, Scaled(factors, logs - top)))
+        log_shares.append(top + np.log(abs((factors * np.exp(logs - top)).sum())))
+    return Parts(jax.tree.map(lambda *parts: jnp.stack(parts), *clouds), jnp.array(log_shares))
 
 
 def _resampled(x: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:

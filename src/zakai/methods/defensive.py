@@ -99,7 +99,7 @@ def discrete_states(priors: Sequence[Law], steps: Sequence[Law]) -> tuple[int, .
     return tuple(np.flatnonzero(np.any(marks, 0)).tolist())
 
 
-def log_boosts(log_weights: Array, values: Array) -> Array:
+def log_boosts(log_weights: Any, values: Any) -> Array:
     """The log of each particle's chance of being a parent over its weight. `values` is (discrete states, n)."""
     strata = (23.0 ** np.arange(len(values)) % STRATA) @ (jnp.nan_to_num(values) % STRATA) % STRATA
     strata = strata.astype(jnp.int32)

@@ -281,7 +281,7 @@ class Particles(Method):
         return (row.pivot.tilt * self.sampler.region.wrap(x - row.pivot.centre)).sum()
 
     def _resampled(self, cloud: Cloud, key: Array) -> tuple[Cloud, Array]:
-        boosts = defensive.log_boosts(cloud.log_weights, cloud.x[self.discrete, :]) if self.discrete else 0
+        boosts: Any = defensive.log_boosts(cloud.log_weights, cloud.x[self.discrete, :]) if self.discrete else 0
         parents, ends = systematic(jnp.exp((cloud.log_weights + boosts).astype(jnp.float32)), noise.uniform(key))
         fresh, _ = self._fresh(cloud, key)
         if self.discrete:

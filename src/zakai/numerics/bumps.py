@@ -112,8 +112,11 @@ class Search:
         """Batches of cells, with the row of each. The more rows there are, the fewer cells each has."""
         count, searched = len(self.rest[0]), np.isin(np.arange(len(self.centre)), axes)
         along = int(np.clip(min(16 * CELLS / count, CELLS / 4) ** (1 / len(axes)), 2, 64))
-        ends = np.clip((np.stack([self.bounds.low, self.bounds.high]) - self.centre) / self.scale, -REACH, REACH)
-        edges = self._inside(self.centre + self.scale * np.sinh(np.linspace(*np.arcsinh(ends), along + 1)))
+        least, most = (
+            np.arcsinh(np.clip((end - self.centre) / self.scale, -REACH, REACH))
+            for end in (self.bounds.low, self.bounds.high)
+        )
+        edges = self._inside(self.centre + self.scale * np.sinh(np.linspace(least, most, along + 1)))
         index = self._on(axes, list(product(range(along), repeat=len(axes)))).astype(int)
         batch = max(CELLS // 2 // len(index), 1)
         for start in range(0, count, batch):

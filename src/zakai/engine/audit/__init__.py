@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from zakai.engine.audit import features, modes
+from zakai.engine.audit import features, missed, modes
 from zakai.engine.audit.findings import Audited, Finding
 from zakai.engine.plan import Attempt, Estimate, Plan, Planner, Problem
 from zakai.model.system import Values
@@ -62,9 +62,9 @@ class Auditor:
         if not np.isfinite(loglik) or rough and np.isfinite(self._loglik) and not self.features:
             return []
         if not abs(loglik - self._loglik) < 1:
-            self._loglik, self.features = loglik, features.features(self.problem, audited.filtered)
+            self._loglik, self.features = loglik, features.features(self.problem, *audited.filtered[:2])
             self._modes = modes.Survey()
-        found = list(features.findings(audited, self.features))
+        found = list(missed.findings(audited, self.features))
         if not (modes.applies(self.problem, attempt.plan.name) and (rough or modes.could_gain(audited))):
             return found
         if rough:  # anything gains on such an answer, so only the modes of the first row can be believed

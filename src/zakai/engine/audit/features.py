@@ -1,14 +1,6 @@
-"""Narrow features of the model's formulas, and the mass that a filter's nodes or particles may have missed on them.
+"""The narrow features of a model's formulas, which `numerics.bumps` finds by bounding them."""
 
-`numerics.bumps` finds the features. The mass on one is that of a Gaussian like the predicted law, times the most that
-the rows could have multiplied it by. It counts as missed unless the nodes are close enough, or the particles many
-enough, to see the feature.
-"""
-
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,29 +8,13 @@ import numpy as np
 from jax import Array
 
 from zakai.engine.audit.findings import (
-    SEEN,
-    Audited,
-    Finding,
-    affordable,
-    best_stretch,
-    log_likelihoods,
     ranges_of,
-    spacing,
 )
-from zakai.engine.plan import Hints, Problem
-from zakai.engine.sweep import take
-from zakai.engine.traits import Laws
+from zakai.engine.plan import Problem
 from zakai.laws import Custom
 from zakai.laws.named import holds
-from zakai.methods.grid.moving import MovingGrid
-from zakai.methods.grid.patches import Patches, Window
-from zakai.methods.hypotheses import Filtered, prior_gaussian
-from zakai.methods.particles import Particles
-from zakai.methods.sampler import Sampler
-from zakai.model.cache import compiled
 from zakai.model.equations import compact
 from zakai.model.system import System, Values
-from zakai.model.table import Rows
 from zakai.numerics.bumps import Bump, Search
 from zakai.numerics.proofs.intervals import Interval
 from zakai.numerics.proofs.ranges import Ranges
@@ -47,37 +23,11 @@ PARTS = "observations", "prior", "dynamics", "after_row"
 
 MOST_STATES = 256
 
-MOST_PINNED = 12
-"""A mesh has room for so many features."""
-
-HITS = 30
-"""A feature is seen by so many particles."""
-
-WIDE = 0.2
-"""A feature of the dynamics that is wider than this share of the law's sd is seen by any method's steps."""
-
-WINDOW = 32.0
-"""Nats by which a feature's window outweighs the rest of the prior at its centre, so that it reaches 8 sds."""
-
-RESOLVABLE = {1: 400, 2: 20, 3: 6}
-"""For each number of states, how many times narrower than the law a feature may be for a lattice to resolve both."""
-
-_ACROSS = np.array([0, -0.7, 0.7, -1.5, 1.5, -2.5, 2.5, -6, 6])
-"""The sds from a feature at which the likelihood is read. The last two are its flanks."""
-
 
 class Feature(NamedTuple):
     part: str
     bump: Bump
     rows: np.ndarray  # where it holds
-
-
-class Fit(NamedTuple):
-    """Gaussians like a filter's laws, and the box about its nodes. Each field is (rows, patches, ...)."""
-
-    share: np.ndarray
-    mean: np.ndarray
-    cov: np.ndarray
 
 
 def formulas(problem: Problem, part: str) -> Ranges:
@@ -108,9 +58,9 @@ def applies(problem: Problem, moving: bool = False) -> bool:
     return any(ranges.size and (not moving or any(ranges.reads)) for ranges in searched)
 
 
-def features(problem: Problem, filtered: Filtered) -> list[Feature]:
-    """Those of every part of the model that are narrow beside the filter's laws, or beside their distance."""
-    (mean, sd, *_), rows, region, found = filtered, problem.table.rows, problem.region, []
+def features(problem: Problem, mean: np.ndarray, sd: np.ndarray) -> list[Feature]:
+    """Those of every part of the model that are narrow beside laws with these moments, or beside their distance."""
+    rows, region, found = problem.table.rows, problem.region, []
     scale = np.maximum(sd.max(0), np.ptp(mean, axis=0) / 4)
     scale = np.where(scale > 0, scale, 1e-9 * abs(mean[0]) + 1e-100)
     centre = (mean.min(0) + mean.max(0)) / 2 + 0.137 * scale
@@ -133,232 +83,3 @@ def features(problem: Problem, filtered: Filtered) -> list[Feature]:
         groups = np.split(used[order], np.cumsum(np.bincount(owners))[:-1])
         found += [Feature(part, bump, groups[bump.row]) for bump in search.bumps()]
     return found
-
-
-def findings(audited: Audited, found: list[Feature]) -> Iterator[Finding]:
-    """For each part of the model whose features may hold mass that the filter missed."""
-    for part in PARTS:
-        if own := [feature for feature in found if feature.part == part]:
-            yield from Missed(audited, part, own).findings()
-
-
-@dataclass(frozen=True)
-class Missed:
-    """The features of one part of the model. Arrays have a line for each pair of a feature and a row."""
-
-    audited: Audited
-    part: str
-    features: list[Feature]
-
-    def findings(self) -> Iterator[Finding]:
-        audited, problem, method = self.audited, self.audited.problem, self.audited.method
-        (which, rows, _, _), (mass, _) = self._pairs, self._masses
-        unseen = self._coarseness > 1
-        missed = np.where(unseen, self._missed(), 0).sum(1)
-        if isinstance(method, Particles):  # they are unbiased, and their own variance shows all that is small
-            missed *= missed > problem.tol / 10
-        totals = np.bincount(which, missed, len(self.features))
-        matters = totals > 0.01 * problem.tol / len(self.features)
-        # A mesh serves other parameter values too, and later rows of a stream.
-        within = (self._coarseness[:, 0] < np.inf) | (mass[:, 0] > 1e-50)
-        pinned = np.bincount(which, unseen[:, 0] & within) > 0 if audited.mesh else matters
-        pinned = matters | pinned if np.count_nonzero(matters | pinned) <= MOST_PINNED else matters
-        if not pinned.any():
-            return
-
-        bumps, worst = [self.features[k].bump for k in np.flatnonzero(pinned)], self.features[totals.argmax()].bump
-        hints = Hints(bumps=tuple(bumps) if problem.system.dim == 1 and len(bumps) <= MOST_PINNED else ())
-        if self.part != "dynamics" or problem.system.next:
-            hits = np.min(mass.sum(1), where=missed > problem.tol / 10, initial=np.inf)
-            hints = hints.joined(Hints(particles=affordable(problem, 1.5 * HITS / hits), windows=self._windows(missed)))
-        place = zip(problem.system.states, worst.centre, worst.across, strict=True)
-        where = ", ".join(f"{name} = {x:.6g}" for name, x, step in place if step)
-        trouble = (
-            f"There is a feature about {np.linalg.norm(worst.across):.2g} wide in the model's {self.part}, near {where}. "
-            f"Beside the law there, it is too narrow for the {'particles' if isinstance(method, Particles) else 'grid'}."
-        )
-        ratio = np.max(self._widths, where=(missed > 0.01 * problem.tol)[:, None] & unseen, initial=0)
-        refinable = isinstance(method, MovingGrid) and ratio < RESOLVABLE[problem.system.dim]
-        yield Finding(np.bincount(rows, missed, len(problem.table)), hints, trouble, refinable)
-
-    @cached_property
-    def _pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Each pair's feature and row, and the feature's centre and square root."""
-        dim, bumps = self.audited.problem.system.dim, [feature.bump for feature in self.features]
-        which = np.repeat(np.arange(len(bumps)), [len(feature.rows) for feature in self.features])
-        roots = np.array([np.pad(bump.root, ((0, 0), (dim - bump.root.shape[1], 0))) for bump in bumps])
-        rows = np.concatenate([feature.rows for feature in self.features])
-        return which, rows, np.array([bump.centre for bump in bumps])[which], roots[which]
-
-    @cached_property
-    def _filtered(self) -> tuple[Fit, np.ndarray]:
-        """Of each patch; and for each pair, how far apart the nodes lie across the feature, in its sds."""
-        audited, method, (_, rows, centres, roots) = self.audited, self.audited.method, self._pairs
-        mean, sd, *_ = audited.filtered
-        if audited.mesh:
-            fit = Fit(np.ones((len(mean), 1)), mean[:, None], sd[:, None, None] ** 2)
-            return fit, spacing(audited.mesh, centres) * abs(roots[:, 0])
-        patches, fits = method.patches if isinstance(method, MovingGrid) else 1, []
-        apart, order = np.full((len(rows), patches), np.inf), np.argsort(rows, kind="stable")
-        pairs = np.split(order, np.cumsum(np.bincount(rows, minlength=len(mean)))[:-1])
-        for own, middle, (x, weights) in zip(pairs, mean, audited.nodes(np.arange(len(mean))), strict=True):
-            x = np.asarray(audited.problem.region.wrap(x, middle)).reshape(patches, -1, x.shape[1])
-            weights = abs(weights).reshape(patches, -1)
-            share = weights.sum(1)
-            weights = np.nan_to_num(weights / share[:, None])[..., None]
-            centre = (weights * x).sum(1, keepdims=True)
-            fits.append(Fit(share, centre[:, 0], (weights * (x - centre)).mT @ (x - centre)))
-            if isinstance(method, MovingGrid):
-                across = (np.where(weights > 0, x, centre) - centres[own, None, None]) @ roots[own, None]
-                inside = ((across.min(2) <= 0) & (across.max(2) >= 0)).all(-1)
-                apart[own] = np.where(inside, np.ptp(across, axis=2).max(-1) / method.count, np.inf)
-        return Fit(*map(np.array, zip(*fits, strict=True))), apart
-
-    @cached_property
-    def _predicted(self) -> Fit:
-        """Roughly, and rather too wide: from the filter's laws on both sides of each gap, and how far they move."""
-        problem, (share, mean, cov) = self.audited.problem, self._filtered[0]
-        rows, before = problem.table.rows, np.maximum(np.arange(len(mean)) - 1, 0)
-        moves = (mean - mean[before])[~rows.first, ..., None] * (share > 0)[~rows.first, :, None, None]
-        found = Fit(
-            share[before], mean.copy(), 0.7 * (cov + cov[before]) + (moves @ moves.mT).sum(0) / max(len(moves), 1)
-        )
-        if not problem.resumed:
-            sampler, first = Sampler(problem.system, problem.structure, problem.region), rows.first
-            firsts = take(rows._replace(pivot=None, inserted=None), first)
-            centre, spread = jax.device_get(
-                _priors(sampler, problem.params, firsts, *take(self.audited.filtered[:2], first))
-            )
-            moved = (firsts.gap > 0)[:, None, None, None] * (self.part != "prior")
-            found.share[first], found.mean[first], found.cov[first] = (
-                1,
-                centre[:, None],
-                spread[:, None] + moved * cov[first],
-            )
-        return found
-
-    @cached_property
-    def _law(self) -> Fit:
-        """For each pair, the law that meets the feature."""
-        return take(self._filtered[0] if self.part == "after_row" else self._predicted, self._pairs[1])
-
-    @cached_property
-    def _masses(self) -> tuple[np.ndarray, np.ndarray]:
-        """(pairs, patches): the mass on the feature, and the likeliest state there."""
-        problem, (_, _, centres, roots) = self.audited.problem, self._pairs
-        (share, mean, cov), roots = self._law, roots[:, None]
-        offsets = np.asarray(problem.region.wrap(centres[:, None] - mean))[..., None]
-        spread = np.eye(problem.system.dim) + roots.mT @ cov @ roots
-        pull = np.linalg.solve(spread, roots.mT @ offsets)
-        squares = (pull * (roots.mT @ offsets)).sum((-2, -1))
-        laws = Laws.of(problem.system, problem.params)
-        if any(law.heavy for law in laws.priors + laws.steps):
-            squares = np.minimum(squares, 2 * np.log1p(squares))
-        log_mass = np.log(share) - (squares + np.linalg.slogdet(spread)[1]) / 2
-        nearest = mean + (cov @ roots @ pull)[..., 0]
-        return np.exp(np.nan_to_num(log_mass, nan=-np.inf)), nearest
-
-    @cached_property
-    def _widths(self) -> np.ndarray:
-        """(pairs, patches): the law's sd across the feature, in the feature's."""
-        roots = self._pairs[3][:, None]
-        return np.sqrt(np.diagonal(roots.mT @ self._law.cov @ roots, 0, -2, -1).max(-1))
-
-    @cached_property
-    def _coarseness(self) -> np.ndarray:
-        """(pairs, patches): how many times too coarse the filter is to see the feature."""
-        method, apart = self.audited.method, self._filtered[1] / SEEN
-        if self.audited.mesh:
-            return apart
-        if isinstance(method, Particles):
-            stepped = self.part == "dynamics" and not method.system.next
-            return np.minimum(WIDE * self._widths, np.inf if stepped else HITS / (method.count * self._masses[0]))
-        return np.minimum(WIDE * self._widths, apart if isinstance(method, MovingGrid) else 0)
-
-    def _missed(self) -> np.ndarray:
-        """(pairs, patches): the share of the law that would be wrong, if the feature were not seen."""
-        problem, mass, loglik = self.audited.problem, self._masses[0], self.audited.filtered.loglik
-        if self.part == "dynamics" and not problem.system.next:
-            # All the mass that crosses it feels it.
-            return np.minimum(mass * np.hypot(self._widths, 1), 1) * self._barrier()[:, None]
-        if self.part in ("dynamics", "after_row"):
-            # Nothing says where that mass goes, so it may gain whatever the rows fit worse than they usually do.
-            gain = best_stretch(np.median(loglik) - loglik - 0.5, problem.table.rows.first).max() + 4
-            return mass * np.exp(min(gain, 600))
-        missed = mass * self._multiplied() if self.part == "observations" else np.ones_like(mass)
-        if not isinstance(method := self.audited.method, Patches):
-            return missed
-        # A window takes a feature out of the other patches, and leaves a hole in them.
-        rows, nearest = self._pairs[1], self._masses[1]
-        own = np.stack([method.windows.log_shares(nearest[:, k], np)[k] for k in range(method.patches)], 1)
-        hole = np.sqrt(2 * WINDOW) * mass * self._filtered[0].share[rows]
-        return np.where(problem.table.rows.first[rows, None], missed * np.exp(own) - hole * np.expm1(own), missed)
-
-    @cached_property
-    def _gains(self) -> np.ndarray:
-        """(pairs, 2, points) gains on the row's log-likelihood, across the feature at two places."""
-        which, rows, centres, _ = self._pairs
-        steps = np.array([feature.bump.across for feature in self.features])[which, None] * _ACROSS[:, None]
-        nearest = self._masses[1][np.arange(len(rows)), self._masses[0].argmax(1)]
-        x = np.concatenate([np.nan_to_num(place)[:, None] + steps for place in (nearest, centres)], 1)
-        gains = log_likelihoods(self.audited.problem, rows, x) - self.audited.filtered.loglik[rows, None]
-        return gains.reshape(len(rows), 2, -1).clip(-1e300, 500)
-
-    def _multiplied(self) -> np.ndarray:
-        """By how much more than its flanks the feature multiplies mass, on this row and on the best stretch after."""
-        problem, (which, rows, _, _), gains = self.audited.problem, self._pairs, self._gains
-        change = abs(np.exp(gains[..., :-2]) - np.exp(gains[..., -2:]).mean(-1, keepdims=True))
-
-        # A feature that moves from row to row is known by the step of the formula that makes it.
-        moving = len({feature.bump.row for feature in self.features}) > 1
-        tracks = np.unique([f.bump.result for f in self.features], return_inverse=True)[1][which] if moving else which
-        table = np.full((len(problem.table), tracks.max() + 1, *gains.shape[1:]), -np.inf)
-        np.maximum.at(table, (rows, tracks), gains)
-        table[np.isnan(problem.table.rows.y).all(1)] = 0
-        later = best_stretch(table[:0:-1], np.roll(problem.table.rows.first, -2)[-2::-1])[::-1]
-        later = np.concatenate([later, np.zeros_like(table[:1])])[rows, tracks]
-        later *= ~np.roll(problem.table.rows.first, -1)[rows, None, None]
-        return (change * np.exp(later[..., :-2].clip(max=100))).max((1, 2))[:, None]
-
-    def _barrier(self) -> np.ndarray:
-        """Roughly, the nats by which a feature of an SDE changes the odds of being on either side of it; at most 1."""
-        problem, which, found = self.audited.problem, self._pairs[0], []
-        for feature in self.features:
-            x, normal = feature.bump.centre + _ACROSS[:, None] * feature.bump.across, feature.bump.root[:, -1]
-            row = take(problem.table.rows._replace(pivot=None, inserted=None), feature.rows[-1])
-            drift, noise = jax.device_get(_coefficients(problem.system, problem.params, row, x))
-            variance = ((normal @ noise) ** 2).sum(1)
-            push = np.linalg.norm((drift - drift[-2:].mean(0)) * np.linalg.norm(normal), axis=1)
-            found.append((5 * (push / variance).max(), abs(variance[-2:].mean() / variance - 1).max()))
-        push, squeeze = np.array(found)[which].T
-        return np.fmin(push + 2.5 * squeeze / self._widths.max(1), 1)
-
-    def _windows(self, missed: np.ndarray) -> tuple[Window, ...]:
-        """To give a lattice of its own to the part of the prior that starts on a feature."""
-        problem, (which, rows, centres, roots) = self.audited.problem, self._pairs
-        if self.part not in ("observations", "prior"):
-            return ()
-        starts = problem.table.rows.first[rows] & (missed > 0.01 * problem.tol)
-        if self.part == "observations":  # the first row must all but rule out the patch that has the hole
-            starts &= self._gains[:, 0].max(1) - self._gains[:, 0, -2:].max(1) > np.log(1 / problem.tol)
-        windows = [
-            Window(WINDOW, centres[k], roots[k]) for k in np.flatnonzero(starts)[np.unique(which[starts], True)[1]]
-        ]
-        return (Window(0.0, 0 * centres[0], 0 * roots[0]), *windows) if 0 < len(windows) < 4 else ()
-
-
-@compiled(static_argnums=0)
-def _priors(sampler: Sampler, params: Values, rows: Rows, mean: Array, sd: Array) -> tuple[Array, Array]:
-    """The mean and covariance of each series' prior, were the parts of any mixture equally likely."""
-
-    def whole(row: Rows, mean: Array, sd: Array) -> tuple[Array, Array]:
-        means, covs = jax.vmap(partial(prior_gaussian, sampler, params, row, mean, sd))(np.arange(12))
-        return means.mean(0), covs.mean(0) + jnp.atleast_2d(jnp.cov(means.T))
-
-    return jax.vmap(whole)(rows, mean, sd)
-
-
-@compiled(static_argnums=0)
-def _coefficients(system: System, params: Values, row: Rows, x: Array) -> Any:
-    t, values = row.t - row.gap, system.values(params, row.held)
-    return jax.vmap(lambda x: (system.drift(x, t, values), system.diffusion(x, t, values)))(x)

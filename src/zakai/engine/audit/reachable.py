@@ -16,7 +16,6 @@ from zakai.model.equations import compact
 from zakai.model.system import System, Values
 from zakai.numerics.jaxprs import ZERO, degrees
 from zakai.numerics.proofs.intervals import Interval
-from zakai.numerics.proofs.ranges import HUGE
 
 LOOK_BACK = 0, 1, 32
 """The numbers of earlier rows from which a proof is tried."""
@@ -60,7 +59,7 @@ def _excluded(problem: Problem, start: int, last: int) -> bool:
         box, unchanged = box.where(~region.circles, everywhere), 0
         for axis in np.tile(np.arange(system.dim), ROUNDS):
             pieces = _pieces(box, axis, whole)
-            ruled_out = (bounds(_log_likelihoods, pieces, k, False).high < -HUGE).any(1)
+            ruled_out = (bounds(_log_likelihoods, pieces, k, False).high == -np.inf).any(1)
             if not (possible := ~ruled_out & (pieces.low <= pieces.high).all(1)).any():
                 return True
             box = Interval(pieces.low[possible].min(0), pieces.high[possible].max(0))
@@ -76,7 +75,9 @@ def _pieces(box: Interval, axis: int, whole: bool) -> Interval:
     low, high = box.low[axis], box.high[axis]
     edges = np.linspace(low, high, PIECES + 1)
     if not high - low < 1e6:
-        edges = np.sinh(np.linspace(*np.arcsinh(np.clip([low, high], -1e30, 1e30)), PIECES + 1)).clip(low, high)
+        edges = np.sinh(np.linspace(np.arcsinh(max(low, -1e30)), np.arcsinh(min(high, 1e30)), PIECES + 1)).clip(
+            low, high
+        )
     edges[[0, -1]] = low, high
     ends = (np.ceil(edges[:-1]), np.floor(edges[1:])) if whole else (edges[:-1], edges[1:])
     own = np.arange(len(box.low)) == axis

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.audit import features, modes
+from zakai.engine.audit import features, missed, modes
 from zakai.engine.audit.findings import SEEN, mesh_of, spacing
 from zakai.engine.live.programs import Packing, pack
 from zakai.engine.live.stepper import Stepper
@@ -105,15 +105,13 @@ def near_feature(stepper: Stepper, table: Callable[[], Table], answer: Answer) -
     if stepper.bumps_move:
         rows = stepper.readings(latest := table())[0]
         problem = replace(stepper.inner, table=replace(latest, rows=rows, times=rows.t))
-        law = Filtered(*(np.tile(moment, (len(rows.t), 1)) for moment in (mean, sd)), None, None, None)
-        bumps = [feature.bump for feature in features.features(problem, law)]
+        found = features.features(problem, np.tile(mean, (len(rows.t), 1)), np.tile(sd, (len(rows.t), 1)))
+        bumps = [feature.bump for feature in found]
     mesh = mesh_of(stepper.methods[0])
     for bump in bumps:
         width = np.linalg.norm(sd[:, None] * bump.root, axis=0)
         offset = np.asarray(stepper.inner.region.wrap(mean - bump.centre)) @ bump.root
-        coarse = (
-            spacing(mesh, bump.centre)[0] * abs(bump.root[0, 0]) > SEEN if mesh else features.WIDE * width.max() > 1
-        )
+        coarse = spacing(mesh, bump.centre)[0] * abs(bump.root[0, 0]) > SEEN if mesh else missed.WIDE * width.max() > 1
         if coarse and (abs(offset) < NEAR * np.hypot(width, 1)).all():
             return True
     return False

@@ -46,7 +46,7 @@ class Region(NamedTuple):
         low, high = np.array(self.low), np.array(self.high)
         return jnp.clip(x, np.nextafter(low + 1e-100, np.inf), np.nextafter(high - 1e-100, -np.inf))
 
-    def wrap(self, x: Array, centre: Any = 0.0) -> Array:
+    def wrap(self, x: Any, centre: Any = 0.0) -> Array:
         """Bring angles within half a period of `centre`."""
         if not self.circles.any():
             return x

@@ -22,10 +22,6 @@ BATCHES = (257, 4099)
 """Boxes are padded to one of these counts. They are primes, so an array's axis of boxes is known by its length."""
 
 
-HUGE = 1e307
-"""Outward rounding leaves an infinite constant beyond this."""
-
-
 class Kind(IntEnum):
     """How a value depends on the state."""
 
@@ -101,7 +97,7 @@ def _evaluate(closed: ClosedJaxpr, args: Sequence[Value], steps: list[Value]) ->
     known = dict(zip([*jaxpr.invars, *jaxpr.constvars], [*args, *constants], strict=True))
 
     def read(var: Any) -> Value:
-        return Value(np.asarray(var.val, var.aval.dtype), Kind.CONSTANT) if isinstance(var, Literal) else known[var]
+        return Value(_shaped(var.val, var.aval), Kind.CONSTANT) if isinstance(var, Literal) else known[var]
 
     for eqn in jaxpr.eqns:
         operands, name = list(map(read, eqn.invars)), name_of(eqn)
@@ -159,7 +155,7 @@ def _step(eqn: JaxprEqn, operands: Sequence[Value]) -> tuple[Any, Kind]:
         low, high = (exactly(*arrays) for arrays in ends)
         found: Any = list(map(Interval, low, high)) if isinstance(low, list | tuple) else Interval(low, high)
         if name in _RISING and name not in _EXACT:
-            found = Interval.around(low, high)
+            found = Interval.around(low, high).where(np.isfinite(high) | (low != high) | (name not in _LINEAR), found)
     elif name == "mul" and eqn.invars[0] is eqn.invars[1]:
         found = data[0] ** 2
     elif name == "ne" and eqn.invars[0] is eqn.invars[1]:  # a test for NaN
@@ -185,7 +181,7 @@ def _ends(f: Callable[..., Any], *intervals: Interval) -> Interval:
 
 def _add(a: Interval, b: Interval, **_: Any) -> Interval:
     """An infinite constant, such as the log of zero, is infinite whatever is added to it."""
-    total, below, above = a + b, np.minimum(a.high, b.high) < -HUGE, np.maximum(a.low, b.low) > HUGE
+    total, below, above = a + b, np.minimum(a.high, b.high) == -np.inf, np.maximum(a.low, b.low) == np.inf
     return Interval(np.where(above, np.inf, total.low), np.where(below, -np.inf, total.high))
 
 
