@@ -94,6 +94,11 @@ def test_which_readings_are_angles(centre, period):
     assert periods(law) == pytest.approx(period)
 
 
+def test_a_uniform_law_whose_ends_are_written_apart_has_a_whole_turn():
+    model = zk.Model(2, prior=Normal(0, 1), observations={"y": lambda x, t, p: Uniform(bearing(x) - 1, bearing(x) + 1)})
+    assert periods(model.system.observations[0].law(np.ones(2), 0.0, {})) == pytest.approx(TURN)
+
+
 def due_west(law):
     return zk.Model(
         "x",
@@ -198,6 +203,6 @@ def test_checks_streams_and_fits_agree_on_the_circle():
     for t, b in zip(*WEST.values(), strict=True):
         stream.update(t=t, b=b)
     assert stream.loglik == pytest.approx(loglik, abs=1e-5)
-    assert zk.check(model, WEST, method="ekf").to_dict()
+    assert zk.check(model, WEST, method="ekf").to_dict()["grade"] == "close"
     fitted = zk.fit(model, WEST)
     assert fitted.loglik == pytest.approx(dense(stats.norm(0, fitted.model.values["sd"]).pdf)[0], abs=1e-4)

@@ -80,12 +80,12 @@ def _wrapped(law: Any, period: Any) -> Law:
 
 
 def _centres(law: Any) -> Array:
-    """Parts × columns, for each part of the law that can be wrapped."""
+    """Parts × columns, for each part of the law that can be wrapped. A uniform law's is its lower end."""
     if isinstance(law, Mixture):
         return jnp.concatenate([_centres(part) for part in law.parts])
     if not isinstance(law, WRAPPABLE):
         return jnp.zeros((0, law.size))
-    return jnp.broadcast_to((law.low + law.high) / 2 if isinstance(law, Uniform) else law.loc, (1, law.size))
+    return jnp.broadcast_to(law.low if isinstance(law, Uniform) else law.loc, (1, law.size))
 
 
 class _Moving(NamedTuple):
