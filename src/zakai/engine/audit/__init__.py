@@ -65,7 +65,7 @@ class Auditor:
             self._loglik, self.features = loglik, features.features(self.problem, *audited.filtered[:2])
             self._modes = modes.Survey()
         found = list(missed.findings(audited, self.features))
-        if not (modes.applies(self.problem, attempt.plan.name) and (rough or modes.could_gain(audited))):
+        if not (modes.applies(self.problem, audited.method) and (rough or modes.could_gain(audited))):
             return found
         if rough:  # anything gains on such an answer, so only the modes of the first row can be believed
             survey = modes.survey(audited)
@@ -101,10 +101,10 @@ class Auditor:
         if not (self.features or self._modes.contested) and any(map(near, self._cleared[::-1])):
             return True
         other = Auditor(replace(self.problem, params=params))
-        if not (features.applies(other.problem) or modes.applies(other.problem, plan.name)):
-            return True
         with np.errstate(all="ignore"):
-            found = other.findings(Attempt(plan, plan.estimate(params) if estimate is None else estimate))
+            found = []
+            if features.applies(other.problem) or modes.applies(other.problem, plan.runs[0].method):
+                found = other.findings(Attempt(plan, plan.estimate(params) if estimate is None else estimate))
         if not (other.features or other._modes.contested):
             self._cleared = [*self._cleared[-255:], params]
         return sum(finding.doubt.sum() for finding in found) <= max(self.problem.tol, plan.overlooked)

@@ -19,6 +19,7 @@ from zakai.engine.audit.findings import (
     affordable,
     best_stretch,
     log_likelihoods,
+    mesh_of,
     spacing,
 )
 from zakai.engine.plan import Hints, Problem
@@ -37,6 +38,7 @@ from zakai.methods.hypotheses import DISCOUNT, SETTLED, Hypotheses, Modes
 from zakai.methods.method import Method
 from zakai.methods.particles import Particles
 from zakai.methods.sampler import Sampler
+from zakai.numerics.elements import Mesh
 
 MOST_STATES = 32
 
@@ -78,25 +80,51 @@ class Survey(NamedTuple):
     floor: float = np.nan
 
 
-def applies(problem: Problem, method: str) -> bool:
-    """Whether the model could have several modes, of a kind that Gaussians can follow."""
+def applies(problem: Problem, method: Method) -> bool:
+    """Whether the model could have modes that this method lacks, of a kind that Gaussians can follow."""
     laws, found, dim = Laws.of(problem.system, problem.params), problem.structure, problem.system.dim
-    if dim > MOST_STATES or method == "particle" and len(discrete_states(laws.priors, laws.steps)) == dim:
+    if dim > MOST_STATES or isinstance(method, Particles) and len(method.discrete) == dim:
+        return False
+    if (mesh := mesh_of(method)) and not (mesh.open.any() or mesh.circle):
         return False
     kinds = Mixture, Custom, VonMises, Wrapped
     lumpy = any(law.heavy or any(holds(law, kind) for kind in kinds) for group in laws for law in group)
-    linear = found.affine_transition and found.affine_after_row and not problem.region.circles.any()
-    return lumpy or not linear or not formulas(problem, "observations").monotone
+    if (
+        lumpy
+        or problem.region.circles.any()
+        or not (found.affine_after_row and formulas(problem, "observations").monotone)
+    ):
+        return True
+    return not (found.affine_transition or mesh and _confined(problem, mesh))
+
+
+def _confined(problem: Problem, mesh: Mesh) -> bool:
+    """Whether an SDE's drift beyond the mesh points inwards, and ever more strongly beside the noise."""
+    system, x = problem.system, _beyond(mesh)
+    if system.next or system.after_row or problem.structure.varies:
+        return False
+    rest = [np.zeros((x.size, *shape)) for shape in ((), (len(system.inputs),), (len(system.columns),))]
+    found = (
+        formulas(problem, "dynamics").results(x.reshape(-1, 1), rest, problem.params).low.reshape(2, POINTS // 2, -1)
+    )
+    pull = np.array([[1], [-1]]) * found[..., 0] / np.linalg.norm(found[..., 1:], axis=-1)
+    inside = (x > problem.region.low) & (x < problem.region.high)
+    return bool((~inside | (pull > 0) & (pull >= 0.999 * np.maximum.accumulate(pull, 1)))[mesh.open].all())
+
+
+def _beyond(mesh: Mesh) -> np.ndarray:
+    """Points (2, POINTS / 2) from each end outwards."""
+    width = np.ptp(mesh.edges)
+    outwards = np.append(0, np.geomspace(width / 200, max(300 * width, 8 * abs(mesh.edges).max()), POINTS // 2 - 1))
+    return mesh.edges[[0, -1], None] + np.array([[-1], [1]]) * outwards
 
 
 def could_gain(audited: Audited) -> bool:
     """Whether mass beyond either end of the mesh could gain on the filter, were it always where it fits best."""
-    problem, mesh = audited.problem, audited.mesh
-    if mesh is None or not mesh.open.any():
-        return mesh is None or mesh.circle
-    width = np.ptp(mesh.edges)
-    outwards = np.append(0, np.geomspace(width / 200, max(300 * width, 8 * abs(mesh.edges).max()), POINTS // 2 - 1))
-    x, count = mesh.edges[[0, -1], None] + np.array([[-1], [1]]) * outwards, len(problem.table)
+    problem, mesh, count = audited.problem, audited.mesh, len(audited.problem.table)
+    if mesh is None or mesh.circle:
+        return True
+    x = _beyond(mesh)
     values = log_likelihoods(problem, np.arange(count), np.broadcast_to(x.reshape(-1, 1), (count, POINTS, 1)))
     values = values.reshape(count, 2, -1)[:, mesh.open]
     gains = best_stretch(values.max(-1) - audited.filtered.loglik[:, None], problem.table.rows.first)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from zakai.engine.audit import features, missed, modes
-from zakai.engine.audit.findings import SEEN, mesh_of, spacing
+from zakai.engine.audit.findings import SEEN, spacing
 from zakai.engine.live.programs import Packing, pack
 from zakai.engine.live.stepper import Stepper
 from zakai.engine.live.tally import Answer
@@ -19,6 +19,7 @@ from zakai.engine.sweep import scan, take
 from zakai.methods.anchors import Anchor, weighted
 from zakai.methods.grid.moving import MovingGrid
 from zakai.methods.hypotheses import COUNT, SETTLED, Filtered, Hypotheses, Modes
+from zakai.methods.method import Method
 from zakai.methods.particles import Particles
 from zakai.model.cache import cached
 from zakai.model.system import System
@@ -45,49 +46,54 @@ class Lookout(NamedTuple):
     def after(self, stepper: Stepper, table: Callable[[], Table], answer: Answer) -> tuple["Lookout", Hints | None]:
         """With one more row, which is the last of the `table`. Gives hints if the plan does not follow some mode."""
         if not (self.awake and stepper.multimodal):
-            return self._replace(modes=None), None
-        problem, method, (rows, noise) = stepper.inner, stepper.methods[0], stepper.readings(table())
-        mean, sd, count = np.nan_to_num(answer.mean), np.nan_to_num(answer.sd, nan=1), len(rows.t)
-        floor = np.log(problem.tol) - (modes.SLIGHT if mesh_of(method) else np.log(self.rows + 1) + modes.DECISIVE)
-        tracker = replace(modes.tracker(problem, floor), resumed=not rows.first[0], params=problem.params)
-        state = self.modes
-        for k in range(count):
-            cue = Filtered(mean, sd, (answer.loglik + noise) * (k == count - 1), k == count - 1, self.rows + k)
-            row = take(rows._replace(pivot=None, inserted=~rows.jumps), k)._replace(pivot=cue, first=state is None)
-            if state is None and tracker.resumed:  # it starts from the law after the row
-                row = row._replace(gap=0.0, y=np.nan * row.y, pivot=cue._replace(loglik=0.0))
-            leaves, tree = jax.tree.flatten((tracker, row))
-            step, shapes = _program(tracker.system, tree, tuple(map(np.shape, leaves)))
-            state = np.asarray(step(np.zeros(shapes.size) if state is None else state, pack(leaves)))
+            return self if self.modes is None else self._replace(modes=None), None
+        (rows, noise), mesh = stepper.readings(table()), stepper.mesh
+        chance = modes.SLIGHT if mesh else np.log(self.rows + 1) + modes.DECISIVE
+        tracker = modes.tracker(stepper.inner, np.log(stepper.inner.tol) - chance)
+        tracker = replace(tracker, resumed=not rows.first[0], params=stepper.inner.params)
+        mean, sd = _moments(answer)
+        state, found = _advanced(tracker, self.modes, rows, Filtered(mean, sd, answer.loglik + noise, True, self.rows))
 
-        found, rivals = shapes.unpack(state), None
-        settled = ~found.kept & ~found.ended & (self.rows + count - found.born > SETTLED)
-        beyond = np.ones(COUNT, bool)
-        if mesh := mesh_of(method):
-            beyond = np.isinf(spacing(mesh, np.hstack([found.low, found.high]))).any(1)
-        contested = (settled & beyond & (found.recent > -modes.LOSING)).any()
-        onward = Lookout(state, self.rows + count, max(self.awake - 1, int(contested or not mesh)), self.vetted)
+        count = self.rows + len(rows.t)
+        settled = ~found.kept & ~found.ended & (count - found.born > SETTLED)
+        outside = np.isinf(spacing(mesh, np.hstack([found.low, found.high]))).any(1) if mesh else True
+        contested = not mesh or (settled & outside & (found.recent > -modes.LOSING)).any()
+        onward = Lookout(state, count, max(self.awake - 1, int(contested)), self.vetted)
 
-        leverage = modes.leverage(problem, found.mean, mean, sd)
-        known = problem.structure.affine_transition | (found.source // COUNT == 0)
-        trusted = (found.source // COUNT == 0) | (found.gain > np.log(problem.tol) - floor)
-        level = np.maximum(
-            np.where(known & ~found.kept & ~found.ended, found.weight + leverage, -np.inf),
-            np.where(settled & trusted, found.credit, -np.inf),
-        )
-        depth = found.gain - np.minimum(np.maximum(found.weight, found.credit), 0) + 2
-        early = 0 if isinstance(method, Particles) else EARLY
-        rivals = (level > np.log(problem.tol) - early) & (beyond if mesh else depth > _depth(stepper, found))
-        if not (rivals := rivals & (bool(mesh) or depth > self.vetted)).any():
+        # How much each mode matters, by the rules of `modes.survey`, and how many nats down it has been.
+        initial = found.source // COUNT == 0
+        known = (stepper.inner.structure.affine_transition | initial) & ~found.kept & ~found.ended
+        weight = np.where(known, found.weight + modes.leverage(stepper.inner, found.mean, mean, sd), -np.inf)
+        credit = np.where(settled & (initial | (found.gain > chance)), found.credit, -np.inf)
+        depth = found.gain + 2 - np.minimum(np.maximum(found.weight, found.credit), 0)
+        least = np.log(stepper.inner.tol) - (0 if stepper.name == "particle" else EARLY)
+        lost = outside if mesh else depth > np.maximum(_depth(stepper.methods[0], initial), self.vetted)
+        if not (rivals := lost & (np.maximum(weight, credit) > least)).any():
             return onward, None
-        return onward, modes.followed(take(found, rivals), depth[rivals].max() + np.log(problem.tol) + early)
+        return onward, modes.followed(take(found, rivals), depth[rivals].max() + least + 2 * EARLY)
 
 
-def _depth(stepper: Stepper, found: Modes) -> Any:
-    """How many nats down the plan keeps each of the modes."""
-    method = stepper.methods[0]
+def _moments(answer: Answer) -> tuple[np.ndarray, np.ndarray]:
+    return np.nan_to_num(answer.mean), np.nan_to_num(answer.sd, nan=1)
+
+
+def _advanced(tracker: Hypotheses, state: Any, rows: Rows, last: Filtered) -> tuple[np.ndarray, Modes]:
+    """The hypotheses after these rows, packed and not. If there are none yet, they start at the first."""
+    for k in range(count := len(rows.t)):
+        cue = last._replace(loglik=last.loglik * (k == count - 1), known=k == count - 1, number=last.number + k)
+        row = take(rows._replace(pivot=None, inserted=~rows.jumps), k)._replace(pivot=cue, first=state is None)
+        if state is None and tracker.resumed:  # from the law after the row
+            row = row._replace(gap=0.0, y=np.nan * row.y, pivot=cue._replace(loglik=0.0))
+        leaves, tree = jax.tree.flatten((tracker, row))
+        step, shapes = _program(tracker.system, tree, tuple(map(np.shape, leaves)))
+        state = np.asarray(step(np.zeros(shapes.size) if state is None else state, pack(leaves)))
+    return state, shapes.unpack(state)
+
+
+def _depth(method: Method, initial: np.ndarray) -> Any:
+    """How many nats down the method keeps each mode. One that was there at the first row may have its own patch."""
     if isinstance(method, MovingGrid):
-        return np.where((method.patches > 1) & (found.source // COUNT == 0), np.inf, float(method.depth))
+        return np.where(initial & (method.patches > 1), np.inf, float(method.depth))
     return np.log(method.count) if isinstance(method, Particles) else 0.0
 
 
@@ -101,13 +107,12 @@ def near_feature(stepper: Stepper, table: Callable[[], Table], answer: Answer) -
     """Whether the law after a row is near a narrow feature that the plan may not resolve."""
     if not (stepper.bumps or stepper.bumps_move):
         return False
-    mean, sd, bumps = np.nan_to_num(answer.mean), np.nan_to_num(answer.sd, nan=1), stepper.bumps
+    (mean, sd), bumps, mesh = _moments(answer), stepper.bumps, stepper.mesh
     if stepper.bumps_move:
         rows = stepper.readings(latest := table())[0]
         problem = replace(stepper.inner, table=replace(latest, rows=rows, times=rows.t))
         found = features.features(problem, np.tile(mean, (len(rows.t), 1)), np.tile(sd, (len(rows.t), 1)))
         bumps = [feature.bump for feature in found]
-    mesh = mesh_of(stepper.methods[0])
     for bump in bumps:
         width = np.linalg.norm(sd[:, None] * bump.root, axis=0)
         offset = np.asarray(stepper.inner.region.wrap(mean - bump.centre)) @ bump.root

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from zakai.engine.audit import features, modes
+from zakai.engine.audit.findings import mesh_of
 from zakai.engine.continuous import Ladder, Split
 from zakai.engine.live.programs import LOGLIK, MOMENTS, Found, Program, advance, bare, pack_steps
 from zakai.engine.live.recipes import Line, Recipe, Unfit
@@ -107,7 +108,9 @@ class Stepper:
 
         auditor = self.levels[0].auditor
         self.inner: Problem = auditor.problem if auditor else problem  # as the methods see it
-        self.multimodal = bool(auditor) and modes.applies(self.inner, plan.name)
+        self.mesh = mesh_of(runs[0].method)
+        with np.errstate(all="ignore"):
+            self.multimodal = bool(auditor) and modes.applies(self.inner, runs[0].method)
         self.bumps = [feature.bump for feature in auditor.features] if auditor else []
         self.bumps_move = bool(auditor) and features.applies(self.inner, moving=True)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.laws import Law, VonMises
+from zakai.laws.wrapped import periods, shortest
 from zakai.model.system import System, Values
 from zakai.model.table import Rows
 from zakai.numerics.jaxprs import switches
@@ -100,7 +101,9 @@ def corners_at(system: System, params: Values, row: Rows, spikes: bool) -> Calla
             found.append(jnp.ravel(law.corners(y)))
             if spikes and np.size(law.landmarks()[1]) > law.size:
                 centres, scales = (jnp.reshape(part, (-1, law.size)) for part in law.landmarks())
-                residual = jnp.take_along_axis((y - centres) / scales, scales.argmin(0)[None], 0)[0]
+                residual = jnp.take_along_axis(
+                    shortest(y - centres, periods(law).reshape(-1)) / scales, scales.argmin(0)[None], 0
+                )[0]
                 found += [residual - 8, residual + 8]
         return jnp.concatenate(found)
 

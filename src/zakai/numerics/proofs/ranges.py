@@ -129,8 +129,8 @@ def _makes_bumps(name: str, operands: Sequence[Value]) -> bool:
     kinds = [value.kind for value in operands]
     if name in MOVES or name in _SAME or name in ("sin", "cos"):
         return False
-    if name in _LINEAR or name in _PRODUCTS:
-        return kinds.count(Kind.CURVED) > 1 or name in ("dot_general", "reduce_sum")
+    if name in _LINEAR or name in _PRODUCTS or name == "div" and kinds[1] == Kind.CONSTANT:
+        return kinds.count(Kind.CURVED) > 1 or name in ("square", "dot_general", "reduce_sum")
     return max(kinds) > Kind.AFFINE or name not in _MONOTONE
 
 
