@@ -10,7 +10,7 @@ import numpy as np
 
 from zakai.errors import DataError
 from zakai.io.frames import cells_of
-from zakai.io.numbers import MISSING, shown_mark
+from zakai.io.numbers import MISSING, shown_marks
 from zakai.io.sheet import TEXT, Column, Sheet, as_label, as_texts, locate, margin
 from zakai.io.tables import NO_PREVIOUS, read_labels, require_time_first
 from zakai.io.times import EXACT, read_clock, read_start
@@ -65,23 +65,16 @@ class Feed:
         row, layout, spelling = {name: cells[i] for name, i in self._places.items()}, self.layout, self.spelling
         self._at = number, line, separator
         if spelling.mark is None and str in map(type, cells):
-            texts = (cell for name, cell in row.items() if type(cell) is str and name != (layout.series or ""))
-            mark = shown_mark(np.array([cell.strip()], TEXT) for cell in texts if "." in cell or "," in cell)
-            spelling = spelling._replace(mark=mark) if mark else spelling
+            texts = (
+                [cell.strip()] for name, cell in row.items() if type(cell) is str and name != (layout.series or "")
+            )
+            spelling = spelling._replace(mark=shown_marks(texts))
         mark = spelling.mark or "." * (separator == ",")
-
         label = as_label(row[layout.series]) if layout.series else None
         if label in MISSING:
             read_labels(self._sheet(row, [layout.series], spelling), layout)
         stamp, time, spelling = self._time(row, mark, spelling)
-        values: list[float] = []
-        for name in self._numeric:
-            value, (low, high) = _plain(row[name], mark), spelling.ranges.get(name, (0, -1))
-            if value is None or value in self._doubtful or not low <= value <= high or layout.observed:
-                values, spelling = self._values(row, mark, spelling)
-                break
-            values.append(value)
-        return Reading(number, line, label, stamp, time, values, spelling)
+        return Reading(number, line, label, stamp, time, *self._values(row, mark, spelling))
 
     def between(self, later: Decimal, earlier: Decimal, spelling: Spelling) -> float:
         """In the model's unit, rounded once."""
@@ -121,17 +114,17 @@ class Feed:
         return Sheet(self.source, [self._first], columns, np.full(rows, number), lines, separator, spelling.mark)
 
     def _values(self, row: Mapping[Any, Any], mark: str, spelling: Spelling) -> tuple[list[float], Spelling]:
-        """For a row with a cell that is not plainly within its column's range."""
-        layout, ranges = self.layout, dict(spelling.ranges)
+        """The observations and inputs, and the spelling with each column's range widened to them."""
+        layout, ranges = self.layout, spelling.ranges
         values: list[Any] = [_plain(row[name], mark) for name in self._numeric]
         if layout.observed or not self._doubtful.isdisjoint(values) or math.isnan(sum(values[len(self.columns) :])):
             sheet = self._sheet(row, [*self._numeric, *layout.flags], spelling)
             values = [column.item() for column in read_values(sheet, layout, self.columns, ranges)[: len(values)]]
         for name, value in zip(self._numeric, values, strict=True):
-            if not math.isnan(value):
-                low, high = ranges.get(name, (value, value))
-                ranges[name] = min(low, value), max(high, value)
-        return values, spelling._replace(ranges=ranges)
+            low, high = ranges.get(name, (math.inf, -math.inf))
+            if value < low or value > high:
+                spelling = spelling._replace(ranges={**spelling.ranges, name: (min(low, value), max(high, value))})
+        return values, spelling
 
     def _time(self, row: Mapping[Any, Any], mark: str, spelling: Spelling) -> tuple[Decimal, Any, Spelling]:
         layout, name = self.layout, self.wanted[0]

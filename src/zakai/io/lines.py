@@ -123,7 +123,8 @@ def read_header(
     first = ahead[-1][1] if ahead else names
     while re.fullmatch(r"#+(.*:)?", names[0]) and len(names) > len(first):  # a comment's mark, or "# Columns:"
         names = ["#" + names[1], *names[2:]]
-    if quotes and len(first) == len(names) + 1 and first[-1]:  # R leaves its row names out of the header
+    counted = separator.isspace() and first[:1] == ["1"]
+    if (quotes or counted) and len(first) == len(names) + 1 and first[-1]:  # R's header leaves out its row names
         names = ["", *names]
     header = Header(separator, names)
     locate(names, wanted, source)

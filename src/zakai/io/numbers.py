@@ -1,4 +1,4 @@
-"""Cells as numbers, correctly rounded, whichever way their decimals and thousands are marked."""
+"""Cells as numbers, correctly rounded. Text is read under either decimal mark, and refused if nothing tells which."""
 
 import re
 from collections.abc import Iterable
@@ -20,51 +20,47 @@ _GROUPED = {
 
 
 def read_numbers(column: Column, cause: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Floats, NaN where missing; and the cells, with any text respelt as Python spells numbers.
-
-    `cause` replaces the usual words for a cell that is no number.
-    """
+    """Floats, NaN where missing; and the cells as Python spells them. `cause` is for a cell that is no number."""
     plain = cells = column.cells
     if cells.dtype.kind in "Mm":
         raise column.fault(0, "{} is a date or a duration, not a number.")
-    if cells.dtype != TEXT:
-        values: np.ndarray | None = cells.astype(float)
-    elif (mark := _decimal_mark(column)) != "." or (values := _floats(cells)) is None:
+    mark = _decimal_mark(column) if cells.dtype == TEXT else "."
+    if mark != "." or (values := _floats(cells)) is None:
         plain = np.array([_respell(cell, mark) for cell in cells], TEXT)  # np.fromiter corrupts long strings
         if (values := _floats(plain)) is None:
-            column.refuse([not _is_float(cell) for cell in plain], lambda i: _not_a_number(cells[i], mark, cause))
+            column.refuse([not looks_numeric(cell, mark) for cell in cells], lambda i: _why(cells[i], mark, cause))
     assert values is not None
     column.refuse(np.isinf(values), "{} is not a finite number.")
     return values, plain
 
 
 def is_missing(cells: np.ndarray) -> np.ndarray:
-    if cells.dtype != TEXT:
-        return np.isnan(cells)
-    short = np.strings.str_len(cells) <= 4
-    short[short] = [cell in MISSING for cell in cells[short]]
-    return short
+    return np.isin(cells, np.array(MISSING, TEXT)) if cells.dtype == TEXT else np.isnan(cells)
 
 
-def looks_numeric(cell: str) -> bool:
-    """Whether the text is a number or a missing value, under either decimal mark."""
-    return _is_float(_respell(cell, ".")) or _is_float(_respell(cell, ","))
-
-
-def shown_mark(columns: Iterable[np.ndarray]) -> str | None:
-    """The decimal mark that the columns' first rows show, or both."""
-    marks = {_settled_mark(cells[:1000]) for cells in columns if cells.dtype == TEXT}
-    return "".join(mark for mark in ".," if mark in marks) or None
-
-
-def _is_float(cell: str) -> bool:
-    with suppress(ValueError):
-        float(cell)
-        return "_" not in cell  # Python would read 1_2 as 12
+def looks_numeric(cell: str, marks: str = ".,") -> bool:
+    """Whether the text is a number or a missing value, under one of these decimal marks."""
+    for mark in marks:
+        with suppress(ValueError):
+            float(_respell(cell, mark))
+            return "_" not in cell  # Python would read 1_2 as 12
     return False
 
 
+def shown_marks(columns: Iterable[Iterable[str]]) -> str | None:
+    """The decimal marks that some columns show, each in its first cell that does not read both ways as 1,234 does."""
+    shown = set()
+    for cells in columns:
+        marked = (cell for cell in cells if "." in cell or "," in cell)
+        readings = ({mark for mark in ".," if looks_numeric(cell, mark)} for cell in marked)
+        shown |= next((marks for marks in readings if len(marks) < 2), set())
+    return "".join(sorted(shown)) or None
+
+
 def _floats(cells: np.ndarray) -> np.ndarray | None:
+    """All at once, if Python can read each."""
+    if cells.dtype != TEXT:
+        return cells.astype(float)
     with suppress(ValueError), np.errstate(over="ignore"):
         if not (np.strings.find(cells, "_") >= 0).any():
             return np.where(cells == "", np.array("nan", TEXT), cells).astype(float)
@@ -80,34 +76,15 @@ def _respell(cell: str, mark: str) -> str:
     return cell if mark == "." else "?" if "." in cell else cell.replace(",", ".")
 
 
-def _marked(cells: np.ndarray) -> np.ndarray:
-    return np.flatnonzero((np.strings.find(cells, ",") >= 0) | (np.strings.find(cells, ".") >= 0) & (cells != "."))
-
-
-def _settled_mark(cells: np.ndarray) -> str | None:
-    """The decimal mark of the first number that shows it. Cells such as 1,234 and 1.234 do not."""
-    for index in _marked(cells):
-        cell = cells[index].translate(_ASCII)
-        mark, other = ",." if cell.rfind(",") > cell.rfind(".") else ".,"
-        if not _GROUPED[other].fullmatch(cell):
-            return mark if looks_numeric(cell) else None
-        if cell.count(mark) > 1:
-            return other
-    return None
-
-
 def _decimal_mark(column: Column) -> str:
     """The column's own mark; or else the table's; or else the one that is usual with its separator."""
     cells, separator, known = column.cells, column.sheet.separator, column.sheet.mark
-    commas = (np.strings.find(cells, ",") >= 0).any()
-    if not commas and (known == "." or known != "," and separator == ","):
+    mark, other = ",." if (np.strings.find(cells, ",") >= 0).any() else ".,"
+    if mark == "." and (known == "." or known != "," and separator == ","):
         return "."
-    if settled := _settled_mark(cells[:1000]) or _settled_mark(cells[1000:]):
-        return settled
-    if known in (".", ","):
-        return known
-    mark, other = ",." if commas else ".,"
-    marked = _marked(cells)
+    if (settled := shown_marks([cells]) or known) in (".", ","):
+        return str(settled)
+    marked = np.flatnonzero((np.strings.find(cells, mark) >= 0) & (cells != "."))
     if not marked.size or not looks_numeric(cells[marked[0]]):
         return mark
     # A program that writes 963 with no decimals would not write 1.120 with a final zero.
@@ -120,7 +97,7 @@ def _decimal_mark(column: Column) -> str:
     raise column.fault(marked[0], f"in {{}} the {mark!r} could mark decimals or thousands. {advice}")
 
 
-def _not_a_number(cell: str, mark: str, cause: str | None) -> str:
+def _why(cell: str, mark: str, cause: str | None) -> str:
     if looks_numeric(cell):
         return f"{{}} does not use this column's decimal mark, {mark!r}."
     usual = "{} is not a number. A missing value is empty, in [data] missing, or one of: " + " ".join(MISSING[1:])

@@ -13,7 +13,7 @@ import numpy as np
 from zakai.errors import DataError
 from zakai.io.files import read_file
 from zakai.io.frames import read_frame
-from zakai.io.numbers import is_missing, shown_mark
+from zakai.io.numbers import is_missing, shown_marks
 from zakai.io.sheet import TEXT, Column, Sheet, as_label, locate, quoted
 from zakai.io.times import EXACT, Clock, part_of_date, read_clock, read_start
 from zakai.io.values import read_values
@@ -61,8 +61,8 @@ def _sheet(data: Any, layout: Layout, columns: Sequence[str]) -> Sheet:
     filed = isinstance(data, str | os.PathLike)
     sheet = read_file(Path(data), layout, columns) if filed else read_frame(data, layout, columns, "data")
     require_time_first(sheet.header, layout, columns, sheet.source)
-    numeric = (cells for name, cells in sheet.columns.items() if name is None or name != layout.series)
-    sheet.mark = layout.decimal or shown_mark(numeric)
+    texts = (cells for name, cells in sheet.columns.items() if cells.dtype == TEXT and name != (layout.series or ""))
+    sheet.mark = layout.decimal or shown_marks(cells[:1000] for cells in texts)
     return sheet
 
 
