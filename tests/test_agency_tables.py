@@ -71,6 +71,8 @@ HEADERS = {
     "with units in a second comment": "#year y\n#yr   mm\n2001 1.5\n2002 2\n",
     "R's row names": '"year" "y"\n"1" 2001 1.5\n"2" 2002 2\n',
     "R's row names, with commas": '"year","y"\n"a",2001,1.5\n"b",2002,2\n',
+    "R's row names, unquoted": "year y\n2 2001 1.5\n5 2002 2\n",
+    "USGS's widths": "# notes\nyear\ty\tcode\n20d\t14n\t10s\n2001\t1.5\tA\n2002\t2\tA\n",
     "two levels": "Price,y,Volume\nTicker,7203.T,7203.T\nyear,,\n2001,1.5,7\n2002,2,8\n",
     "two levels, the other way": "Ticker,ABC,ABC\nPrice,y,Volume\nyear,,\n2001,1.5,7\n2002,2,8\n",
     "a column called #": "#,year,y\n1,2001,1.5\n2,2002,2\n",
@@ -91,6 +93,11 @@ def test_row_names_are_the_time_only_if_they_are_dates(read):
         read(HEADERS["R's row names"])
     with pytest.raises(DataError, match="3 fields, but the header has 2.*row names"):
         read("year,y\n1,2001,1.5\n", time="year")
+
+
+def test_a_comments_mark_does_not_shift_its_names(read):
+    with pytest.raises(DataError, match="3 fields, but the header has 2"):
+        read("# year y\n2001 7 1.5\n", time="year")
 
 
 def test_a_frame_with_two_levels_of_names():
@@ -116,6 +123,7 @@ def test_a_frame_with_two_levels_of_names():
         [10, 350, 999, 180],
         [1.2, 0.8, 99, 1.1],
         [280, 281, 1e20, 279],
+        [1, 2, 99999.99, 3],
     ],
 )
 def test_a_usual_code_far_from_the_other_values_is_refused_until_it_is_declared(read, cells):
@@ -221,6 +229,8 @@ def test_bad_keys(keys, words):
     "times, keys, wanted",
     [
         ([202312, 202401], {"unit": "month"}, ["2023-12-01", "2024-01-01"]),
+        (["202312.0", "202401.0"], {"unit": "month"}, ["2023-12-01", "2024-01-01"]),
+        (["2020 W53", "2021-W1"], {"unit": "week"}, ["2020-12-28", "2021-01-04"]),
         ([2023365, 2024060], {"unit": "day"}, ["2023-12-31", "2024-02-29"]),
         (["2023-365", "2024-060"], {"unit": "day"}, ["2023-12-31", "2024-02-29"]),
         ([2023063023, 2023070100], {"unit": "hour"}, ["2023-06-30T23", "2023-07-01"]),
@@ -266,6 +276,8 @@ def test_named_zones(zone, hours):
         ([202311, 202312], "day", "%Y%m"),
         ([991230, 991231], "day", "%y%m%d"),
         ([2023001, 2023002], "hour", "%Y%j"),
+        ([2023365, 2024001], "second", "%Y%j"),
+        ([2023123123, 2024010100], "minute", "%Y%m%d%H"),
     ],
 )
 def test_a_stamp_of_uncertain_kind_is_refused_with_its_format(read, times, unit, form):
@@ -298,6 +310,10 @@ def test_dates_that_do_not_exist_or_lack_a_part(read, cell):
     "header, rows, wanted",
     [
         ("year,month", ["2001,12", "2002,1"], ["2001-12-01", "2002-01-01"]),
+        ("year,month", ["2001.0,12.0", "2002.0,1.0"], ["2001-12-01", "2002-01-01"]),
+        ("YY,MM,DD,hh,mm", ["2001,02,03,04,05", "2001,02,03,04,15"], ["2001-02-03T04:05", "2001-02-03T04:15"]),
+        ("UTC_DATE,UTC_TIME", ["20010203,0405", "20010204,0000"], ["2001-02-03T04:05", "2001-02-04"]),
+        ("sample_date,sample_time", ["2001-02-03,4:05", "2001-02-04,0:00"], ["2001-02-03T04:05", "2001-02-04"]),
         ("Year,Month", ["2001,Dec", "2002,January"], ["2001-12-01", "2002-01-01"]),
         ("Year,Period", ["2001,M12", "2002,M01"], ["2001-12-01", "2002-01-01"]),
         ("year,quarter", ["2001,4", "2002,1"], ["2001-10-01", "2002-01-01"]),
@@ -328,6 +344,11 @@ def test_the_advice_puts_a_dates_parts_in_order(read):
         read("day,month,year,y\n3,2,2001,1\n", unit="day")
     for header in ("time,min,max", "day,date,day length", "year,Q,time to peak"):
         assert read(f"{header},y\n3,2,1,1\n")[0] == [3]
+
+
+def test_a_time_of_day_before_its_date_is_no_duration(read):
+    with pytest.raises(DataError, match=r'time of day.*\["date", "time"\]'):
+        read("time,date,y\n10:00:00,2001-01-01,1\n11:00:00,2001-01-02,2\n", unit="hour")
 
 
 def test_a_wrong_stamp_does_not_turn_the_others_into_numbers():
@@ -423,9 +444,16 @@ def test_gaps_are_those_of_the_files_calendar(saved, calendar):
     assert saved({"y": ("time", [1.0, 2, 3])}, axis([1, 2, 400], calendar=calendar)).rows.t.tolist() == [0, 1, 399]
 
 
+def test_a_frame_keeps_its_datasets_calendar():
+    days = xr.date_range("2004-02-28", periods=2, calendar="noleap", use_cftime=True)
+    frame = xr.Dataset({"y": ("time", [1, 2])}, {"time": days}).to_dataframe()
+    assert read_table(frame, Layout(unit="day"), ["y"]).rows.t.tolist() == [0, 1]
+
+
 @pytest.mark.parametrize(
     "units, values, wanted",
     [
+        ("months since 1960-01-31", [0, 1, 2], ["1960-01-31", "1960-02-29", "1960-03-31"]),
         ("months since 1960-01-01", [0, 1, 13.5], ["1960-01-01", "1960-02-01", "1961-02-15"]),
         ("months since 1960-1-15 00:00:00", [-1, 0, 2], ["1959-12-15", "1960-01-15", "1960-03-15"]),
         ("years since 2000", [0, 0.25, 4], ["2000-01-01", "2000-04-01", "2004-01-01"]),

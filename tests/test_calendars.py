@@ -125,6 +125,8 @@ def test_a_far_forecast_is_thinned_but_keeps_to_the_calendar(load):
 def test_days_and_months_are_those_of_the_tables_zone(load):
     daily = pd.date_range("2024-03-27", periods=6, tz="Europe/Paris")
     assert (zk.forecast(load(), table(daily[:4]), until="2024-04-01").to_frame().t == daily[4:]).all()
+    weekly = pd.date_range("2024-03-22", periods=5, freq="W-FRI", tz="Europe/Paris")
+    assert (zk.forecast(load(), table(weekly[:3]), steps=2).to_frame().t == weekly[3:]).all()
     monthly = pd.date_range("2023-07-01", periods=8, freq="MS", tz="Europe/Paris")
     assert (zk.forecast(load(), table(monthly[:6].astype(str)), steps=2).to_frame().t == monthly[6:]).all()
 

@@ -48,7 +48,7 @@ def read_number(name: str, given: Any) -> float:
 def read_date(name: str, given: Any, layout: Layout) -> tuple[np.datetime64, tzinfo | None]:
     """A date that is written like the table's, and any zone from which it was converted to UTC."""
     if not (clock := read_time(given, layout)) or not clock.dated:
-        raise InputError(f"{name} is {given!r}, which cannot be read as a date.")
+        raise InputError(f"{name} is {given!r}, which cannot be read as one date. Write it like 2024-02-13.")
     return clock.shown.astype("datetime64[us]")[0], clock.zone
 
 
@@ -68,6 +68,11 @@ class Calendar:
     def _unit(self) -> int:
         """In microseconds."""
         return UNITS[self.layout.unit or "second"] * 10**6
+
+    @property
+    def _shift(self) -> float:
+        """By how many days a step of the calendar may miss a whole number of them: daylight saving adds an hour."""
+        return 0.05 if self.zone else 0.01
 
     def read(self, name: str, given: Any, origin: Any = None) -> Any:
         """A time. Among dates, a number that is no date such as 202312 is a duration from any `origin`."""
@@ -122,9 +127,10 @@ class Calendar:
             return None
         gap, later = float(np.median(table.rows.gap[later])), later[-RECENT:]
         days = statistics.median_low(table.rows.gap[later]) * self._unit / 86_400e6
-        if not self.dated or days < 0.99 or days < 13 and abs(days - round(days)) > 0.01:
+        if not self.dated or days < 0.95 or days < 13 and abs(days - round(days)) > self._shift:
             return gap
         pairs = self._days(table.times[np.stack([later - 1, later], 1)])
+        days = round(days) if abs(days - round(days)) <= self._shift else days
         steps = _steps_like(days, {day.day_name()[:3] for pair in pairs for day in pair} if len(pairs) >= 14 else None)
         misses = [np.array([abs((first + step - second).days) for first, second in pairs]) for step in steps]
         best = min(range(len(steps)), key=lambda k: (np.count_nonzero(misses[k]), misses[k].sum() * (days < 7)))
@@ -197,7 +203,7 @@ def _steps_like(days: float, weekdays: set[str] | None) -> list["pd.offsets.Base
         steps += [offsets.BMonthEnd(months), offsets.BMonthBegin(months)]
     if 13 <= days <= 18:
         steps += [offsets.SemiMonthEnd(), offsets.SemiMonthBegin(), offsets.SemiMonthBegin(day_of_month=16)]
-    if abs(days - round(days)) <= 0.01:
+    if days == round(days):
         steps.append(offsets.DateOffset(days=round(days)))
     if days < 7:
         steps += [offsets.BDay(), *([offsets.CustomBusinessDay(weekmask=" ".join(weekdays))] if weekdays else [])]

@@ -112,6 +112,7 @@ def _year(digits: str) -> int:
 def _ordinal(text: str) -> int:
     """Of a day whose spelling leaves no order open, or 0. A longer period is taken at its first day."""
     with suppress(ValueError, ArithmeticError):
+        text = re.sub(r"(?i)[ -]?W(\d\d?)$", lambda week: f"-W{week[1]:0>2}", text)
         if re.fullmatch(r"\d{4}-?(\d\d-?\d\d|W\d\d(-?\d)?)", text):
             return date.fromisoformat(text).toordinal()
         if re.fullmatch(r"\d{4}-\d{3}", text):
@@ -195,4 +196,4 @@ def _unreadable(cells: np.ndarray, index: int) -> str:
         return "{} is not a date like those above it. Mend it, or delete the row if it holds totals or notes."
     if not re.search(r"\d", cells[0]) and len(cells) > 1 and re.search(r"\d", cells[1]):
         return "{} is not a number or a date. Delete any row of units, or name the time column in [data] time."
-    return "{} is not a number or a date. Name the time column in [data] time, or give its format in [data] dates."
+    return "{} is not a number or a date. Name the time's columns in [data] time, or give its format in [data] dates."

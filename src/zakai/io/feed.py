@@ -90,7 +90,7 @@ class Feed:
         return values
 
     def refuse_time(self, reading: Reading, cause: str) -> NoReturn:
-        self._refuse(reading, self.layout.time_name or self._first, "time {} " + cause)
+        self._refuse(reading, self.layout.time_name or self._names[0], "time {} " + cause)
 
     def _refuse(self, reading: Reading, name: str, cause: str) -> NoReturn:
         self._at = reading.number, reading.line, ","
@@ -103,7 +103,7 @@ class Feed:
         first = names.index(self.spelling.time) if self.spelling.time in names else margin(names, cells)
         if self.spelling.time not in names:
             require_time_first(names[first:], self.layout, self.columns, self.source)
-        self._header, self._first = header, names[first]
+        self._header, self._names = header, names[first:]
         self._places = {name: first if name is None else i for name, i in places.items()}
 
     def _sheet(self, row: Mapping[Any, Any], names: Sequence[str | None], spelling: Spelling) -> Sheet:
@@ -111,7 +111,7 @@ class Feed:
         (number, line, separator), rows = self._at, 1 + len(spelling.examples)
         columns = {name: cells_of([row[name]], f"{self.source}, row {number}") for name in names}
         lines = np.full(rows, line) if line else None
-        return Sheet(self.source, [self._first], columns, np.full(rows, number), lines, separator, spelling.mark)
+        return Sheet(self.source, self._names, columns, np.full(rows, number), lines, separator, spelling.mark)
 
     def _values(self, row: Mapping[Any, Any], mark: str, spelling: Spelling) -> tuple[list[float], Spelling]:
         """The observations and inputs, and the spelling with each column's range widened to them."""
@@ -151,7 +151,7 @@ class Feed:
         if clock.dated and not (layout.dates or (text := str(column.cells[-1]))[:4].isdigit()) and len(examples) < 2:
             examples = (*examples, text) if not examples or time.astype("M8[D]").item().day > 12 else examples
         start = spelling.start or (None if layout.start is None else str(read_start(sheet, layout, clock)))
-        spelling = Spelling(self._first, clock.dated, spelling.mark, examples, start, zoned, spelling.ranges)
+        spelling = Spelling(self._names[0], clock.dated, spelling.mark, examples, start, zoned, spelling.ranges)
         return clock.stamp(-1), time if clock.dated else time.item(), spelling
 
 

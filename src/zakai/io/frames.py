@@ -80,4 +80,7 @@ def cells_of(values: Any, place: str) -> np.ndarray:
         cells = np.empty(())
     if cells.ndim != 1:
         raise DataError(f"{place}: a column must be a flat list or array, with one value for each row.")
+    first = cells.min() if len(cells) > 1 and all(hasattr(cell, "calendar") for cell in cells) else None  # cftime's
+    if first and (first.year < 1583 or first.calendar not in ("standard", "proleptic_gregorian")):
+        return (cells - first).astype("timedelta64[us]")  # such dates are not ours, but their gaps hold
     return cells if cells.dtype.kind in "biufMm" else np.array([as_cell(cell).strip() for cell in cells.tolist()], TEXT)

@@ -22,6 +22,8 @@ LONGEST = 10_000_000
 """Bytes in a stream's line."""
 
 _FIGURE = re.compile(r"\s*[+-]?\.?\d")
+_ROW = re.compile(r"[1-9]\d{,2}")  # a first row's number
+_WIDTHS = re.compile(r"\d+[sdn]( \d+[sdn]){2,}")  # below the header in USGS's RDB files
 
 Key = TypeVar("Key")
 Record = tuple[int, list[str]]
@@ -108,10 +110,12 @@ def read_header(
     records: Iterator[Record], separator: str, wanted: Wanted, source: str, quotes: bool = False
 ) -> tuple[Header, Iterator[Record]]:
     """The names in the first record, lined up with the rows. `quotes` says that it and the next begin with one."""
-    names, ahead = [name.strip() for name in next(records)[1]], []
+    names, ahead = [name.strip() for name in next(records)[1]], list[Record]()
     while not names[-1]:
         names.pop()
     for line, fields in records:  # up to the first row of data
+        if not ahead and _WIDTHS.fullmatch(" ".join(fields)):
+            continue
         ahead.append((line, fields))
         figures = [field for i, field in enumerate(fields) if _FIGURE.match(field) and (not i or looks_numeric(field))]
         if len(ahead) > HEADER_WITHIN or figures and not fields[0].startswith("#"):
@@ -121,14 +125,12 @@ def read_header(
         if indexes and len(ahead) < 4 and len(fields) == len(names) and not any(fields[1:]):
             names[0], ahead = fields[0], []
     first = ahead[-1][1] if ahead else names
-    while re.fullmatch(r"#+(.*:)?", names[0]) and len(names) > len(first):  # a comment's mark, or "# Columns:"
+    while separator == " " and len(names) > 1 and re.fullmatch(r"#+(.*:)?", names[0]):  # "#", or "# Columns:"
         names = ["#" + names[1], *names[2:]]
-    counted = separator.isspace() and first[:1] == ["1"]
-    if (quotes or counted) and len(first) == len(names) + 1 and first[-1]:  # R's header leaves out its row names
-        names = ["", *names]
-    header = Header(separator, names)
+    if len(first) == len(names) + 1 and first[-1] and (quotes or separator.isspace() and _ROW.fullmatch(first[0])):
+        names = ["", *names]  # R leaves its row names out of the header
     locate(names, wanted, source)
-    return header, _rows(chain(ahead, records), header, source)
+    return (header := Header(separator, names)), _rows(chain(ahead, records), header, source)
 
 
 def _rows(records: Iterable[Record], header: Header, source: str) -> Iterator[Record]:

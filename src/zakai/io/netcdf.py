@@ -15,6 +15,7 @@ from zakai.model.layout import Layout
 _UNWRITTEN = {"i2": -32767, "u2": 65535, "i4": 1 - 2**31, "u4": 2**32 - 1, "i8": 2 - 2**63, "f4": 15 * 2.0**119}
 _UNWRITTEN["f8"] = _UNWRITTEN["f4"]
 """netCDF's default fill value for each type."""
+_DAY = np.timedelta64(1, "D")
 
 
 def flatten(data: xr.Dataset | xr.DataArray, layout: Layout, columns: Sequence[str], source: str) -> dict[Any, Any]:
@@ -46,12 +47,12 @@ def flatten(data: xr.Dataset | xr.DataArray, layout: Layout, columns: Sequence[s
     sizes = {dim: dataset.sizes[dim] for dim in sorted(rows, key=lambda dim: (dim not in series, str(dim)))}
     flat: dict[Any, Any] = dict.fromkeys([time, *names])
     for name in set(found.values()):
-        variable = xr.decode_cf(xr.Dataset({"_": dataset[name].variable}), concat_characters=False, decode_times=False)[
-            "_"
-        ].variable
+        alone = xr.Dataset({"_": dataset[name].variable})
+        variable = xr.decode_cf(alone, concat_characters=False, decode_times=False)["_"].variable
         flat[name] = _valid(variable.squeeze().set_dims(sizes).values.ravel(), variable)
-    flat[time] = _times(flat[time], dataset[time].attrs, source)
-    return flat
+    if pd.isna(flat[time]).any():  # which is refused by its row
+        return flat
+    return flat | {time: _times(flat[time], dataset[time].attrs, source)}
 
 
 def _valid(values: np.ndarray, variable: xr.Variable) -> np.ndarray:
@@ -73,19 +74,18 @@ def _valid(values: np.ndarray, variable: xr.Variable) -> np.ndarray:
 
 
 def _times(values: np.ndarray, attrs: dict[str, Any], source: str) -> Any:
-    """Dates; or, in a calendar such as `noleap`, whose dates are not ours, the durations since the first."""
+    """Dates, if the units say since when. xarray counts months only in the calendar that has 30 days in each."""
     units = str(attrs.get("units", ""))
+    period = re.fullmatch(r"(month|year)s? since +(\d+)-?(\d*)-?(\d*).*", units.lower())
     try:
-        if (period := re.fullmatch(r"(month|year)s? since +(\d+)-?(\d*)-?(\d*).*", units)) and values.dtype.kind != "M":
+        if period and values.dtype.kind in "fiu" and (period[1], attrs.get("calendar")) != ("month", "360_day"):
             kind, year, month, day = period.groups()
             zero = 12 * (int(year) - 1970) + int(month or 1) - 1
             months = zero + np.round(values.astype(float) * (1 if kind == "month" else 12), 6)
-            first, last = ((np.floor(months) + k).astype("datetime64[M]").astype("datetime64[s]") for k in (0, 1))
-            return first + months % 1 * (last - first) + np.timedelta64(int(day or 1) - 1, "D")
+            first, after = ((np.floor(months) + k).astype("datetime64[M]").astype("datetime64[s]") for k in (0, 1))
+            return first + months % 1 * (after - first) + np.minimum(_DAY * int(day or 1), after - first) - _DAY
         coded = xr.Dataset({"_": ("row", values, {key: attrs[key] for key in attrs.keys() & {"units", "calendar"}})})
         times = xr.decode_cf(coded, decode_times=xr.coders.CFDatetimeCoder(time_unit="us"), decode_timedelta=True)["_"]
     except (ValueError, OverflowError):
         raise DataError(f"{source}: the times cannot be read as {quoted(units)}, in their calendar.") from None
-    if hasattr(next(iter(times.values), None), "calendar"):
-        return (times.values - times.values.min()).astype("timedelta64[us]")
     return pd.DatetimeIndex(times.values, tz="UTC") if attrs.get("time_zone") == "UTC" else times.values

@@ -101,7 +101,7 @@ def netcdf(raw: bytes, wanted: Wanted, source: str) -> Iterator[Any]:
     import xarray as xr
 
     with _opening("netCDF-3 or 4", source), catch_warnings(action="ignore", category=xr.SerializationWarning):
-        if not (classic := raw.startswith(b"CDF")):
+        if not (classic := raw.startswith((b"CDF\1", b"CDF\2"))):
             with h5py.File(io.BytesIO(raw)) as file:
                 dict(file.attrs)  # h5netcdf would print a traceback of its own if these were damaged
         engine = "scipy" if classic else "h5netcdf"

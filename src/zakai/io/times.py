@@ -21,20 +21,20 @@ PARTS = {
     "week": "week wk",
     "day": "day dy dd doy dayofyear yday jday tag jour día dia",
     "date": "date datum fecha data",
-    "hour": "hour hr hh time clock hhmm timeofday zeit uhrzeit heure hora ora",
-    "minute": "minute min mi",
+    "hour": "hour hr hh time clock hhmm hrmn hhmmss timeofday zeit uhrzeit heure hora ora",
+    "minute": "minute min mi mn",
     "second": "second sec ss",
 }
 """What tables call the parts of a date."""
 
 _Y, _M, _D, _H = r"(1[6-9]|2[01])\d\d", "(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])"
 _STAMPS = {
-    "%Y%m%d": (_Y + _M + _D, UNITS),
+    "%Y%m%d": (rf"{_Y}{_M}{_D}(\.\d+)?", UNITS),
     "%Y%m%d%H%M": (rf"{_Y}{_M}{_D}{_H}[0-5]\d", UNITS),
     "%Y%m%d%H%M%S": (rf"{_Y}{_M}{_D}{_H}([0-5]\d){{2}}", UNITS),
     "%Y%m%d%H": (f"(?=19|20){_Y}{_M}{_D}{_H}", ("hour", "day")),
     "%Y%j": (_Y + r"(?!000)([0-2]\d\d|3[0-5]\d|36[0-6])", ("day", "week", "month", "year")),
-    "%Y%m": (_Y + _M, ("month", "year")),
+    "%Y%m": (rf"{_Y}{_M}(\.0+)?", ("month", "year")),
     "%G%V": (_Y + r"(?!00)([0-4]\d|5[0-3])", ()),
     "%Y-%m": (f"{_Y}-{_M}", UNITS.keys() - {"week"}),
     "%G-%V": (rf"{_Y}-[0-5]\d", ()),
@@ -82,6 +82,8 @@ def read_clock(sheet: Sheet, layout: Layout) -> Clock:
     cells, form, first = column.cells, layout.dates, str(column.cells[0])
     if not form and _DURATION.fullmatch(first):
         cells = _durations(column)
+        if not layout.time and (days := [name for name in sheet.header if part_of_date(name) == "date"]):
+            raise column.fault(0, f'{{}} may be a time of day. Set [data] time, as to ["{days[0]}", "{column.name}"].')
     if cells.dtype.kind == "m":
         counts = cells / np.timedelta64(_unit(column, layout, "durations"), "s")
         return _exact(counts, counts)
@@ -90,7 +92,7 @@ def read_clock(sheet: Sheet, layout: Layout) -> Clock:
         form = form or (_stamp_form(column, layout) if len(layout.time_columns) == 1 else None)
         if looks_numeric(first) and not (form in EPOCHS or form and looks_numeric(re.sub("%[a-zA-Z]", "1", form))):
             return _numeric(column, layout)
-        dates, zone = read_dates(column._replace(cells=as_texts(cells)), None if form in ("%Y%m%d", "%Y-%m") else form)
+        dates, zone = read_dates(column._replace(cells=_figures(cells)), None if form in ("%Y%m%d", "%Y-%m") else form)
     fine = dates.dtype == "datetime64[ns]" and (dates.view(np.int64) % 1000).any()
     dates = dates if fine else dates.astype("datetime64[us]")
     return Clock(dates, dates.view(np.int64), 10**9 if fine else 10**6, _unit(column, layout, "dates"), zone)
@@ -125,19 +127,25 @@ def read_start(sheet: Sheet, layout: Layout, clock: Clock) -> Decimal:
 
 def part_of_date(name: str | None) -> str:
     """Which of `PARTS` a column's name stands for, if any."""
-    word = re.sub("(utc|gmt|local)$", "", fold(re.split(r"[(\[]", name or "")[0]))
+    word = re.sub("^(utc|gmt|lst|local)|(utc|gmt|lst|local)$", "", fold(re.split(r"[(\[]", name or "")[0]))
     return next((part for part, words in PARTS.items() if word in words.split()), "")
+
+
+def _figures(cells: np.ndarray) -> np.ndarray:
+    """As text, and with 2024 for the 2024.0 of a column of floats."""
+    texts = as_texts(cells)
+    return np.array([text.removesuffix(".0") for text in texts], TEXT) if re.fullmatch(r"\d+\.0", texts[0]) else texts
 
 
 def _joined(sheet: Sheet, layout: Layout) -> np.ndarray:
     """A date's parts as one text, which `[data] dates` describes if it is given."""
-    parts = [as_texts(sheet.columns[name]) for name in layout.time_columns]
+    parts = [_figures(sheet.columns[name]) for name in layout.time_columns]
     form, parts[0] = "{}", np.strings.replace(parts[0], " 00:00:00", "")
     if not layout.dates and re.fullmatch(r"\d{4}", parts[0][0]):
         periods = {"quarter": "{}-Q{}", "week": "{}-W{:0>2}", "day": "{}-{:0>3}"}
         form = periods.get(part_of_date(layout.time_columns[1]), "{}-{:0>2}" + "-{:0>2}" * (len(parts) > 2))
     for k, cells in enumerate(parts[form.count("{") :]):
-        if layout.dates or not re.fullmatch(r"[\d.]+", cells[0]):
+        if layout.dates or not re.fullmatch(r"\d+(\.\d+)?", cells[0]):
             form += " {}"
         else:  # an hour such as 9, or with its minutes as in 930
             form += ":{:0>2}" if k else "T{:0>4}" if np.strings.str_len(cells).max() in (3, 4) else "T{:0>2}"
@@ -146,14 +154,15 @@ def _joined(sheet: Sheet, layout: Layout) -> np.ndarray:
 
 def _stamp_form(column: Column, layout: Layout) -> str | None:
     """The format of digits that are dates, such as 202312. Only a model with a unit expects any."""
-    if layout.unit is None or not re.fullmatch(r"\d{4}(-\d\d|\d{2,10})", as_text(column.cells[0])):
+    if layout.unit is None or not re.fullmatch(r"\d{4}(-\d\d|\d{2,10}(\.\d+)?)", as_text(column.cells[0])):
         return None
     cells = list(map(as_text, column.cells[:1000]))  # of which a few may be wrong, to be refused by their rows
     fitting = {form: sum(bool(re.fullmatch(own, cell)) for cell in cells) for form, (own, _) in _STAMPS.items()}
     forms = [form for form, count in fitting.items() if count > 0.9 * len(cells)]
     if forms and layout.unit in _STAMPS[forms[0]][1]:
         return forms[0]
-    if forms and layout.unit not in ("second", "minute"):
+    counts = layout.unit in ("second", "minute") and "date" not in column.name.lower()  # soon run to six digits
+    if forms and (not counts or forms[0] == "%Y%m%d%H"):
         advice = " or ".join(f'"{form}"' for form in forms)
         raise column.fault(0, f"{{}} looks like a date, but its kind is not certain. Set [data] dates to {advice}.")
     return None

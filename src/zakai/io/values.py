@@ -11,10 +11,10 @@ from zakai.io.sheet import TEXT, Sheet
 from zakai.model.layout import Layout
 from zakai.model.names import suggest
 
-_NINES = [99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999, 9999999]
+_NINES = [float("9" * whole + "." + "9" * places) for whole in range(2, 8) for places in range(8 - whole)[:4]]
 _HUGE = [1e20, 1e30, 1e31, 1e34, 1e36, 9.96921e36, 3.4e38, 3.4028235e38]
 _USUAL = [sign * code for code in [*_NINES, *_HUGE, 7777, 8888, 32767] for sign in (-1, 1)]
-_USUAL += [-9.99, -9.999, -99.999, -999.25, -999.999, -6999, -7999, -32768]
+_USUAL += [-9.99, -9.999, -999.25, -6999, -7999, -9998, -32768]
 """Numbers that agencies and instruments write for a missing value."""
 
 Ranges = Mapping[str, Sequence[float]]
