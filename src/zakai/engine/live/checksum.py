@@ -24,11 +24,12 @@ class Checksum(NamedTuple):
         """With further rows: their times (rows,) and their cells (rows, columns)."""
         rows, opens, total, by_place, by_time = self
         table = np.column_stack([t, cells]) + 0.0  # one kind of zero, and below one kind of NaN
-        for row in np.where(np.isnan(table), np.inf, table).astype("<f8"):
-            content, rows, opens = row.tobytes(), rows + 1, opens if rows else float(row[0])
-            hashed = int.from_bytes(blake2b(content, digest_size=16).digest())
-            total, by_place = total + hashed, by_place + rows * hashed
-            by_time += int.from_bytes(content[:8], "little") * hashed
+        table = np.where(np.isnan(table), np.inf, table).astype("<f8", "C")
+        contents, times = table.view(f"V{8 * table.shape[1]}").ravel().tolist(), table.view("<u8")[:, 0].tolist()
+        for content, bits in zip(contents, times, strict=True):
+            hashed, rows = int.from_bytes(blake2b(content, digest_size=16).digest()), rows + 1
+            total, by_place, by_time = total + hashed, by_place + rows * hashed, by_time + bits * hashed
+        opens = opens if self.rows or not rows else float(t[0])
         return Checksum(rows, opens, total % PRIME, by_place % PRIME, by_time % PRIME)
 
     def difference(self, other: "Checksum") -> tuple[int | None, float | None]:
