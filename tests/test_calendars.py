@@ -104,6 +104,11 @@ def test_how_far_and_how_often(load, options, wanted):
     assert_array_equal(zk.forecast(load(SDE, 'unit = "month"'), table([202306, 202307]), **options).times, days(wanted))
 
 
+def test_the_28th_of_february_is_its_last_day_only_among_last_days(load):
+    for times, wanted in [("2023-01-28 2023-02-28", "2023-03-28"), ("2023-01-31 2023-02-28", "2023-03-31")]:
+        assert_array_equal(zk.forecast(load(), table(days(times)), steps=1, every="month").times, days(wanted))
+
+
 def test_rows_that_the_table_lists_count_as_steps(load):
     data = {"t": [0, 2, 4, 5], "y": [1, 1, None, None]}
     for dynamics in (CHAIN, SDE):

@@ -59,10 +59,11 @@ class Calendar:
     layout: Layout
     dated: bool
     zone: tzinfo | None = None  # whose days and months these are. The dates themselves are in UTC
+    latest: tuple[Any, ...] = ()  # a table's last few times
 
     @classmethod
     def of(cls, table: Table, layout: Layout) -> "Calendar":
-        return cls(layout, table.times.dtype.kind == "M", table.zone)
+        return cls(layout, table.times.dtype.kind == "M", table.zone, tuple(table.times[-4:]))
 
     @property
     def _unit(self) -> int:
@@ -112,7 +113,9 @@ class Calendar:
         if self.dated and period in ("month", "quarter", "year") and math.isclose(months, round(months)):
             from pandas import offsets
 
-            at_end = self._to_local([origin])[0].is_month_end
+            dates = self._to_local([origin, *self.latest])
+            one_day = dates.day.nunique() == 1 and not dates.is_month_end.all()  # such as the 28th, in February too
+            at_end = dates[0].is_month_end and not one_day
             return offsets.MonthEnd(round(months)) if at_end else offsets.DateOffset(months=round(months))
         if words and (period == "business day" or self.zone and period in ("day", "week")):
             from pandas import offsets

@@ -65,10 +65,8 @@ class Feed:
         row, layout, spelling = {name: cells[i] for name, i in self._places.items()}, self.layout, self.spelling
         self._at = number, line, separator
         if spelling.mark is None and str in map(type, cells):
-            texts = (
-                [cell.strip()] for name, cell in row.items() if type(cell) is str and name != (layout.series or "")
-            )
-            spelling = spelling._replace(mark=shown_marks(texts))
+            texts = (cell for name, cell in row.items() if type(cell) is str and name != (layout.series or ""))
+            spelling = spelling._replace(mark=shown_marks([text.strip()] for text in texts))
         mark = spelling.mark or "." * (separator == ",")
         label = as_label(row[layout.series]) if layout.series else None
         if label in MISSING:

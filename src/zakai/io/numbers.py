@@ -35,7 +35,11 @@ def read_numbers(column: Column, cause: str | None = None) -> tuple[np.ndarray, 
 
 
 def is_missing(cells: np.ndarray) -> np.ndarray:
-    return np.isin(cells, np.array(MISSING, TEXT)) if cells.dtype == TEXT else np.isnan(cells)
+    if cells.dtype != TEXT:
+        return np.isnan(cells)
+    short = np.strings.str_len(cells) <= 4
+    short[short] = [cell in MISSING for cell in cells[short]]
+    return short
 
 
 def looks_numeric(cell: str, marks: str = ".,") -> bool:
@@ -54,7 +58,7 @@ def shown_marks(columns: Iterable[Iterable[str]]) -> str | None:
         marked = (cell for cell in cells if "." in cell or "," in cell)
         readings = ({mark for mark in ".," if looks_numeric(cell, mark)} for cell in marked)
         shown |= next((marks for marks in readings if len(marks) < 2), set())
-    return "".join(sorted(shown)) or None
+    return "".join(sorted(shown, reverse=True)) or None
 
 
 def _floats(cells: np.ndarray) -> np.ndarray | None:

@@ -118,7 +118,7 @@ def _date_parts(names: list[str]) -> list[str]:
     prefix = re.sub("(?i)(date|year)$", "", names[0]) if not part_of_date(names[0]) else ""  # sample_date, sample_time
     named = {part_of_date(name.removeprefix(prefix)): name for name in reversed(names)}
     first = next(part for part, name in named.items() if name == names[0])
-    named |= {"minute": "mm"} if named.get("month") == "MM" and "mm" in names else {}
+    named |= {"minute": "mm"} if named.get("month") == "MM" and "mm" in names else {}  # as NOAA's buoys have them
     chain = ["year" if first in ("month", "day") and "year" in named and "date" not in named else first]
     while finer := [part for part in _FINER.get(chain[-1], "").split() if part in named]:
         chain.append(finer[0])

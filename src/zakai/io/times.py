@@ -82,7 +82,7 @@ def read_clock(sheet: Sheet, layout: Layout) -> Clock:
     cells, form, first = column.cells, layout.dates, str(column.cells[0])
     if not form and _DURATION.fullmatch(first):
         cells = _durations(column)
-        if not layout.time and (days := [name for name in sheet.header if part_of_date(name) == "date"]):
+        if not layout.time and (days := [name for name in sheet.header if fold(name) in ("date", "datum")]):
             raise column.fault(0, f'{{}} may be a time of day. Set [data] time, as to ["{days[0]}", "{column.name}"].')
     if cells.dtype.kind == "m":
         counts = cells / np.timedelta64(_unit(column, layout, "durations"), "s")
