@@ -59,8 +59,9 @@ class Likelihood:
             values = self.model.with_parameters(**parameters).values
         with x64():
             value, self.error = np.asarray(self._plain(np.array(list(values.values())))).tolist()
+            holds = not math.isnan(value) and self.plan.passes(values)
         # A value out of bounds gives NaN too, and is refused here.
-        return self._plan(self.model.with_parameters(**parameters), Faults()) if math.isnan(value) else value
+        return value if holds else self._plan(self.model.with_parameters(**parameters), Faults())
 
     def _traced(self, parameters: Values) -> Array:
         if jax.dtypes.canonicalize_dtype(float) != np.float64:

@@ -172,9 +172,10 @@ class Surface:
         return np.where(stretch > 0, [slopes[name] for name in self.names], 0) * stretch
 
     def glance(self, u: np.ndarray, plan: Plan) -> Height:
-        """What a plan gives, whether or not it holds."""
+        """What a plan gives, whether or not it holds. Its error is unknown if it overlooks some mass here."""
         with np.errstate(all="ignore"):
-            return _height(plan.estimate(self.at(u).values))
+            estimate = plan.estimate(values := self.at(u).values)
+        return _height(estimate if plan.passes(values, estimate) else estimate._replace(loglik_error=np.inf))
 
     @staticmethod
     def holds(height: Height, tol: float) -> bool:

@@ -100,11 +100,13 @@ class Auditor:
 
         if not (self.features or self._modes.contested) and any(map(near, self._cleared[::-1])):
             return True
-        other = Auditor(replace(self.problem, params=params))
+        other = Auditor(replace(self.problem, params={name: np.float64(value) for name, value in params.items()}))
         with np.errstate(all="ignore"):
             found = []
             if features.applies(other.problem) or modes.applies(other.problem, plan.runs[0].method):
-                found = other.findings(Attempt(plan, plan.estimate(params) if estimate is None else estimate))
+                found = other.findings(
+                    Attempt(plan, plan.estimate(other.problem.params) if estimate is None else estimate)
+                )
         if not (other.features or other._modes.contested):
             self._cleared = [*self._cleared[-255:], params]
         return sum(finding.doubt.sum() for finding in found) <= max(self.problem.tol, plan.overlooked)
