@@ -113,6 +113,7 @@ class Stepper:
             self.multimodal = bool(auditor) and modes.applies(self.inner, runs[0].method)
         self.bumps = [feature.bump for feature in auditor.features] if auditor else []
         self.bumps_move = bool(auditor) and features.applies(self.inner, moving=True)
+        self.watched = self.multimodal or self.bumps_move or bool(self.bumps)  # by a `Lookout`
 
     @cached_property
     def signature(self) -> str:

@@ -10,7 +10,7 @@ import math
 from array import array
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -107,7 +107,7 @@ class Track:
             with suppress(AccuracyError):
                 outcome = self._recover(self.entries(entry), share, other, routine=True)
 
-        if not holed:
+        if outcome.pace.basis.stepper.watched and not holed:
             outcome, self.lookout = self._audited(outcome, before, entry, share)
         (pace, answer, found, marks, self.fork), loglik = outcome, self.sums.loglik
         self.history.extend(entry)
@@ -137,7 +137,18 @@ class Track:
         pace, answer, _, marks, self.fork = self._recover(entries, share, None)
         self.history, self.pace, self.marks = array("d", entries.ravel()), pace, marks
         self.closed, self.sums = closed, closed.plus(pace.tally.sums)
+        self.lookout = self._caught_up(pace.basis)
         return answer
+
+    def _caught_up(self, basis: Basis) -> Lookout:
+        """A new lookout, which has taken the rows that this plan was made for."""
+        lookout, entries, found = Lookout(), basis.entries, basis.planned.attempt.estimate
+        if basis.stepper.multimodal and not np.isnan(entries[:, 4:][:, self.task.paths]).any():
+            for k in range(bool(basis.anchors), len(entries)):
+                table = partial(self.task.table, entries[max(k - 1, 0) : k + 1], k > 0)
+                answer = Answer(found.loglik[k], found.mean[k], found.sd[k], 0.0)
+                lookout = lookout._replace(awake=PATIENCE).after(basis.stepper, table, answer)[0]
+        return lookout
 
     def _audited(self, outcome: Outcome, before: Entry, entry: Entry, share: float) -> tuple[Outcome, Lookout]:
         """By a new plan, if the lookout sees a narrow feature or a far mode that the outcome's may miss."""
