@@ -45,6 +45,7 @@ DISCOUNT = 0.65
 """Mass may reach a mode over several rows, more cheaply than at once. So its first weight is credited at this share."""
 
 TURNS = 61
+"""Rows after which the places of new hypotheses repeat."""
 
 _CHILD = np.arange(COUNT) < COUNT // 2
 
@@ -117,9 +118,9 @@ class Hypotheses(Method):
         found, spread, loglik = jax.vmap(self._weighted, (0, 0, 0, None))(mean, root, start, row)
 
         # A new scout is a piece of the law that a new child starts from.
-        parent, wrap = jnp.argmax(young), self.sampler.region.wrap
+        child, wrap = jnp.argmax(young), self.sampler.region.wrap
         own = _log_normal(wrap(found - mean), precision)
-        ratio = _log_normal(wrap(found - mean[parent]), precision[parent]) - own
+        ratio = _log_normal(wrap(found - mean[child]), precision[child]) - own
         if not self.sampler.structure.gaussian_prior:
             at = jnp.where(row.gap == 0, found, modes.mean)
             prior = jax.vmap(self._prior_over, (0, 0, 0, None))(at, modes.mean, modes.cov, row)
@@ -129,7 +130,7 @@ class Hypotheses(Method):
 
         found, spread = self._holding(found, spread, row.pivot.mean)
         modes = self._scored(modes._replace(mean=found, cov=spread), loglik, self._distance(found, precision, row), row)
-        return (modes := self._merged(modes, row)), modes
+        return (modes := self._merged(modes, row, _heaviest(state))), modes
 
     def after_row(self, state: Modes, row: Rows) -> Modes:
         def jump(x: Array) -> Array:
@@ -147,7 +148,7 @@ class Hypotheses(Method):
         worst = jnp.where(modes.ended, -jnp.inf, merit).reshape(2, -1).argmin(1) + np.array([0, COUNT // 2])
         new = (modes.ended | row.first).at[worst].set(True)
 
-        parent = jnp.argmax(jnp.where(modes.ended, -jnp.inf, modes.weight))
+        parent = _heaviest(modes)
         mean, cov = self._prior(row)
         mean, cov = jnp.where(row.first, mean, modes.mean[parent]), jnp.where(row.first, cov, modes.cov[parent])
         weight = jnp.where(_CHILD, jnp.where(row.first, 0, modes.weight[parent]), -jnp.inf)
@@ -187,16 +188,20 @@ class Hypotheses(Method):
             A, (moved, Q) = jax.jacfwd(lambda x: swarm.mean_and_cov(x)[0])(mean), swarm.mean_and_cov(mean)
             moves = affine.chain_moves(row)
             return jnp.where(moves, moved, mean), jnp.where(moves, A @ cov @ A.T + Q, cov)
-        pieces = 1 if self.sampler.stepless else PIECES
-        length = row.gap / pieces
+        if self.sampler.stepless:
+            A, shift, Q = affine.transition(self.system, self.sampler.structure, self.params, row)
+            return A @ mean + shift, A @ cov @ A.T + Q
+        dynamics, h, eye = swarm.dynamics, row.gap / PIECES, jnp.eye(len(mean))
 
         def piece(k: Array, law: tuple[Array, Array]) -> tuple[Array, Array]:
-            part = Swarm(self.sampler, self.params, row._replace(t=row.t - row.gap + (k + 1) * length, gap=length))
-            (span, t, Q), drift = part.linearised(law[0], length), part.dynamics.b
-            A = jnp.eye(len(mean)) + span @ jax.jacfwd(drift)(law[0], t)
-            return law[0] + span @ drift(law[0], t), A @ law[1] @ A.T + Q
+            """The linearly implicit midpoint rule, which is stable however stiff the drift."""
+            t = row.inside(row.gap - (k + 0.5) * h)
+            F, drift = jax.jacfwd(lambda x: (dynamics.b(x, t),) * 2, has_aux=True)(law[0])
+            damping = jnp.linalg.inv(eye - h * F / 2)
+            A, noise = 2 * damping - eye, damping @ dynamics.C(law[0], t)
+            return law[0] + h * damping @ drift, A @ law[1] @ A.T + h * noise @ noise.T
 
-        return lax.fori_loop(0, pieces, piece, (mean, cov))
+        return lax.fori_loop(0, PIECES, piece, (mean, cov))
 
     def _weighted(self, mean: Array, root: Array, start: Array, row: Rows) -> tuple[Array, Array, Array]:
         """The Gaussian at a mode of the posterior, and the bound on the row's log-likelihood that it gives."""
@@ -213,11 +218,8 @@ class Hypotheses(Method):
 
     def _scored(self, modes: Modes, loglik: Array, distance: Array, row: Rows) -> Modes:
         """With this row's gains. `distance` is from the finished filter, in predicted sds and squared."""
-        ended, known, age = (
-            ~jnp.isfinite(loglik + modes.cov.sum((1, 2))),
-            row.pivot.known,
-            row.pivot.number - modes.born,
-        )
+        ended = ~jnp.isfinite(loglik + modes.cov.sum((1, 2)))
+        known, age = row.pivot.known, row.pivot.number - modes.born
         gain = jnp.where(ended, -jnp.inf, loglik - row.pivot.loglik)
         # No mode has more than all of the law, so one that seems to shows by how much the filter's likelihood is low.
         gain -= jnp.where(known, jnp.maximum((modes.weight + gain).max(), 0), 0)
@@ -238,7 +240,7 @@ class Hypotheses(Method):
             ended=ended,
         )
 
-    def _merged(self, modes: Modes, row: Rows) -> Modes:
+    def _merged(self, modes: Modes, row: Rows, parent: Array) -> Modes:
         """Of those that coincide only the oldest goes on, with the best weight and credit of any."""
         precision, index = self._precision(modes.cov, row), np.arange(COUNT)
         kept = ~modes.ended & (self._distance(modes.mean, precision, row) < (2 + np.sqrt(self.system.dim)) ** 2)
@@ -247,7 +249,8 @@ class Hypotheses(Method):
         ended = modes.ended | (jnp.where(same, modes.name, np.iinfo(int).max).argmin(1) != index)
 
         best = jnp.where(same, modes.credit, -jnp.inf).argmax(1)
-        best = jnp.where(kept | (modes.credit[best] < modes.credit + 1), index, best)
+        # Those that were born of a mode, and stayed in it, bring it no credit.
+        best = jnp.where(kept | (index == parent) | (modes.credit[best] < modes.credit + 1), index, best)
         # Lower bounds lose a little on every row, which the mode that the finished filter has shows.
         weight = jnp.where(same, modes.weight, -jnp.inf).max(1)
         heaviest = jnp.argmax(weight)
@@ -290,6 +293,10 @@ def prior_gaussian(
             which, part = part % len(centres), part // len(centres)
             mean, sd = mean.at[block].set(centres[which]), sd.at[block].set(widths[which])
     return mean, jnp.diag(sd**2)
+
+
+def _heaviest(modes: Modes) -> Array:
+    return jnp.argmax(jnp.where(modes.ended, -jnp.inf, modes.weight))
 
 
 def _squared(offsets: Array, precision: Array) -> Array:

@@ -27,6 +27,9 @@ FINEST, POLES = 1e-13, 1e-3
 CELLS = 4096
 """The most cells that are searched at once."""
 
+SAMPLE = 8
+"""Evenly spaced rows that are searched first, with those at which some argument is least, greatest or nearest 0."""
+
 JOINT = 6
 """The most states that one bump may involve."""
 
@@ -87,11 +90,27 @@ class Search:
     owners: np.ndarray
 
     def bumps(self) -> list[Bump]:
-        found: list[Bump] = []
+        """If there are many rows, all are searched only if a sample of them has a narrow peak, even an idle one."""
+        found, every = list[Bump](), np.arange(len(self.rest[0]))
+        columns = np.nan_to_num(np.column_stack(self.rest))
+        sample = np.unique(
+            [*every[:: -(-len(every) // SAMPLE)], *abs(columns).argmin(0), *columns.argmin(0), *columns.argmax(0)]
+        )
         for axes in self._groups():
-            for rows, cells in self._first_cells(axes):
-                found += self._bumps(axes, self._peaks(axes, rows, cells))
+            batches = list(self._narrow(axes, sample))
+            if batches and len(sample) < len(every):
+                batches = list(self._narrow(axes, every))
+            for peaks in batches:
+                found += self._bumps(axes, peaks)
         return found
+
+    def _narrow(self, axes: list[int], rows: np.ndarray) -> Iterator[Peaks]:
+        """Batches of the peaks in these rows that are narrow and isolated."""
+        for batch in self._first_cells(axes, rows):
+            if len((peaks := self._peaks(axes, *batch)).x):
+                sd = np.ptp(self._halfway(peaks, np.eye(len(self.centre))[axes], 0), axis=-1) / 2.355
+                if (narrow := (sd < NARROW * (self.scale + abs(peaks.x - self.centre))[:, axes]).any(1)).any():
+                    yield peaks(narrow)
 
     def _groups(self) -> list[list[int]]:
         """The sets of states to search together: all that any result reads or, if those are many, each result's."""
@@ -108,10 +127,10 @@ class Search:
             reads = reads.any(1, keepdims=True)
         return [np.flatnonzero(states).tolist() for states in np.unique(reads.T, axis=0) if 0 < states.sum() <= JOINT]
 
-    def _first_cells(self, axes: list[int]) -> Iterator[tuple[np.ndarray, Interval]]:
+    def _first_cells(self, axes: list[int], every: np.ndarray) -> Iterator[tuple[np.ndarray, Interval]]:
         """Batches of cells, with the row of each. The more rows there are, the fewer cells each has."""
-        count, searched = len(self.rest[0]), np.isin(np.arange(len(self.centre)), axes)
-        along = int(np.clip(min(16 * CELLS / count, CELLS / 4) ** (1 / len(axes)), 2, 64))
+        count, searched = len(every), np.isin(np.arange(len(self.centre)), axes)
+        along = int(np.clip(min(4 * CELLS / count, CELLS / 4) ** (1 / len(axes)), 2, 64))
         least, most = (
             np.arcsinh(np.clip((end - self.centre) / self.scale, -REACH, REACH))
             for end in (self.bounds.low, self.bounds.high)
@@ -120,7 +139,7 @@ class Search:
         index = self._on(axes, list(product(range(along), repeat=len(axes)))).astype(int)
         batch = max(CELLS // 2 // len(index), 1)
         for start in range(0, count, batch):
-            rows = np.arange(start, min(start + batch, count))
+            rows = every[start : start + batch]
             own = np.isin(self.owners, rows) & (len(axes) > 1)
             low, high = (
                 np.vstack([np.tile(np.take_along_axis(edges, index + k, 0), (len(rows), 1)), self._inside(end[own])])
@@ -169,15 +188,8 @@ class Search:
         return found(_fairly(found.rows * results + found.results, 256))
 
     def _bumps(self, axes: list[int], peaks: Peaks) -> list[Bump]:
-        """Those peaks that are narrow and isolated, and that show in what the function returns."""
-        if not len(peaks.x):
-            return []
-        unit = np.eye(len(self.centre))[axes]
-        halfway = self._halfway(peaks, unit, 0)
-        widest = NARROW * (self.scale + abs(peaks.x - self.centre))[:, axes]
-        if not (narrow := (np.ptp(halfway, axis=-1) / 2.355 < widest).any(1)).any():
-            return []
-        peaks, found = peaks(narrow), list[Bump]()
+        """Of those peaks that show in what the function returns, each once."""
+        unit, found = np.eye(len(self.centre))[axes], list[Bump]()
         for k, sides in enumerate(self._halfway(peaks, unit, 5)):
             if not any(bump.row == peaks.rows[k] and bump.holds(peaks.x[k]) for bump in found[-64:]):
                 held = np.isfinite(sides).all(1)

@@ -136,23 +136,21 @@ class Missed:
         """Of each patch; and for each pair, how far apart the nodes lie across the feature, in its sds."""
         audited, method, (_, rows, centres, roots) = self.audited, self.audited.method, self._pairs
         mean, sd, *_ = audited.filtered
-        if audited.mesh:
-            fit = Fit(np.ones((len(mean), 1)), mean[:, None], sd[:, None, None] ** 2)
-            return fit, spacing(audited.mesh, centres) * abs(roots[:, 0])
-        patches, fits = method.patches if isinstance(method, MovingGrid) else 1, []
-        apart, order = np.full((len(rows), patches), np.inf), np.argsort(rows, kind="stable")
+        if not isinstance(method, MovingGrid):
+            fit = Fit(np.ones((len(mean), 1)), mean[:, None], (sd[..., None] ** 2 * np.eye(sd.shape[1]))[:, None])
+            return fit, spacing(audited.mesh, centres) * abs(roots[:, 0]) if audited.mesh else np.zeros((len(rows), 1))
+        fits, apart, order = [], np.zeros((len(rows), method.patches)), np.argsort(rows, kind="stable")
         pairs = np.split(order, np.cumsum(np.bincount(rows, minlength=len(mean)))[:-1])
         for own, middle, (x, weights) in zip(pairs, mean, audited.nodes(np.arange(len(mean))), strict=True):
-            x = np.asarray(audited.problem.region.wrap(x, middle)).reshape(patches, -1, x.shape[1])
-            weights = abs(weights).reshape(patches, -1)
+            x = np.asarray(audited.problem.region.wrap(x, middle)).reshape(method.patches, -1, x.shape[1])
+            weights = abs(weights).reshape(method.patches, -1)
             share = weights.sum(1)
             weights = np.nan_to_num(weights / share[:, None])[..., None]
             centre = (weights * x).sum(1, keepdims=True)
             fits.append(Fit(share, centre[:, 0], (weights * (x - centre)).mT @ (x - centre)))
-            if isinstance(method, MovingGrid):
-                across = (np.where(weights > 0, x, centre) - centres[own, None, None]) @ roots[own, None]
-                inside = ((across.min(2) <= 0) & (across.max(2) >= 0)).all(-1)
-                apart[own] = np.where(inside, np.ptp(across, axis=2).max(-1) / method.count, np.inf)
+            across = (np.where(weights > 0, x, centre) - centres[own, None, None]) @ roots[own, None]
+            inside = ((across.min(2) <= 0) & (across.max(2) >= 0)).all(-1)
+            apart[own] = np.where(inside, np.ptp(across, axis=2).max(-1) / method.count, np.inf)
         return Fit(*map(np.array, zip(*fits, strict=True))), apart
 
     @cached_property
@@ -208,7 +206,7 @@ class Missed:
             return apart
         if isinstance(method, Particles):
             return np.minimum(WIDE * self._widths, np.inf if self._stepped else HITS / (method.count * self._masses[0]))
-        return np.minimum(WIDE * self._widths, apart if isinstance(method, MovingGrid) else 0)
+        return np.minimum(WIDE * self._widths, apart)
 
     def _missed(self) -> np.ndarray:
         """(pairs, patches): the share of the law that would be wrong, if the feature were not seen."""

@@ -217,6 +217,8 @@ def _kept(audited: Audited, rivals: Sequence[Rival]) -> Iterator[bool]:
     elif isinstance(method, Counts):
         for mode in (rival.mode for rival in rivals):
             yield ((mode.low > method.x.min(0) - 1) & (mode.high < method.x.max(0) + 1)).all()
+    elif isinstance(method, Particles) and all(_within_reach(rival, method.count) for rival in rivals):
+        yield from (True for _ in rivals)
     elif rivals:
         for rival, (x, weights) in zip(rivals, audited.nodes(np.array([rival.row for rival in rivals])), strict=True):
             offsets = np.asarray(problem.region.wrap(x - rival.mode.mean)) @ _window(rival.mode).root
@@ -225,6 +227,12 @@ def _kept(audited: Audited, rivals: Sequence[Rival]) -> Iterator[bool]:
             patched = isinstance(method, Patches) and rival.start is not None
             # A credit may be far too high. Then it is enough that the lattice would have kept the mode.
             yield mass > np.exp(rival.weight - SHORT) or not rival.known and (deep or patched and mass > 0)
+
+
+def _within_reach(rival: Rival, count: int) -> bool:
+    """Whether so many particles would hold the mode, and their variance has room for it. That saves a second run."""
+    heavy = rival.weight > SHORT - np.log(count) and rival.depth < np.log(count) - SHORT + rival.leverage
+    return heavy and rival.weight + rival.leverage < SHORT / 2 or rival.leverage < SHORT / 2 and not rival.known
 
 
 def _peaks(names: np.ndarray, weights: np.ndarray, least: float) -> np.ndarray:
