@@ -4,14 +4,16 @@ python benchmarks/traps.py [--families beam,wells] [--states 1,2] [--seeds 0:300
 """
 
 import argparse
+import gc
 import sys
 import time
 from collections import Counter
+from itertools import groupby
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from adversarial import FAMILIES, case, errors  # noqa: E402
+from adversarial import FAMILIES, case, errors, model_of  # noqa: E402
 
 import zakai as zk  # noqa: E402
 
@@ -41,10 +43,14 @@ if __name__ == "__main__":
     parser.add_argument("--method", default="auto")
     asked = parser.parse_args()
     names, dims, verdicts = asked.families.split(","), asked.states.split(","), Counter()
-    for seed in range(*map(int, asked.seeds.split(":"))):
-        name, dim = names[seed % len(names)], int(dims[seed // len(names) % len(dims)])
-        verdict, seconds, detail = judge(name, dim, seed, asked.method)
-        verdicts[verdict] += 1
-        print(f"{seed:5} {name:9}{dim} {verdict:8}{seconds:6.1f} s  {detail}", flush=True)
+    seeds = range(*map(int, asked.seeds.split(":")))
+    cases = sorted((int(dims[seed // len(names) % len(dims)]), names[seed % len(names)], seed) for seed in seeds)
+    for (dim, name), own in groupby(cases, lambda case: case[:2]):
+        for _, _, seed in own:
+            verdict, seconds, detail = judge(name, dim, seed, asked.method)
+            verdicts[verdict] += 1
+            print(f"{seed:5} {name:9}{dim} {verdict:8}{seconds:6.1f} s  {detail}", flush=True)
+        model_of.cache_clear()  # and with the model, its programs
+        gc.collect()
     print(dict(verdicts))
     sys.exit(verdicts["WRONG"] > 0)

@@ -137,7 +137,7 @@ class Ladder:
 
         for tried in count():
             design = at.design(self.splits)
-            if not design or (tried and sum(self._work(s) for s in design.settings if s not in self.done) > limit):
+            if not design or (tried and self._cost(design) > limit):
                 return
             fine = design.settings[0]
             if tried and self._memory(fine) > MEMORY:
@@ -170,7 +170,16 @@ class Ladder:
                 misses = self._attempt(design.apart())[1]
             space, time = misses[0], max(misses[1:], default=0)
             # An error in space shows in the check of time too, but not the reverse.
-            at = at.climbed(space) if time <= max(0.5, 2 * space * (space > 0.5)) else at.quickened(time)
+            if time > max(0.5, 2 * space * (space > 0.5)):
+                at = at.quickened(time)
+            elif problem.hints.depth and self._cost(at.climbed(space).design(self.splits)) > limit:
+                at = at.climbed(1.0)  # once the nodes resolve a far mode, one more rung shows it
+            else:
+                at = at.climbed(space)
+
+    def _cost(self, design: Design | None) -> float:
+        """The work of its runs that have not been made."""
+        return sum(self._work(s) for s in design.settings if s not in self.done) if design else np.inf
 
     def _needed(self, setting: Setting) -> float:
         """The depth that a run asks for. With several states it is dear, so the worst case needs a place for a mode."""

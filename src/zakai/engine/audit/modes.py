@@ -226,7 +226,7 @@ def _kept(audited: Audited, rivals: Sequence[Rival]) -> Iterator[bool]:
             deep = isinstance(method, MovingGrid) and method.depth > rival.depth - np.log(problem.tol)
             patched = isinstance(method, Patches) and rival.start is not None
             # A credit may be far too high. Then it is enough that the lattice would have kept the mode.
-            yield mass > np.exp(rival.weight - SHORT) or not rival.known and (deep or patched and mass > 0)
+            yield mass > np.exp(rival.weight - SHORT) or patched and mass > 0 or deep and not rival.known
 
 
 def _within_reach(rival: Rival, count: int) -> bool:
