@@ -22,7 +22,7 @@ import numpy as np
 from checking_cases import CASES, compare, draw
 
 import zakai as zk
-from zakai.inference.divergence import by_row
+from zakai.diagnostics.divergence import by_row
 
 SETS = int(os.environ.get("SETS", 1))
 FILTERS = {"ekf": {"method": "ekf"}, "ukf": {"method": "ukf"}, "projection": {"method": "projection", "degree": 2}}

@@ -39,11 +39,11 @@ def ours(method, form):
     sensor = {("a", "b", "c"): lambda x, t, p: Normal(x, SD)}
     model = zk.Model(3, prior=Normal(data.LORENZ_START, 2**0.5), observations=sensor, **dynamics)
     table = {"t": GAP * np.arange(ROWS), **dict(zip("abc", data.lorenz(ROWS).T, strict=True))}
-    for module in ("inference.filter", "engine.gaussians"):
+    for module in ("inference.filter", "solvers.gaussian.solver"):
         import_module(f"zakai.{module}")  # the peer's import is not timed either
     whole = measure(lambda _: zk.filter(model, table, method=method, **options).loglik, 11)
     laws = zk.filter(model, table, method=method, **options).laws
-    sweep = measure(lambda _: laws.run.reports(laws.params).loglik.sum(), 21)
+    sweep = measure(lambda _: laws.run.infos(laws.params).loglik.sum(), 21)
     loglik = zk.likelihood(model, table, method=method, **options)
     alone = measure(lambda _: loglik(), 21)
     return sweep | {"first": whole["first"], "whole": whole["seconds"], "alone": alone["seconds"]}

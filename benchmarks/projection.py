@@ -64,7 +64,7 @@ def local_ratios(model, data, degree):
     doubled = {"t": np.repeat(data["t"][:120], 2), "y": np.ravel([np.nan * data["y"], data["y"]], "F")[:240]}
     shown = zk.filter(model, doubled, method="projection", degree=degree)
     run, p = shown.laws.run, model.values
-    bounds = run.reports(p, degree > 2).extra["hellinger_bound"]
+    bounds = run.infos(p, degree > 2).diagnostics["hellinger_bound"]
     # The true step, by Fourier differentiation on a ring so wide that the drift can be bent to fit it.
     x, dx = np.linspace(-5, 5, 384, endpoint=False, retstep=True)
     slope = np.fft.ifft(2j * np.pi * np.fft.fftfreq(len(x), dx)[:, None] * np.fft.fft(np.eye(len(x))), axis=0).real
@@ -87,14 +87,14 @@ def study(name, rows, sets, degrees):
 
     def again(result, stride):
         run = result.laws.run
-        return replace(run, method=replace(run.method, stride=stride)).reports(model.values, True)
+        return replace(run, kernel=replace(run.kernel, stride=stride)).infos(model.values, True)
 
     for degree, found in results.items():
         error, worst = rms(found, truths), max(abs(a.loglik - b.loglik) for a, b in zip(found, truths, strict=True))
         line, finer = f"{name:<8}degree {degree}  mean {error:.1e}  loglik {worst:7.3f}", results.get(degree + 2)
         if degree > 2:
-            start, stride = time.process_time(), found[0].laws.run.method.stride
-            lowered = sum((again(result, stride).extra["degree"] < degree).sum() for result in found)
+            start, stride = time.process_time(), found[0].laws.run.kernel.stride
+            lowered = sum((again(result, stride).diagnostics["degree"] < degree).sum() for result in found)
             line += f"  {1000 * (time.process_time() - start) / rows / sets:.2f} ms a row  lowered {lowered}"
             finer = finer and name != "plane" and [again(result, stride / 2) for result in finer]
         if finer:

@@ -6,7 +6,7 @@ import numpy as np
 
 from zakai.laws import MultiNormal, Normal
 from zakai.model.system import Observation, System
-from zakai.model.table import Rows, Table
+from zakai.model.table import Steps, Table
 
 mp = mpmath.mp.clone()
 mp.dps = 120
@@ -23,7 +23,7 @@ def system(dim=1, **parts):
         next=None,
         after_row=None,
         observations=(Observation(("y",), lambda x, t, p: Normal(x[0], 1.0)),),
-        limits=lambda p: (jnp.full(dim, -jnp.inf), jnp.full(dim, jnp.inf), jnp.full(dim, jnp.inf)),
+        limits=lambda p: (np.full(dim, -np.inf), np.full(dim, np.inf), np.full(dim, np.inf)),
     )
     return System(**defaults | parts)
 
@@ -46,7 +46,7 @@ def table(t, y=None, start=None, inputs=None, first=(0,)):
     inputs = np.zeros((n, 0)) if inputs is None else np.asarray(inputs, float).reshape(n, -1)
     opens = np.isin(np.arange(n), first)
     gap = np.where(opens, 0 if start is None else t - start, np.diff(t, prepend=0))
-    rows = Rows(t, gap, opens, opens.copy(), np.ones(n, bool), y, inputs, inputs[np.arange(n) - ~opens])
+    rows = Steps(t, gap, opens, opens.copy(), np.ones(n, bool), y, inputs, inputs[np.arange(n) - ~opens])
     return Table("data", rows, "t", t, np.arange(1, n + 1))
 
 
@@ -73,9 +73,9 @@ def exact_transition(F, u, C, gap):
 
 def exact_filter(p, rows):
     """The textbook Kalman filter for `general`: the log-likelihood, and each row's mean and sd."""
-    moves = {gap: exact_transition(p["F"], p["u"], p["C"], gap) for gap in set(rows.gap.tolist())}
+    moves = {gap: exact_transition(p["F"], p["u"], p["C"], gap) for gap in set(rows.dt.tolist())}
     m, P, loglik, means, sds = exact(p["m"]), exact(p["P"]), 0, [], []
-    for gap, y in zip(rows.gap, rows.y, strict=True):
+    for gap, y in zip(rows.dt, rows.y, strict=True):
         A, shift, Q = moves[gap]
         m, P = A * m + shift, A * P * A.T + Q
         if (seen := ~np.isnan(y)).any():

@@ -10,10 +10,10 @@ from linear import exact_transition, general, rounded, system, table
 from scipy.integrate import solve_ivp
 from scipy.linalg import solve_continuous_lyapunov, solve_discrete_lyapunov
 
-from zakai.engine.sweep import take
 from zakai.laws import Normal, Point, Stationary
-from zakai.methods import affine
-from zakai.model.structure import structure
+from zakai.model.feynman_kac import bind
+from zakai.numerics.trees import take
+from zakai.transitions import affine
 
 model = cache(lambda dim: general(dim, 1))
 
@@ -26,11 +26,11 @@ def float64(unoptimised):
 
 @partial(jax.jit, static_argnums=(0, 1))
 def call(f, system, params, row):
-    return f(system, structure(system, params), params, row)
+    return f(bind(system, params), row)
 
 
 def step(t, gap):
-    return take(table([t]).rows, 0)._replace(gap=np.float64(gap))
+    return take(table([t]).rows, 0)._replace(dt=np.float64(gap))
 
 
 def constants(F, u, C):
@@ -157,5 +157,5 @@ def test_a_chain_settles_and_moves_once_a_row():
     def shift(row):
         return call(affine.transition, chain, {}, row).shift[0]
 
-    later = step(7, 0)._replace(first=np.False_, opening=np.False_)
-    assert [shift(row) for row in (step(7, 0), step(7, 3), later, later._replace(real=np.False_))] == [0, 5, 8, 0]
+    later = step(7, 0)._replace(starts_series=np.False_, is_lead_in=np.False_)
+    assert [shift(row) for row in (step(7, 0), step(7, 3), later, later._replace(is_row=np.False_))] == [0, 5, 8, 0]

@@ -370,7 +370,7 @@ def test_a_typed_date_and_time_of_day():
     days, clock = pd.to_datetime(["2024-02-13", "2024-02-14"]), pd.to_timedelta([9.5, 0], "h")
     for times in (clock, (days + clock).time):
         table = read_table({"d": days, "c": times, "y": [0, 0]}, Layout(["d", "c"], "hour"), ["y"])
-        assert table.rows.gap.tolist() == [0, 14.5]
+        assert table.rows.dt.tolist() == [0, 14.5]
 
 
 def test_plain_numbers_and_iso_dates_need_no_pandas(tmp_path):

@@ -11,8 +11,8 @@ import pytest
 from scipy import stats
 
 import zakai as zk
-from zakai.inference import bayes
-from zakai.inference.atlas import Atlas
+from zakai.estimation import bayes
+from zakai.estimation.plan_set import PlanSet
 from zakai.laws import LogNormal, Normal, Poisson
 
 DATA = {"t": [0, 1, 2, 3], "y": [0.3, -0.4, 1.1, 0.2]}
@@ -31,8 +31,8 @@ def walk(prior):
 @pytest.mark.slow
 def test_a_plan_that_is_too_narrow_is_widened_until_the_posterior_is_whole(monkeypatch, tmp_path):
     """Only the mode is planned for at first, and the tails of r need a finer grid and a wider one."""
-    cover, sample, runs = Atlas.cover, bayes._sample, []
-    monkeypatch.setattr(Atlas, "cover", lambda atlas, a, b, floor: cover(atlas, a, b if runs else a, floor))
+    cover, sample, runs = PlanSet.cover, bayes._sample, []
+    monkeypatch.setattr(PlanSet, "cover", lambda atlas, a, b, floor: cover(atlas, a, b if runs else a, floor))
     monkeypatch.setattr(bayes, "_sample", lambda *args: runs.append(1) or sample(*args))
     fit = zk.fit(walk(LogNormal(-1, 0.7)), DATA, method="grid", tol=1e-7, bayes=True, draws=500, warmup=150, chains=2)
 

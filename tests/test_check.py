@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 
 import zakai as zk
 from zakai import laws
-from zakai.engine.checking.ceiling import ceilings
-from zakai.engine.checking.judge import judge
-from zakai.engine.checking.probe import Probed
-from zakai.engine.checking.scout import Scouted
+from zakai.diagnostics.approximation_error.combine import judge
+from zakai.diagnostics.approximation_error.supremum import ceilings
 from zakai.io.tables import read_table
+from zakai.solvers.gaussian.probe import Probed
+from zakai.solvers.particle.scout import Scouted
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "benchmarks"))

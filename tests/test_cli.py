@@ -15,7 +15,6 @@ import pytest
 import zakai
 from zakai.cli import cache, progress
 from zakai.cli.process import run
-from zakai.engine import sweep
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 NILE = ["filter", "nile.toml", "nile.csv"]
@@ -123,7 +122,7 @@ def test_progress_needs_a_terminal_and_a_long_run(terminal, patience, shown, mon
     out, err = capsys.readouterr()
     assert ("pass 1" in err) == shown
     assert json.loads(out)["rows"] == 100
-    assert sweep.progress.get() is None
+    assert progress.get() is None
 
 
 def test_version(capsys):

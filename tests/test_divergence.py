@@ -30,8 +30,8 @@ from zakai.laws import (
     Uniform,
     VonMises,
 )
-from zakai.methods.grid.common import Region
-from zakai.methods.grid.law import Atoms, Joint
+from zakai.laws.on_grid.law import Atoms, Joint
+from zakai.laws.state_space import StateSpace
 
 KINDS = ("tv", "hellinger", "kl", "chi2")
 FUNCTIONS = {
@@ -209,8 +209,8 @@ def banana(mean, sd, size, bend):
     """The law of (u, v + bend u²) for independent normal u and v, on a bent lattice."""
     z = np.stack(np.meshgrid(*[np.linspace(-7, 7, size)] * 2, indexing="ij"), -1).reshape(-1, 2)
     (u, v), weights = (mean + sd * (z @ [[0.8, 0.6], [-0.6, 0.8]])).T, np.exp(-(z**2).sum(1) / 2)
-    region = Region((-np.inf,) * 2, (np.inf,) * 2, (np.inf,) * 2)
-    return Joint(np.stack([u, v + bend * u**2], 1), weights / weights.sum(), (size, size), region)
+    space = StateSpace((-np.inf,) * 2, (np.inf,) * 2, (np.inf,) * 2)
+    return Joint(np.stack([u, v + bend * u**2], 1), weights / weights.sum(), (size, size), space)
 
 
 @pytest.mark.parametrize("bend", [0.0, 0.2])

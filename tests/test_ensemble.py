@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import zakai as zk
-from zakai.engine.localising import taper
 from zakai.laws import Custom, MultiNormal, Normal, Poisson, VonMises
-from zakai.methods.ensemble.analysis import at_once, in_turn
-from zakai.methods.ensemble.readings import Kind, Readings
+from zakai.solvers.enkf.analysis import at_once, in_turn
+from zakai.solvers.enkf.localisation import taper
+from zakai.solvers.enkf.observations import Kind, Readings
 
 LINEAR = zk.Model(
     ["x", "v"],
@@ -139,17 +139,17 @@ def test_few_members_track_lorenz_96_only_if_localised():
 
 
 def test_a_reading_reaches_the_states_around_those_that_it_reads():
-    from zakai.engine.ensembles import _method
-    from zakai.engine.options import Options
-    from zakai.engine.solve import pose
     from zakai.io.tables import read_table
+    from zakai.solvers.auto import pose
+    from zakai.solvers.enkf.solver import _kernel
+    from zakai.solvers.options import Options
 
     model, data, _ = lorenz(24, 2, observations={("y0", "y1"): lambda x, t, p: Normal([x[23] ** 2, x[4:7].sum()], 1)})
 
     def reached(**options):
         table = read_table(data, model.layout, model.system.columns)
         with jax.enable_x64(True):
-            reach = _method(pose(model, table, Options("enkf", **options))[0]).reach
+            reach = _kernel(*pose(model, table, Options("enkf", **options))).reach
         return [sorted(lines[lines < 24].tolist()) for lines in reach.lines]
 
     assert reached(localisation=2) == [[0, 22, 23], [4, 5, 6]]
@@ -186,7 +186,7 @@ def test_a_large_models_structure_is_read_without_a_square_matrix():
     dim = 100_000  # a matrix would take 80 GB
     equations = {"drift": lambda x, t, p: jnp.sin(t) * x, "diffusion": 1.0, "prior": Normal(0, 1)}
     found = structure(zk.Model(dim, observations={"y": lambda x, t, p: Normal(x[0], 1)}, **equations).system, {})
-    assert found.linear_gaussian and found.timed_slope and not found.noiseless
+    assert found.linear_gaussian and found.time_dependent_slope and not found.noiseless
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ import pytest
 from scipy.stats import nbinom, norm
 
 import zakai as zk
-from zakai.engine.solve import choose
 from zakai.extras import _command
 from zakai.laws import Bernoulli, Normal
+from zakai.solvers.auto import choose
+from zakai.solvers.options import Options
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -48,8 +49,8 @@ def test_a_running_total_on_its_wall_is_simulated():
 
 def test_auto_takes_particles_where_no_grid_serves_well():
     epidemic, heston = example("epidemic")[0], example("heston")[0]
-    assert [choose(epidemic, "auto"), choose(epidemic, "auto", exacting=True)] == ["particle", "grid"]
-    assert choose(heston, "auto") == choose(epidemic, "grid") == "grid"
+    assert [choose(epidemic, Options(), exacting).name for exacting in (False, True)] == ["particle", "grid"]
+    assert choose(heston, Options()).name == choose(epidemic, Options("grid")).name == "grid"
 
 
 @pytest.mark.usefixtures("unoptimised")

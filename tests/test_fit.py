@@ -15,10 +15,10 @@ from scipy import optimize, stats
 import zakai as zk
 from zakai import Parameter
 from zakai.cli.process import run
-from zakai.inference.surface import Surface
+from zakai.estimation.objective import LogLikelihood
 from zakai.laws import Normal
-from zakai.numerics.ascent import Height
-from zakai.numerics.summit import search
+from zakai.numerics.maximum import search
+from zakai.numerics.trust_region import Value
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -60,7 +60,7 @@ def nile():
 
 @pytest.mark.parametrize(("method", "start"), [("kalman", (3e4, 0.02)), ("grid", (400, 30))])
 def test_every_accepted_point_holds_tol_on_the_way_to_the_maximum(method, start, nile, monkeypatch):
-    height, errors = Surface.height, []
+    height, errors = LogLikelihood.height, []
 
     def watched(surface, u, floor=-np.inf):
         found = height(surface, u, floor)
@@ -68,7 +68,7 @@ def test_every_accepted_point_holds_tol_on_the_way_to_the_maximum(method, start,
             errors.append(abs(found.value - nile_loglik(*np.exp(u))) - 1e-9 * abs(found.value))
         return found
 
-    monkeypatch.setattr(Surface, "height", watched)
+    monkeypatch.setattr(LogLikelihood, "height", watched)
     model = zk.load_model(EXAMPLES / "nile.toml").with_parameters(wander=start[0], scatter=start[1])
     fit, (loglik, x, covariance) = zk.fit(model, NILE, method=method, tol=1e-5), nile
     assert max(errors) < 1e-5
@@ -195,7 +195,7 @@ def test_a_gradient_that_jumps_still_gives_the_covariance(seed):
     terrain = SimpleNamespace(
         logarithmic=np.ones(3, bool),
         rough=True,
-        height=lambda u, floor=None: Height(-u @ hessian @ u / 2 + rng.uniform(-3e-4, 3e-4), 7e-4),
+        height=lambda u, floor=None: Value(-u @ hessian @ u / 2 + rng.uniform(-3e-4, 3e-4), 7e-4),
         slope=lambda u: -hessian @ u + rng.uniform(-0.1, 0.1, 3),
     )
     summit = search(terrain, np.array([0.3, 0.1, -0.4]), np.ones(3, bool), lambda _: None)

@@ -214,7 +214,7 @@ def survives(path, content, layout, columns):
     except zk.DataError as error:
         assert str(error).startswith(str(path)), content
         return False
-    assert np.isfinite([rows.t, rows.gap]).all() and (rows.gap >= 0).all() and not np.isinf(rows.y).any(), content
+    assert np.isfinite([rows.t, rows.dt]).all() and (rows.dt >= 0).all() and not np.isinf(rows.y).any(), content
     return True
 
 

@@ -12,7 +12,7 @@ import zakai as zk
 from zakai import laws
 from zakai.laws import MultiNormal, Normal
 from zakai.numerics import cubature
-from zakai.numerics.matrices import repair
+from zakai.numerics.matrices import modified_cholesky
 
 EKF, UKF, PROJECTION = {"method": "ekf"}, {"method": "ukf"}, {"method": "projection", "degree": 2}
 slow = pytest.mark.slow
@@ -84,7 +84,7 @@ def test_paths_have_the_smoothers_moments_and_kalmans_increments():
 
 def extras(result):
     with jax.enable_x64(True):
-        return result.laws.run.reports(result.model.values).extra
+        return result.laws.run.infos(result.model.values).diagnostics
 
 
 def test_the_projection_follows_its_moment_equations_and_bounds_its_error():
@@ -295,6 +295,6 @@ def test_rules_have_their_degrees(dim):
 def test_repair_changes_an_indefinite_matrix_only_by_its_error():
     root = RNG.normal(size=(4, 2)) * [[1e-9], [1], [1], [1]]
     with jax.enable_x64(True):
-        found = repair(jnp.asarray(root @ root.T - np.diag([1e-12, 0, 1e-12, 0])))
+        found = modified_cholesky(jnp.asarray(root @ root.T - np.diag([1e-12, 0, 1e-12, 0])))
         assert (found.D >= 0).all()
         assert_allclose(found.cov, root @ root.T, atol=1e-7)

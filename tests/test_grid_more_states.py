@@ -10,7 +10,7 @@ from generated import case
 from scipy import stats
 
 import zakai as zk
-from zakai.engine.rivals import rises_again
+from zakai.core.lost_modes import rises_again
 from zakai.laws import Gamma, LogNormal, MultiNormal, Normal, Poisson, Uniform, VonMises
 
 

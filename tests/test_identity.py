@@ -11,7 +11,7 @@ from jax import lax
 
 import zakai as zk
 from zakai.laws import Custom, Normal
-from zakai.model.identity import difference, identity
+from zakai.model.fingerprint import difference, identity
 
 YEARS = np.arange(1990, 2040)
 

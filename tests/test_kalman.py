@@ -9,11 +9,13 @@ import pytest
 from linear import exact_filter, general, system, table
 from scipy.stats import multivariate_normal, norm
 
-from zakai.engine.exact import attempts
-from zakai.engine.plan import ROUNDING, Problem
-from zakai.engine.sweep import take
+from zakai.core.error import ROUNDING
+from zakai.core.problem import Problem
 from zakai.laws import MultiNormal, Normal, Point, Stationary
+from zakai.model.feynman_kac import bind
 from zakai.model.system import Observation
+from zakai.numerics.trees import take
+from zakai.solvers.kalman.solver import Kalman
 
 model = cache(general)
 NAN = np.nan
@@ -27,7 +29,7 @@ def float64(unoptimised):
 
 def attempt(system, data, params=None):
     with np.errstate(all="ignore"):
-        return next(attempts(Problem(system, params or {}, data, 1e-6)))
+        return next(Kalman().solutions(Problem(bind(system, params or {}), data, 1e-6)))
 
 
 def traced(plan):
@@ -150,8 +152,8 @@ def test_series_inputs_and_doses_agree_with_the_joint_gaussian():
 
 def test_series_that_share_a_stationary_prior_add_up():
     ou = system(drift=lambda x, t, p: 1 - x, diffusion=noise(2**0.5), prior=lambda x, t, p: (Stationary(),))
-    plan, found, _ = attempt(ou, table([0, 5, 2], [0.3, 2, -1], first=(0, 1, 2)))
-    assert plan.runs[0].method.same_prior
+    plan, found, *_ = attempt(ou, table([0, 5, 2], [0.3, 2, -1], first=(0, 1, 2)))
+    assert plan.runs[0].kernel.same_prior
     np.testing.assert_allclose(found.loglik, norm.logpdf([0.3, 2, -1], 1, 2**0.5), rtol=1e-14)
 
 
@@ -175,8 +177,8 @@ def test_reusing_the_gain_changes_neither_value_nor_gradient():
     y = np.random.default_rng(0).normal(size=600)
     y[250] = NAN
     t = np.arange(600) / 2 + (np.arange(600) > 400)
-    plan, found, _ = attempt(pair, table(t, y), {"a": 0.7})
-    assert plan.runs[0].method.settles
+    plan, found, *_ = attempt(pair, table(t, y), {"a": 0.7})
+    assert plan.runs[0].kernel.settles
 
     def dense(a):
         lag = abs(t[:, None] - t)[~np.isnan(y)][:, ~np.isnan(y)]
@@ -205,7 +207,7 @@ def test_derivatives_are_right_with_singular_covariances_and_zero_gaps():
 
 def test_a_narrow_pulse_is_found_and_followed_when_it_moves():
     pulse = system(drift=lambda x, t, p: jnp.exp(-(((t - p["T"]) / 1e-6) ** 2))[None] / 1e-6, diffusion=noise(0.1))
-    plan, found, _ = attempt(pulse, table([1000], [2.0], start=0), {"T": 412.3})
+    plan, found, *_ = attempt(pulse, table([1000], [2.0], start=0), {"T": 412.3})
     truth = norm.logpdf(2, np.sqrt(np.pi), np.sqrt(12))
     assert abs(found.loglik.sum() - truth) <= found.loglik_error < 1e-6
     for T in (3.0, 412.30001, 777.7):
@@ -236,7 +238,7 @@ def test_many_states_agree_with_independent_filters():
 
 def test_laws_and_quantiles():
     known = system(prior=lambda x, t, p: (Point(2.0),), diffusion=noise(3))
-    _, method, _, notes, _ = next(attempt(known, table([0, 4])).plan.runs[0].chunks({}, notes=True))
+    _, method, _, notes, _ = next(attempt(known, table([0, 4])).plan.runs[0].chunks({}, snapshots=True))
     start, end = (method.law(take(notes, row)) for row in (0, 1))
     assert isinstance(start, Point) and (start.value, end.loc, end.scale) == (2, 2, 6)
     np.testing.assert_allclose(method.quantiles(notes, np.array([0.05]))[:, 0, 0], [2, norm.ppf(0.05, 2, 6)])

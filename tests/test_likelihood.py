@@ -73,7 +73,7 @@ def test_a_state_that_keeps_off_its_bound_is_trimmed_to_a_mesh_in_its_log():
 
     loglik = zk.likelihood(model, table(gaps, Y))
 
-    assert loglik.plan.runs[0].method.mesh.stretch.centre == 0
+    assert loglik.plan.runs[0].kernel.mesh.stretch.centre == 0
     for values in (model.values, {"s": 0.2, "b": 0.0}):  # with no jump, every target is a node
         assert abs(loglik(values) - exact(**values)) <= loglik.error <= 1e-6
         assert gradient(loglik, values) == pytest.approx(slopes(exact, values), abs=1e-4)
@@ -93,7 +93,7 @@ def test_a_trimmed_plan_renormalises_a_prior_that_comes_to_cross_a_bound():
 
     exact = kalman(0, 0.3, 1, 0.09, 10, 100, gaps, y)[0] - stats.norm.logcdf(1)
     assert abs(loglik({"w": 10.0}) - exact) <= loglik.error
-    assert loglik.plan is plan and plan.runs[0].method.lean
+    assert loglik.plan is plan and plan.runs[0].kernel.lean
 
 
 def test_far_from_its_plan_a_traced_call_gives_nan_and_a_plain_call_plans_anew():

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import zakai as zk
-from zakai.model.checks import check, explain
-from zakai.model.table import Rows, Table
+from zakai.model.table import Steps, Table
+from zakai.model.validation import check, explain
 
 FULL = """
 [data]
@@ -63,7 +63,7 @@ def table(y, u=None):
     """Rows at t = 0, 1, ..., with the input u."""
     i, y = np.arange(len(y)), np.reshape(y, (len(y), -1)).astype(float)
     inputs = np.zeros((len(y), 0)) if u is None else np.reshape(u, (-1, 1)).astype(float)
-    rows = Rows(1.0 * i, 1.0 * (i > 0), i == 0, i == 0, i >= 0, y, inputs, inputs[np.maximum(i - 1, 0)])
+    rows = Steps(1.0 * i, 1.0 * (i > 0), i == 0, i == 0, i >= 0, y, inputs, inputs[np.maximum(i - 1, 0)])
     return Table(source="d.csv", rows=rows, time_name="t", times=rows.t, numbers=i + 1)
 
 

@@ -10,9 +10,9 @@ from scipy import stats
 
 import zakai as zk
 from zakai.laws import Cauchy, Normal, Poisson
-from zakai.methods import swarm
 from zakai.numerics import noise
 from zakai.numerics.resampling import between, systematic
+from zakai.transitions import particles as propagation
 
 OU = zk.Model(
     "x",
@@ -147,7 +147,7 @@ def test_the_smoother_keeps_many_lineages_far_back():
 
 
 def test_a_cloud_that_moves_in_blocks_gives_each_particle_its_own_noise(monkeypatch):
-    monkeypatch.setattr(swarm, "CACHED", 96)
+    monkeypatch.setattr(propagation, "CACHED", 96)
     model = zk.Model("x", diffusion=lambda x, t, p: x, prior=1.0, observations={"y": lambda x, t, p: Normal(x[0], 1)})
     law = zk.filter(model, {"t": [0, 0.1], "y": [None, None]}, method="particle", particles=2000, substeps=4).law(1)
     assert len(np.unique(law.nodes)) == 2000

@@ -35,7 +35,7 @@ def test_the_mean_is_near_the_optimal_filters(degree, most):
     found = zk.filter(WELL, readings(), method="projection", degree=degree)
     assert error(found, truth) < most and abs(found.loglik - truth.loglik) < 5 * most
     with jax.enable_x64(True):
-        fitted = found.laws.run.reports(WELL.values, True).extra["degree"]
+        fitted = found.laws.run.infos(WELL.values, True).diagnostics["degree"]
     assert (fitted == degree).all() and found.loglik_error is None
 
 

@@ -19,7 +19,7 @@ from zakai.display.findings import findings
 from zakai.display.outlines import TOP, outline
 from zakai.display.scene import LEVELS
 from zakai.laws import Cauchy, Mixture, Normal, Point
-from zakai.methods.grid.law import Atoms
+from zakai.laws.on_grid.law import Atoms
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 NILE = [str(EXAMPLES / name) for name in ("nile.toml", "nile.csv")]

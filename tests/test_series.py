@@ -23,13 +23,14 @@ from scipy import stats
 
 import zakai as zk
 from zakai.cli.process import run
-from zakai.engine import lanes, shards
-from zakai.engine.pilot import telling
-from zakai.engine.plan import Plan
-from zakai.engine.score import score
-from zakai.engine.sweep import Run
-from zakai.inference import dividing
+from zakai.core import batching
+from zakai.core import workers as pool
+from zakai.core.gradient import score
+from zakai.core.plan import Plan
+from zakai.core.run import Run
+from zakai.inference.panel import partition
 from zakai.io.tables import read_table
+from zakai.solvers.grid.spectral.pilot import telling
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -94,29 +95,29 @@ def test_packing_keeps_each_series_whole_in_one_lane(sizes, count):
     ids = np.repeat(np.arange(len(sizes)), sizes)
     data = {"t": np.arange(len(ids)), "id": ids, "y": np.arange(len(ids))}
     rows = read_table(data, zk.Layout(series="id"), ["y"]).rows
-    packed, places = lanes.pack(rows, count)
+    packed, places = batching.pack(rows, count)
     np.testing.assert_array_equal(packed.y.reshape(-1, 1)[places], rows.y)
-    np.testing.assert_array_equal(packed.first[places // count], rows.first)
-    assert (np.diff(places)[~rows.first[1:]] == count).all()
-    assert packed.real.sum() == np.isfinite(packed.y).sum() == len(ids)
+    np.testing.assert_array_equal(packed.starts_series[places // count], rows.starts_series)
+    assert (np.diff(places)[~rows.starts_series[1:]] == count).all()
+    assert packed.is_row.sum() == np.isfinite(packed.y).sum() == len(ids)
     assert len(packed.t) <= len(ids) / count + max(sizes)
 
 
 def test_one_long_series_among_short_ones_takes_no_lanes():
     first = np.arange(10_000) % 10 == 0
-    assert lanes.best_count(first, [slice(None)], 64) == 32
+    assert batching.best_count(first, [slice(None)], 64) == 32
     first[1:5000] = False
-    assert lanes.best_count(first, [slice(None)], 64) == 1
+    assert batching.best_count(first, [slice(None)], 64) == 1
 
 
 @pytest.fixture
 def accelerator(monkeypatch):
     """Sweep as a GPU would, in blocks and chunks so short that waves cross their ends."""
-    monkeypatch.setattr(lanes, "backend", lambda: lanes.Backend((8,), 1000, 1, 1))
+    monkeypatch.setattr(batching, "backend", lambda: batching.Backend((8,), 1000, 1, 1))
     monkeypatch.setattr(Run, "_depth", lambda run, count: run.longest if count == 1 else 16)
-    monkeypatch.setattr("zakai.engine.sweep.BLOCK", 150)
-    packed, pack = [], lanes.pack
-    monkeypatch.setattr(lanes, "pack", lambda *args: packed.append(args) or pack(*args))
+    monkeypatch.setattr("zakai.core.run.BLOCK", 150)
+    packed, pack = [], batching.pack
+    monkeypatch.setattr(batching, "pack", lambda *args: packed.append(args) or pack(*args))
     yield
     assert packed
 
@@ -133,7 +134,7 @@ def test_lanes_smooth_and_differentiate(line, accelerator, method, regular):
     np.testing.assert_allclose(found.quantiles(stats.norm.cdf(1))[:, 0], mean + sd, atol=1e-3)
     assert found.law(100).mean == pytest.approx(mean[100], abs=1e-4)
 
-    plan = Plan(method, (found.laws.run,))
+    plan = Plan((found.laws.run,))
     with jax.enable_x64(True):
         slope = score(plan, line.values)["a"]
     assert slope == pytest.approx((truth(data, 1.0001)[0] - truth(data, 0.9999)[0]) / 2e-4, abs=1e-4)
@@ -174,16 +175,16 @@ def test_like_series_share_their_covariances(dynamics, monkeypatch):
         data=zk.Layout(series="id"),
         **moves[dynamics],
     )
-    monkeypatch.setattr("zakai.engine.exact.TRACK", 8)
+    monkeypatch.setattr("zakai.solvers.kalman.solver.TRACK", 8)
     data = DATA.assign(y=DATA.y.fillna(0.3).mask(DATA.index % 40 == 7), t=DATA.t + 0.5 * (DATA.index > 100))
     found = zk.filter(model, data)
     method = (run := found.laws.run).method
     assert method.usual is not None
     with jax.enable_x64(True):
-        plain = replace(run, method=replace(method, usual=None))
-        np.testing.assert_allclose(found.sd, plain.reports(model.values).sd, rtol=1e-12)
-        up, down = (plain.reports({"a": np.float64(a)}).loglik.sum() for a in (1.0001, 0.9999))
-        assert score(Plan("kalman", (run,)), model.values)["a"] == pytest.approx((up - down) / 2e-4, rel=1e-6)
+        plain = replace(run, kernel=replace(method, usual=None))
+        np.testing.assert_allclose(found.sd, plain.infos(model.values).sd, rtol=1e-12)
+        up, down = (plain.infos({"a": np.float64(a)}).loglik.sum() for a in (1.0001, 0.9999))
+        assert score(Plan((run,)), model.values)["a"] == pytest.approx((up - down) / 2e-4, rel=1e-6)
 
 
 def test_a_pilot_has_the_extreme_series():
@@ -191,8 +192,8 @@ def test_a_pilot_has_the_extreme_series():
     rows = read_table(data, zk.Layout(series="id"), ["y"]).rows
     order = telling(rows, 256)
     np.testing.assert_array_equal(np.sort(order), np.arange(len(data)))
-    assert (np.diff(order)[~rows.first[order][1:]] == 1).all()
-    assert {data.y.idxmax(), data.y.idxmin(), data.y[rows.first].idxmax()} <= set(order[:256])
+    assert (np.diff(order)[~rows.starts_series[order][1:]] == 1).all()
+    assert {data.y.idxmax(), data.y.idxmin(), data.y[rows.starts_series].idxmax()} <= set(order[:256])
 
 
 # Executors
@@ -231,21 +232,21 @@ def test_threads_give_the_local_result_with_the_same_draws(line, options):
 def test_a_fit_sends_its_rows_once_and_compiles_once(line, monkeypatch):
     loaded, loads = [], pickle.loads
     monkeypatch.setattr(pickle, "loads", lambda sent: loaded.append(found := loads(sent)) or found)
-    monkeypatch.setattr(shards, "_kept", type(shards._kept)())
+    monkeypatch.setattr(pool, "_kept", type(pool._kept)())
     data, post = panel(400), Post()
     found = zk.fit(line, data, executor=post)
     assert found.loglik == pytest.approx(truth(data, found.parameters["a"].value)[0], abs=1e-8)
     assert found.parameters["a"].value == pytest.approx(zk.fit(line, data).parameters["a"].value, rel=1e-9)
-    assert len(post.sizes) > 10 * shards.FEWEST and max(post.sizes[shards.FEWEST :]) < 1000
+    assert len(post.sizes) > 10 * pool.FEWEST and max(post.sizes[pool.FEWEST :]) < 1000
     assert sum(isinstance(part, zk.methods.method.Method) for part in loaded) == 1
 
 
 def test_a_worker_that_has_forgotten_is_sent_everything_again(line, monkeypatch):
-    monkeypatch.setattr(shards, "KEPT", 0)
+    monkeypatch.setattr(pool, "KEPT", 0)
     run = zk.filter(line, DATA).laws.run
-    with shards.sharing(post := Post(), len(DATA)):
-        first, second = (shards.float64(run.reports)(line.values).loglik for _ in range(2))
-    assert 2 * shards.FEWEST < len(post.sizes) <= 3 * shards.FEWEST
+    with pool.sharing(post := Post(), len(DATA)):
+        first, second = (pool.float64(run.reports)(line.values).loglik for _ in range(2))
+    assert 2 * pool.FEWEST < len(post.sizes) <= 3 * pool.FEWEST
     assert first.sum() == second.sum() == pytest.approx(truth(DATA)[0])
 
 
@@ -344,7 +345,7 @@ def test_a_dask_cluster_gives_the_local_result_and_outlives_a_worker(line, dask,
     with Client(scheduler_file=str(tmp_path / "scheduler.json"), timeout=60) as client:
         remote = line.source, data, "--json", "--scheduler", client.scheduler.address
         with monkeypatch.context() as brief:
-            brief.setattr(shards, "GRACE", 2.0)
+            brief.setattr(pool, "GRACE", 2.0)
             status, _, message = command(capsys, "filter", *remote)
             assert status == 2 and "no workers" in message
             with pytest.raises(zk.ExecutorError, match="no workers"):
@@ -373,7 +374,7 @@ def test_a_cluster_that_cannot_work_is_not_waited_for(end, line, dask, tmp_path,
     """The client is not the current one. A scheduler ends while its tasks wait."""
     from distributed import Client
 
-    monkeypatch.setattr(shards, "GRACE", 2.0 if end == "nobody" else 10.0)
+    monkeypatch.setattr(pool, "GRACE", 2.0 if end == "nobody" else 10.0)
     scheduler = dask("scheduler", "--port", "0")
     with Client(scheduler_file=str(tmp_path / "scheduler.json"), timeout=10, set_as_default=False) as client:
         executor = client.get_executor()
@@ -393,7 +394,7 @@ def test_the_manual_binds_every_server_of_dasks_to_loopback():
 
 
 def test_a_scheduler_that_is_not_there_is_named(line, capsys, monkeypatch):
-    monkeypatch.setattr(shards, "GRACE", 1.0)
+    monkeypatch.setattr(pool, "GRACE", 1.0)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         arguments = "filter", line.source, "data.csv", "--scheduler", f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
@@ -449,8 +450,8 @@ def test_the_command_writes_the_others_and_marks_the_bad(line, tmp_path, capsys,
 @pytest.fixture
 def plans(monkeypatch):
     """The rows of each plan that is made."""
-    made, solve = [], dividing.solve
-    monkeypatch.setattr(dividing, "solve", lambda *args: made.append(len(args[1].table)) or solve(*args))
+    made, solve = [], partition.solve
+    monkeypatch.setattr(partition, "solve", lambda *args: made.append(len(args[1].table)) or solve(*args))
     return made
 
 
@@ -491,7 +492,7 @@ def test_values_that_a_law_cannot_have_are_found_at_once(herds, plans):
 
 
 def test_unlike_series_get_plans_of_their_own(herds, plans, monkeypatch):
-    monkeypatch.setattr("zakai.engine.counting.SIZES", (256,))
+    monkeypatch.setattr("zakai.solvers.grid.finite_state.refine.SIZES", (256,))
     data = pd.DataFrame({"t": 0, "id": range(4), "level": [4, 220, 4, 220], "y": [1, 110, 3, 100]})
     found = zk.smooth(herds, data, tol=1e-4)
     assert plans == [4, 2, 2] and found.loglik_error <= 1e-4

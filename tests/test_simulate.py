@@ -14,9 +14,9 @@ from scipy import integrate, linalg, special, stats
 import zakai as zk
 from zakai.cli.process import run
 from zakai.laws import MultiNormal, Normal, Poisson
-from zakai.methods.grid.common import Region
-from zakai.methods.schemes import Dynamics
+from zakai.laws.state_space import StateSpace
 from zakai.numerics import noise
+from zakai.transitions.sde import Dynamics
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 PATHS = 20_000
@@ -62,7 +62,7 @@ def test_weak_order_with_noises_that_do_not_commute(euler, order, monkeypatch):
     F, G = np.array([[-0.5, 1], [-1, 0.2]]), np.array([[[0, 0.8], [0.1, 0]], [[0.5, 0], [0.6, -0.4]]])
     eye, x = np.eye(2), np.array([1.0, 0.5])
     generator = np.kron(F, eye) + np.kron(eye, F) + sum(np.kron(g, g) for g in G)
-    nowhere = Region((-np.inf,) * 2, (np.inf,) * 2, (np.inf,) * 2)
+    nowhere = StateSpace((-np.inf,) * 2, (np.inf,) * 2, (np.inf,) * 2)
     dynamics = Dynamics(lambda x, t: F @ x, lambda x, t: (G @ x).T, nowhere, additive=False)
     nodes, weights = special.roots_hermitenorm(4)
     draws = np.stack(np.meshgrid(nodes, nodes, [0.0, 1], [0.0, 1]), -1).reshape(-1, 4)
@@ -174,7 +174,7 @@ def test_dates_come_back_in_the_models_format(tmp_path):
     dated = model(diffusion=1.0, prior=0, data=zk.Layout(unit="week", dates="%d/%m/%Y", start="01/02/2024"))
     zk.simulate(dated, until="15/02/2024", every=1).save(tmp_path / "out.csv")
     assert list(pd.read_csv(tmp_path / "out.csv").time) == ["01/02/2024", "08/02/2024", "15/02/2024"]
-    assert list(zk.filter(dated, tmp_path / "out.csv").table.rows.gap) == [0, 1, 1]
+    assert list(zk.filter(dated, tmp_path / "out.csv").table.rows.dt) == [0, 1, 1]
 
 
 def test_trouble_names_the_row_and_the_cause():

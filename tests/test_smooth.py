@@ -10,10 +10,10 @@ from generated import named, vector
 from scipy import stats
 
 import zakai as zk
-from zakai.engine import reversal, sweep
+from zakai.core import checkpointing, run
 from zakai.laws import Binomial, MultiNormal, Normal, Poisson
-from zakai.methods.grid.fixed import FixedGrid
-from zakai.methods.grid.moving import MovingGrid
+from zakai.solvers.grid.point_mass.kernel import PointMassFilter
+from zakai.solvers.grid.spectral.kernel import SpectralElementFilter
 
 NAN = np.nan
 T = np.array([0, 0.5, 0.5, 1.25, 2, 4, 4.5, 6])
@@ -82,7 +82,7 @@ def test_the_lattice_agrees_in_two_states(name):
     model = PLANE.with_parameters(**named(C=C, **{key: p[key] for key in "mFPR"}))
     mean, cov = joint_gaussian(p, T, Y)
     result = zk.smooth(model, columns(T, Y), method="grid", tol=1e-3)
-    assert isinstance(result.laws.run.method, MovingGrid)
+    assert isinstance(result.laws.run.kernel, PointMassFilter)
     sd = np.sqrt(np.diag(cov)).reshape(mean.shape)
     require_moments(result, mean, sd, 1e-3)
     assert (abs(result.quantiles(0.95) - stats.norm.ppf(0.95, mean, sd)) < 0.01 * sd).all()
@@ -145,7 +145,7 @@ def test_the_double_well_and_its_paths():
     predicted, masses = forward_backward(stats.norm.pdf(x, 0, 0.4) * (abs(x) < 2.3), step, likelihoods)
     mean = masses @ x
     result = zk.smooth(well(), {"t": np.arange(10) / 4, "y": y}, tol=1e-6)
-    assert isinstance(result.laws.run.method, FixedGrid)
+    assert isinstance(result.laws.run.kernel, SpectralElementFilter)
     require_moments(result, mean[:, None], np.sqrt(masses @ x**2 - mean**2)[:, None], 1e-6)
 
     # The chance of crossing between two rows belongs to the path, not to either row's law.
@@ -196,7 +196,7 @@ def test_little_memory_changes_nothing(method, monkeypatch):
     t = np.arange(200) / 10
     data, model = {"t": t, "y": np.sin(t)}, walk()
     roomy = zk.smooth(model, data, method="kalman")
-    for module in (reversal, sweep):
+    for module in (checkpointing, run):
         monkeypatch.setattr(module, "MEMORY", 2000)
     tight = zk.smooth(model, data, method=method, tol=1e-6)
     require_moments(tight, roomy.mean, roomy.sd, 1e-6)
@@ -206,14 +206,14 @@ def test_little_memory_changes_nothing(method, monkeypatch):
 
 
 def test_reversal_repeats_each_stage_only_a_few_times(monkeypatch):
-    monkeypatch.setattr(reversal, "MEMORY", 1)
+    monkeypatch.setattr(checkpointing, "MEMORY", 1)
     calls = []
 
     def advance(state, stage):
         calls.append(stage)
         return state + 1, int(state)
 
-    assert list(reversal.backwards(advance, jnp.zeros(()), range(100), 2)) == list(range(100))[::-1]
+    assert list(checkpointing.backwards(advance, jnp.zeros(()), range(100), 2)) == list(range(100))[::-1]
     assert np.bincount(calls).max() == 3
 
 

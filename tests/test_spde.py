@@ -12,7 +12,7 @@ from PIL import Image
 import zakai as zk
 from zakai import spde
 from zakai.cli.process import run
-from zakai.engine.sweep import progress
+from zakai.core.progress import progress
 
 BURGERS = spde.Burgers(viscosity=0.1)
 SQUARE = spde.ReactionDiffusion(0.5, "-u * u")  # the program of the dual equation too

@@ -77,7 +77,7 @@ def test_a_fitted_model_file_has_the_fitted_values():
 @pytest.mark.parametrize("suffix", [".csv", ".parquet", ".nc"])
 def test_a_stored_simulation_reads_back(suffix):
     table = read_table(STORED / f"simulate{suffix}", zk.load_model(STORED / "start.toml").layout, ["y"])
-    assert_array_equal(table.rows.gap, [1, 1, 2, 1, 1, 2])
+    assert_array_equal(table.rows.dt, [1, 1, 2, 1, 1, 2])
     assert_array_equal(table.rows.inputs[:, 0], [5, 0, 0, 0, 3, 0])
     assert_array_equal(table.rows.y[:, 0], pd.read_parquet(STORED / "simulate.parquet")["y"])
 

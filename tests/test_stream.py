@@ -20,10 +20,9 @@ from scipy.stats import norm
 import zakai as zk
 from zakai.cli import streaming
 from zakai.cli.process import run
-from zakai.engine.live import track
-from zakai.inference.streaming import saving
 from zakai.io import states
 from zakai.io.model_file import load_model
+from zakai.streaming import saving, track
 
 STORED = Path(__file__).parent / "stored"
 

@@ -61,7 +61,7 @@ def test_kinds_of_noise():
 def test_time_and_inputs_count_only_in_the_dynamics():
     def kind(**parts):
         found = read(**parts)
-        return found.timed, found.timed_slope, found.driven
+        return found.time_dependent, found.time_dependent_slope, found.input_dependent
 
     assert kind(observations=seen(lambda x, t, p: Normal(t * x[0], p["u"]))) == (False, False, False)
     assert kind(drift=lambda x, t, p: jnp.sin(t) - x) == (True, False, False)

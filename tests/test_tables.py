@@ -64,7 +64,7 @@ SAVED = {
 
 def assert_plain(table):
     assert_array_equal(table.rows.t, [0, 0.25, 2])
-    assert_array_equal(table.rows.gap, [0, 0.25, 1.75])
+    assert_array_equal(table.rows.dt, [0, 0.25, 1.75])
     assert_array_equal(table.rows.y[:, 0], [1.5, NAN, -1200.25])
 
 
@@ -223,7 +223,7 @@ def test_a_column_settles_its_own_decimal_mark(read, text, values):
 )
 def test_gaps_are_those_of_the_written_decimals(read, times, gaps):
     rows = read(column(times)).rows
-    assert_array_equal(rows.gap, [0, *gaps])
+    assert_array_equal(rows.dt, [0, *gaps])
     assert_array_equal(rows.t, list(map(float, times)))
 
 
@@ -238,7 +238,7 @@ def test_gaps_are_those_of_the_written_decimals(read, times, gaps):
     ],
 )
 def test_gaps_of_numbers_in_memory(times, start, gaps):
-    assert_array_equal(read_table({"t": times, "y": [0, 0]}, Layout(start=start), ["y"]).rows.gap, gaps)
+    assert_array_equal(read_table({"t": times, "y": [0, 0]}, Layout(start=start), ["y"]).rows.dt, gaps)
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def test_spellings_of_dates(read, times):
 
 @pytest.mark.parametrize("times", [["2024-01", "2024-04"], ["Jan 2024", "Apr 2024"], ["2024Q1", "2024 Q2"]])
 def test_months_and_quarters_begin_on_their_first_day(read, times):
-    assert_array_equal(read(column(times), unit="month").rows.gap, [0, 91 / 30.4375])
+    assert_array_equal(read(column(times), unit="month").rows.dt, [0, 91 / 30.4375])
 
 
 def test_the_format_that_a_refusal_offers_settles_the_dates(read):
@@ -275,7 +275,7 @@ def test_the_format_that_a_refusal_offers_settles_the_dates(read):
     with pytest.raises(DataError, match=r"1 February 2024 or 2 January 2024. Set \[data\] dates") as refusal:
         read(text, unit="day")
     forms = re.findall('"(%[^"]+)"', str(refusal.value))
-    assert [read(text, unit="day", dates=form).rows.gap[1] for form in forms] == [0.75, 30.75]
+    assert [read(text, unit="day", dates=form).rows.dt[1] for form in forms] == [0.75, 30.75]
 
 
 @pytest.mark.parametrize("form", [None, "%d-%b-%y"])
@@ -319,7 +319,7 @@ def test_simulated_times_read_back(tmp_path, keys, suffix):
     layout = Layout(unit="day", **keys)
     table, path = schedule(layout, layout.time_name or "t", 0.5, 1), tmp_path / f"a{suffix}"
     Export(time_columns(table, layout), {"y": np.ones(3)}, {}, table.zone is not None).save(path)
-    assert_array_equal(read_table(path, layout, ["y"]).rows.gap, [0, 0.5, 0.5])
+    assert_array_equal(read_table(path, layout, ["y"]).rows.dt, [0, 0.5, 0.5])
 
 
 SPRING = pd.DatetimeIndex(["2024-03-31 01:00", "2024-03-31 04:00"], tz="Europe/Berlin")
@@ -341,8 +341,8 @@ def test_typed_times_count_hours_that_really_passed(data):
 
 def test_nanoseconds_and_centuries(read):
     times = ["2024-01-01 00:00:00.000000001", "2024-01-01 00:00:00.000000003"]
-    assert read(column(times), unit="second").rows.gap[1] == 2e-9
-    assert read(column(["1000-01-01", "3000-01-01"]), unit="day").rows.gap[1] == 5 * 146_097
+    assert read(column(times), unit="second").rows.dt[1] == 2e-9
+    assert read(column(["1000-01-01", "3000-01-01"]), unit="day").rows.dt[1] == 5 * 146_097
 
 
 @pytest.mark.parametrize(
@@ -357,7 +357,7 @@ def test_nanoseconds_and_centuries(read):
 )
 def test_start_adds_a_first_gap_and_leaves_t_alone(read, times, layout):
     rows = read(column(times), unit="day", **layout).rows
-    assert_array_equal(rows.gap, [2, 10])
+    assert_array_equal(rows.dt, [2, 10])
     assert_array_equal(rows.t, [0, 10])
 
 
@@ -368,11 +368,11 @@ def test_interleaved_series_each_have_their_own_first_row(read):
     table = read("\n".join(["t,id,y,u", *INTERLEAVED]), unit="day", series="id", inputs=("u",))
     assert table.series.tolist() == list("bbbaa")
     assert_array_equal(table.numbers, [1, 3, 4, 2, 5])
-    assert_array_equal(table.rows.first, [1, 0, 0, 1, 0])
+    assert_array_equal(table.rows.starts_series, [1, 0, 0, 1, 0])
     assert_array_equal(table.rows.t, [0, 3, 3, 0, 2])
-    assert_array_equal(table.rows.gap, [0, 3, 0, 0, 2])
+    assert_array_equal(table.rows.dt, [0, 3, 0, 0, 2])
     assert_array_equal(table.rows.inputs[:, 0], [10, 30, 40, 20, 50])
-    assert_array_equal(table.rows.held[:, 0], [10, 10, 30, 20, 20])
+    assert_array_equal(table.rows.inputs_during[:, 0], [10, 10, 30, 20, 20])
 
 
 def test_newest_first_reverses_equal_times_too(read):
@@ -386,7 +386,7 @@ def test_labels_that_differ_only_as_text_stay_apart(read):
 
 
 def test_labels_that_look_the_same_are_one_series(read):
-    assert read("t,id,y\n0,Zoë B,0\n1,Zoe\u0308\u00a0B,0", series="id").rows.gap.tolist() == [0, 1]
+    assert read("t,id,y\n0,Zoë B,0\n1,Zoe\u0308\u00a0B,0", series="id").rows.dt.tolist() == [0, 1]
 
 
 def test_a_bad_series_loses_no_other(tmp_path):

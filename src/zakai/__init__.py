@@ -12,66 +12,66 @@ if TYPE_CHECKING:
     from zakai import laws as laws
     from zakai import selection as selection
     from zakai import spde as spde
-    from zakai.inference.check import Check as Check
-    from zakai.inference.check import check as check
-    from zakai.inference.diagnose import Diagnosis as Diagnosis
-    from zakai.inference.diagnose import diagnose as diagnose
-    from zakai.inference.divergence import divergence as divergence
+    from zakai.diagnostics.approximation_error.check import Check as Check
+    from zakai.diagnostics.approximation_error.check import check as check
+    from zakai.diagnostics.divergence import divergence as divergence
+    from zakai.diagnostics.residuals import Diagnosis as Diagnosis
+    from zakai.diagnostics.residuals import diagnose as diagnose
+    from zakai.diagnostics.stability.stability import Stability as Stability
+    from zakai.diagnostics.stability.stability import stability as stability
+    from zakai.estimation.fit import fit as fit
+    from zakai.estimation.likelihood import likelihood as likelihood
+    from zakai.estimation.result import Fit as Fit
     from zakai.inference.filter import filter as filter
-    from zakai.inference.fit import fit as fit
-    from zakai.inference.fitted import Fit as Fit
     from zakai.inference.forecast import forecast as forecast
-    from zakai.inference.likelihood import likelihood as likelihood
     from zakai.inference.pathwise import Pathwise as Pathwise
     from zakai.inference.pathwise import pathwise as pathwise
     from zakai.inference.prediction import Forecast as Forecast
-    from zakai.inference.reporting import Report as Report
-    from zakai.inference.reporting import report as report
     from zakai.inference.result import Result as Result
     from zakai.inference.simulate import simulate as simulate
     from zakai.inference.simulation import Simulation as Simulation
     from zakai.inference.smooth import Smoothed as Smoothed
     from zakai.inference.smooth import smooth as smooth
-    from zakai.inference.stability import Stability as Stability
-    from zakai.inference.stability import stability as stability
-    from zakai.inference.streaming import Stream as Stream
     from zakai.io.model_file import load_model as load_model
     from zakai.model.layout import Layout as Layout
     from zakai.model.limits import State as State
     from zakai.model.model import Model as Model
     from zakai.model.model import Parameter as Parameter
+    from zakai.reporting import Report as Report
+    from zakai.reporting import report as report
+    from zakai.streaming import Stream as Stream
 
 _PACKAGES = ("laws", "selection", "spde")
 
 _HOMES = {
-    "Check": "inference.check",
-    "Diagnosis": "inference.diagnose",
-    "Fit": "inference.fitted",
+    "Check": "diagnostics.approximation_error.check",
+    "Diagnosis": "diagnostics.residuals",
+    "Fit": "estimation.result",
     "Forecast": "inference.prediction",
     "Layout": "model.layout",
     "Model": "model.model",
     "Parameter": "model.model",
     "Pathwise": "inference.pathwise",
-    "Report": "inference.reporting",
+    "Report": "reporting",
     "Result": "inference.result",
     "Simulation": "inference.simulation",
     "Smoothed": "inference.smooth",
-    "Stability": "inference.stability",
+    "Stability": "diagnostics.stability.stability",
     "State": "model.limits",
-    "Stream": "inference.streaming",
-    "check": "inference.check",
-    "diagnose": "inference.diagnose",
-    "divergence": "inference.divergence",
+    "Stream": "streaming",
+    "check": "diagnostics.approximation_error.check",
+    "diagnose": "diagnostics.residuals",
+    "divergence": "diagnostics.divergence",
     "filter": "inference.filter",
-    "fit": "inference.fit",
+    "fit": "estimation.fit",
     "forecast": "inference.forecast",
-    "likelihood": "inference.likelihood",
+    "likelihood": "estimation.likelihood",
     "load_model": "io.model_file",
     "pathwise": "inference.pathwise",
-    "report": "inference.reporting",
+    "report": "reporting",
     "simulate": "inference.simulate",
     "smooth": "inference.smooth",
-    "stability": "inference.stability",
+    "stability": "diagnostics.stability.stability",
 }
 
 __all__ = ["AccuracyError", "DataError", "ExecutorError", "InputError", "ModelError", "ZakaiError", *_PACKAGES, *_HOMES]

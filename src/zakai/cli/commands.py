@@ -112,7 +112,7 @@ def fit(
 
     --set gives a starting value, and --tol bounds the log-likelihood's error at every accepted point.
     """
-    from zakai.engine.shards import connected
+    from zakai.core.workers import connected
 
     effort: dict[str, Any] = dict(
         starts=starts, profile=profile, bayes=bayes, draws=draws, warmup=warmup, chains=chains
@@ -150,7 +150,7 @@ def simulate(
 
 def _delivered(infer: Callable[..., Any], scheduler: str | None, write: Callable[[Any], None], as_json: bool) -> Any:
     """Find a result and write it, with any cluster's help. If some series fail, the others' is written and shown."""
-    from zakai.engine.shards import connected, sharing
+    from zakai.core.workers import connected, sharing
 
     with connected(scheduler) as client:
         try:

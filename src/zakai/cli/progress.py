@@ -16,8 +16,7 @@ PATIENCE = 1.5
 @contextmanager
 def showing_progress() -> Iterator[None]:
     """Follow the sweeps made inside the block. A run may pass over the data several times, so passes are counted."""
-    from zakai.engine.sweep import progress
-    from zakai.inference.progress import stage
+    from zakai.core.progress import progress, stage
 
     began, passes, bar, doing = time.monotonic(), 1, None, ""
 

@@ -31,10 +31,10 @@ def stream(
     """
     import jax
 
-    from zakai.engine.sweep import progress
-    from zakai.inference.streaming import Stream
-    from zakai.inference.streaming.relay import Relay
+    from zakai.core.progress import progress
     from zakai.io.states import claimed
+    from zakai.streaming import Stream
+    from zakai.streaming.relay import Relay
 
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # every step is waited for at once
     progress.set(None)  # a bar would stay among the lines for good

@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, positions, style, titled
 
 if TYPE_CHECKING:
-    from zakai.inference.checked import Check
+    from zakai.diagnostics.approximation_error.result import Check
 
 
 def draw_check(check: "Check") -> Figure:
     """The top panel shows the state whose mean errs most. Several series follow each other, along their rows."""
     result, table = check.result, check.result.table
-    several = table.rows.first[1:].any()
+    several = table.rows.starts_series[1:].any()
     x = np.arange(len(table), dtype=float) if several else positions(table.times)
     worst = int(np.nan_to_num(check.shift**2).sum(0).argmax())
     mean, sd, shift = (a[:, worst] for a in (result.mean, result.sd, check.shift))

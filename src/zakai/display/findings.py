@@ -10,9 +10,9 @@ import numpy as np
 from zakai.display.summary import printable, to_error, written
 
 if TYPE_CHECKING:
-    from zakai.inference.checked import Check
-    from zakai.inference.diagnose import Diagnosis
-    from zakai.inference.reporting import Report
+    from zakai.diagnostics.approximation_error.result import Check
+    from zakai.diagnostics.residuals import Diagnosis
+    from zakai.reporting import Report
 
 HEADINGS = {
     "states": "The hidden state",
@@ -266,12 +266,12 @@ def _forgetting(report: "Report") -> Finding:
         speed = f"A change in the prior grows: it doubles about every {figure(math.log(2) / -rate)} {unit(report)}s."
     else:
         speed = "Forgetting is too uneven on these data, or they are too few, to give it a rate."
-    series = " of each series" * bool(report.filter.table.rows.first[1:].any())
+    series = " of each series" * bool(report.filter.table.rows.starts_series[1:].any())
     if rows:
         left = f"From row {rows:,}{series} on, under 1% of a small change at the first row is left."
     else:
         end = f"the end{series.replace('each', 'some')}"
         left = f"Over 1% of a small change at the first row is left at {end}, so the choice of prior matters."
     other = f" This is measured on the {FILTERS[str(found.method)]}." * (found.method != report.filter.method)
-    early = rows and 2 * rows <= len(report.filter.table) / report.filter.table.rows.first.sum()
+    early = rows and 2 * rows <= len(report.filter.table) / report.filter.table.rows.starts_series.sum()
     return Finding("good" if early else "caution", f"{speed} {left}{other}")

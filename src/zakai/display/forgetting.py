@@ -13,8 +13,8 @@ from zakai.io.inserting import series_spans
 from zakai.model.table import Table
 
 if TYPE_CHECKING:
-    from zakai.inference.comparison import Comparison
-    from zakai.inference.stability import Stability
+    from zakai.diagnostics.stability.comparison import Comparison
+    from zakai.diagnostics.stability.stability import Stability
 
 
 def draw_stability(found: "Stability", table: Table) -> Figure:
@@ -37,7 +37,7 @@ def draw_stability(found: "Stability", table: Table) -> Figure:
         ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9, labelcolor=GREY)
         return ax
 
-    elapsed = table.rows.t - table.rows.t[table.rows.first][np.cumsum(table.rows.first) - 1]
+    elapsed = table.rows.t - table.rows.t[table.rows.starts_series][np.cumsum(table.rows.starts_series) - 1]
     decay = {"a small change": (np.asarray(found.log_perturbation) / np.log(10), INK, "-")}
     for label, rate, colour in (
         ("measured", found.measured_rate, BAND),

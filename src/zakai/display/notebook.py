@@ -31,7 +31,7 @@ def card(result: object) -> str:
 def _sketches(result: Track) -> list[Chart]:
     """Of the last series, which is the one that a summary ends with."""
     table, charts = result.table, []
-    span = slice(np.flatnonzero(table.rows.first)[-1], None)
+    span = slice(np.flatnonzero(table.rows.starts_series)[-1], None)
     x, axis = numeric(table.times[span]), Axis.along(table.times[span])
     series = "" if table.series is None else f", {short(table.series_name)} {short(table.series[-1])}"
     starts = np.arange(0, len(x), 1 + len(x) // RUNS)

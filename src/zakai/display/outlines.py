@@ -6,7 +6,7 @@ import numpy as np
 
 from zakai.display.scene import LEVELS
 from zakai.laws import Law
-from zakai.methods.grid.law import Atoms
+from zakai.laws.on_grid.law import Atoms
 
 POINTS, TOP, CELLS = 48, 200, 256
 

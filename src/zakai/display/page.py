@@ -25,10 +25,10 @@ from zakai.model.table import Table
 from zakai.model.written import Written
 
 if TYPE_CHECKING:
-    from zakai.inference.checked import Check
-    from zakai.inference.diagnose import Diagnosis
-    from zakai.inference.reporting import Report
-    from zakai.inference.stability import Stability
+    from zakai.diagnostics.approximation_error.result import Check
+    from zakai.diagnostics.residuals import Diagnosis
+    from zakai.diagnostics.stability.stability import Stability
+    from zakai.reporting import Report
 
 MOST_COLUMNS, MOST_TESTS, MOST_SERIES, MOST_PARAMETERS, BINS = 4, 24, 12, 200, 10
 

@@ -9,8 +9,8 @@ import numpy as np
 from zakai.display.summary import describe, printable
 
 if TYPE_CHECKING:
-    from zakai.inference.comparison import Comparison
-    from zakai.inference.stability import Stability
+    from zakai.diagnostics.stability.comparison import Comparison
+    from zakai.diagnostics.stability.stability import Stability
 
 THEOREMS = {
     "riccati": "exact, from the Riccati equation",
@@ -107,7 +107,7 @@ def _accounts(pair: "Comparison") -> list[tuple[str, str]]:
     )
     unknown = np.isnan(accounts.supplied + accounts.dissipated).sum()
     left = f", leaving out {unknown} gaps where a law's slope is not resolved" * bool(unknown)
-    spent = pair.kl[np.roll(true.table.rows.first, -1)].sum() + true.loglik - wrong.loglik
+    spent = pair.kl[np.roll(true.table.rows.starts_series, -1)].sum() + true.loglik - wrong.loglik
     return [
         ("  KL(true‖wrong)", f"at last {_number(pair.kl[-1])}"),
         ("  between rows", f"the wrong coefficients supplied {supplied} and the noise dissipated {dissipated}{left}"),

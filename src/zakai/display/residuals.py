@@ -12,7 +12,7 @@ from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, MOST_COLUMNS
 from zakai.display.scene import extremes
 
 if TYPE_CHECKING:
-    from zakai.inference.diagnose import Diagnosis
+    from zakai.diagnostics.residuals import Diagnosis
 
 BINS, MOST_DOTS = 10, 4000
 

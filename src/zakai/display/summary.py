@@ -10,8 +10,8 @@ from zakai.io.export import dates_as_text
 from zakai.model.table import Table
 
 if TYPE_CHECKING:
-    from zakai.inference.diagnose import Diagnosis
-    from zakai.inference.fitted import Estimates
+    from zakai.diagnostics.residuals import Diagnosis
+    from zakai.estimation.result import Estimates
     from zakai.inference.prediction import Forecast
     from zakai.inference.result import Result
 
@@ -98,7 +98,7 @@ def summarise_fit(fit: "Estimates") -> str:
 
 def describe(table: Table) -> str:
     """A table's size and span."""
-    (start, end, _), count = _times(table), int(table.rows.first.sum())
+    (start, end, _), count = _times(table), int(table.rows.starts_series.sum())
     rows = f"{len(table):,} row{'s' * (len(table) > 1)}" + (f" in {count:,} series" if count > 1 else "")
     return f"{rows}, {table.time_name} from {start} to {end}" + " UTC" * (table.zone is not None)
 

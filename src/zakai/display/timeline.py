@@ -100,7 +100,7 @@ def timeline(results: list["Result"], rows: np.ndarray, wanted: list[int]) -> Ti
 
     drawn, held = sum(map(len, shown)), sum(map(len, picks))
     parts = {"states": (states, system.dim), "observed columns": (len(columns), len(system.columns))}
-    parts |= {"series": (len(shown), int(table.rows.first.sum())), "rows": (drawn, len(table))}
+    parts |= {"series": (len(shown), int(table.rows.starts_series.sum())), "rows": (drawn, len(table))}
     cuts = [f"{part:,} of the {whole:,} {name}" for name, (part, whole) in parts.items() if part < whole]
     notes = [f"The pictures show {', '.join(cuts)}. The numbers and tests use them all."] * bool(cuts)
     if results[0].method in ("particle", "enkf"):

@@ -8,7 +8,7 @@ import numpy as np
 from zakai.display.summary import aligned, describe, labelled, printable, to_error
 
 if TYPE_CHECKING:
-    from zakai.inference.checked import Check
+    from zakai.diagnostics.approximation_error.result import Check
 
 CONDITIONS = {
     "hellinger_bound": "one gap alone: smooth coefficients, no wall within reach, and exact time steps",

@@ -5,19 +5,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from zakai.engine.options import APPROXIMATE, Options
-from zakai.engine.plan import Attempt
-from zakai.engine.shards import sharing
-from zakai.engine.solve import Shortfall, pose, solve
+from zakai.core.failures import ToleranceNotMet
+from zakai.core.plan import Solution
+from zakai.core.problem import Purpose
+from zakai.core.solve import solve
+from zakai.core.workers import sharing
 from zakai.errors import AccuracyError
-from zakai.inference.parts import laws_of
+from zakai.inference.panel.errors import SeriesErrors
+from zakai.inference.panel.plan import laws_of
 from zakai.inference.result import Result
-from zakai.inference.series import Faults
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
+from zakai.solvers.auto import pose
+from zakai.solvers.options import Options
 
 T = TypeVar("T")
+
+PURPOSES = {"filtered": Purpose.FILTER, "smoothed": Purpose.SMOOTH}
 
 
 @float64
@@ -33,42 +38,48 @@ def filter(
     An `executor` shares out the series among its workers. If some series fail, the error names them in `series`, and
     its `result` is that of the others.
     """
-    asked, faults = Options.of(method=method, tol=tol, **options), Faults()
-    return infer_each(Result, "filtered", model, faults.read(model, data), asked, faults, executor)
+    asked, errors = Options.of(method=method, tol=tol, **options), SeriesErrors()
+    return infer_each(Result, "filtered", model, errors.read(model, data), asked, errors, executor)
 
 
 def infer_each(
-    finish: Callable[..., T], kind: str, model: Model, table: Table, options: Options, faults: Faults, executor: Any
+    finish: Callable[..., T],
+    kind: str,
+    model: Model,
+    table: Table,
+    options: Options,
+    errors: SeriesErrors,
+    executor: Any,
 ) -> T:
-    """`infer`, with several plans if one does not serve, and without the series that join the `faults`."""
+    """`infer`, with several plans if one does not serve, and without the series that join the `errors`."""
     with sharing(executor, len(table)):
-        problem, planner = faults.pose(model, table, options, smoothed=kind == "smoothed")
+        solver, problem = errors.pose(model, table, options, PURPOSES[kind])
         try:
-            table, attempt = faults.solve(model, problem, planner)
-        except Shortfall as short:
+            table, solution = errors.solve(model, solver, problem)
+        except ToleranceNotMet as short:
             best = short.best and finish(**_fields(kind, model, table, short.best))
             raise AccuracyError(str(short), best) from None
-    no_total = {"failed": faults.causes, "loglik": np.nan, "loglik_error": None} if faults else {}
-    faults.require_none(result := finish(**_fields(kind, model, table, attempt) | no_total))
+    no_total = {"failed": errors.causes, "loglik": np.nan, "loglik_error": None} if errors else {}
+    errors.require_none(result := finish(**_fields(kind, model, table, solution) | no_total))
     return result
 
 
 def infer(finish: Callable[..., T], kind: str, model: Model, table: Table, options: Options) -> T:
     """Find the "filtered" or the "smoothed" laws, and call `finish` with the fields of a `Result`."""
     try:
-        attempt = solve(model, *pose(model, table, options, smoothed=kind == "smoothed"))
-    except Shortfall as short:
+        solution = solve(model, *pose(model, table, options, PURPOSES[kind]))
+    except ToleranceNotMet as short:
         raise AccuracyError(str(short), short.best and finish(**_fields(kind, model, table, short.best))) from None
-    return finish(**_fields(kind, model, table, attempt))
+    return finish(**_fields(kind, model, table, solution))
 
 
-def _fields(kind: str, model: Model, table: Table, attempt: Attempt) -> dict[str, Any]:
-    plan, estimate, _ = attempt
-    known = plan.name not in APPROXIMATE
+def _fields(kind: str, model: Model, table: Table, solution: Solution) -> dict[str, Any]:
+    plan, estimate, _, solver = solution
+    known = not solver.approximate
     return dict(
         model=model,
         table=table,
-        method=plan.name,
+        solver=solver,
         kind=kind,
         loglik=float(estimate.loglik.sum()),
         loglik_error=float(estimate.loglik_error) if known else None,

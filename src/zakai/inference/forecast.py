@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zakai.engine.options import Options, whole
+from zakai.arguments import whole
 from zakai.errors import InputError
 from zakai.inference.filter import infer
 from zakai.inference.prediction import Event, Forecast
@@ -14,11 +14,12 @@ from zakai.inference.result import Result
 from zakai.io.calendars import Calendar, Step
 from zakai.io.inserting import insert, pick, series_spans
 from zakai.io.tables import read_table
-from zakai.model.checks import require_given_inputs
 from zakai.model.model import Model
 from zakai.model.table import Table
+from zakai.model.validation import require_given_inputs
 from zakai.numerics.jaxprs import CONSTANT, degree
 from zakai.numerics.precision import float64
+from zakai.solvers.options import Options
 
 MOST_USUAL_STEPS = 200
 """Without `every`, an SDE's forecast adds at most so many times."""
@@ -74,7 +75,7 @@ def _ahead(table: Table) -> np.ndarray:
 
 def _extended(model: Model, table: Table, until: Any, every: Any, steps: int | None) -> Table:
     """The table up to the forecast's end, with the times of the forecast put in."""
-    calendar, chain, ahead = Calendar.of(table, model.layout), model.system.next is not None, _ahead(table)
+    calendar, chain, ahead = Calendar.of(table, model.layout), model.system.discrete_time, _ahead(table)
     usual = calendar.usual_step(table) if every is None else None
     kept, times = np.ones(len(table), bool), []
     for span in series_spans(table):
@@ -105,7 +106,7 @@ def _extended(model: Model, table: Table, until: Any, every: Any, steps: int | N
     if model.system.after_row is None or _reads_inputs(model):
         return table
     # Past the table's end the times stand for its future rows, so a running total restarts at each.
-    within = [np.cumsum(table.rows.jumps[span][::-1])[::-1] > 0 for span in series_spans(table)]
+    within = [np.cumsum(table.rows.applies_after_row[span][::-1])[::-1] > 0 for span in series_spans(table)]
     return replace(table, rows=table.rows._replace(inserted=table.rows.inserted & np.concatenate(within)))
 
 

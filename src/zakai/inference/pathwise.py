@@ -16,21 +16,22 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import block_diag
 
-from zakai.engine.options import Options, whole
+from zakai.arguments import whole
 from zakai.errors import InputError, ModelError
 from zakai.inference.filter import infer
 from zakai.inference.result import Result
 from zakai.io.inserting import pick
 from zakai.io.tables import read_table
 from zakai.laws.paths import Potential, Signal, Weight
-from zakai.methods.grid.common import Region
-from zakai.model import signals
-from zakai.model.checks import check
+from zakai.model import continuous_observation
 from zakai.model.model import Model, located
-from zakai.model.system import Observation, System, Values
+from zakai.model.system import Observation, System
 from zakai.model.table import Table
+from zakai.model.terms import Values
+from zakai.model.validation import check
 from zakai.numerics.jaxprs import CONSTANT, degree
 from zakai.numerics.precision import float64
+from zakai.solvers.options import Options
 
 
 class Record(NamedTuple):
@@ -53,18 +54,20 @@ class Pathwise:
 
     def __init__(self, model: Model, table: Table) -> None:
         self.model, self.table, system, params = model, table, model.system, model.values
-        self._sensors = [law for (_, law), _ in signals.signals(system, params)]
+        self._sensors = [law for (_, law), _ in continuous_observation.signals(system, params)]
         with located(model.source):
             self._require_smooth()
-        if table.rows.first[1:].any():
+        if table.rows.starts_series[1:].any():
             raise InputError(f"{table.source}: the pathwise form is for one record, and this has several series.")
         check(model, table)
-        slopes = signals.slopes(system, params, table)[:, signals.columns(system, params, Signal)]
+        slopes = continuous_observation.slopes(system, params, table)[
+            :, continuous_observation.columns(system, params, Signal)
+        ]
         seen, rows = ~np.isnan(slopes), table.rows
-        R = np.asarray(self._channels(np.zeros(system.dim), rows.t[0], system.values(params, rows.held[0]))[1])
+        R = np.asarray(self._channels(np.zeros(system.dim), rows.t[0], system.values(params, rows.inputs_during[0]))[1])
         slope = np.linalg.solve(_among(R, seen, np), np.nan_to_num(slopes)[..., None])[..., 0]
-        change = slope * rows.gap[:, None]
-        self._record = Record(rows.t - rows.gap, np.cumsum(change, 0) - change, slope, seen)
+        change = slope * rows.dt[:, None]
+        self._record = Record(rows.start, np.cumsum(change, 0) - change, slope, seen)
         self._flow = self._as_flow()
 
     def tilt(self, x: Any, t: float) -> float:
@@ -93,7 +96,7 @@ class Pathwise:
         """
         ends = np.arange(len(self.table)) % whole("restart", restart) == 0
         ends[-1] = True
-        ends &= (signals.last_samples(self.model.system, self.model.values, self.table.rows) < 0).all(1)
+        ends &= (continuous_observation.last_samples(self.model.system, self.model.values, self.table.rows) < 0).all(1)
         found, rows = self._solve(ends, Options.of(tol=tol, **options)), np.flatnonzero(ends)
         laws: Any = found.laws
         return replace(
@@ -109,11 +112,11 @@ class Pathwise:
         rows, record = self.table.rows, self._record
         opens = np.maximum.accumulate(np.where(np.roll(ends, 1), np.arange(len(ends)), 0))
         extra = np.column_stack(record._replace(Z=record.Z - record.Z[opens]))
-        others = rows.y[:, ~signals.columns(self.model.system, self.model.values)]
+        others = rows.y[:, ~continuous_observation.columns(self.model.system, self.model.values)]
         rows = rows._replace(
             y=np.column_stack([np.ones(len(ends)), np.where(ends, 1, np.nan), others]),
             inputs=np.hstack([rows.inputs, extra]),
-            held=np.hstack([rows.held, extra]),
+            inputs_during=np.hstack([rows.inputs_during, extra]),
         )
         found = infer(Result, "filtered", self.model.with_system(self._flow), replace(self.table, rows=rows), options)
         return replace(found, model=self.model, table=self.table)
@@ -124,7 +127,10 @@ class Pathwise:
         if not self._record.start[0] <= t <= rows.t[-1]:
             raise InputError(f"t is {t!r}, but the record runs from {self._record.start[0]:g} to {rows.t[-1]:g}.")
         row = np.searchsorted(rows.t, t)
-        values, record = system.values(self.model.values, rows.held[row]), Record(*(a[row] for a in self._record))
+        values, record = (
+            system.values(self.model.values, rows.inputs_during[row]),
+            Record(*(a[row] for a in self._record)),
+        )
         found = self._terms(jnp.reshape(jnp.asarray(x, float), system.dim), jnp.float64(t), values, record)
         return [np.asarray(part)[()] for part in found]
 
@@ -168,14 +174,14 @@ class Pathwise:
         system, params = self.model.system, self.model.values
         if not self._sensors:
             raise ModelError("the pathwise form needs an Integrated or Increments column")
-        signals.as_readings(system, params)
+        continuous_observation.as_readings(system, params)
         x, t, inputs = np.zeros(system.dim), np.zeros(()), np.zeros(len(system.inputs))
 
         def read(t: Any, inputs: Any, x: Any) -> tuple[Array, Array]:
             return self._channels(x, t, system.values(params, inputs))
 
         faults = {
-            "a state has a bound": Region.of(system, params).bounded.any(),
+            "a state has a bound": system.space(params).bounded.any(),
             "it has an after_row": system.after_row is not None,
             "a sensor reads an input": degree(lambda u, t, x: read(t, u, x), inputs, t, x) > CONSTANT,
             "a sensor's sd changes with time": degree(lambda *args: read(*args)[1], t, inputs, x) > CONSTANT,

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from zakai.core import predictive
+from zakai.core.laws import RunLaws
 from zakai.display.summary import summarise_forecast
-from zakai.engine import predictive
-from zakai.engine.laws import RunLaws
 from zakai.errors import InputError
 from zakai.inference.result import LEVELS, Result, defined, read_levels, statistics
 from zakai.inference.simulation import unused
 from zakai.io.calendars import read_number
 from zakai.io.export import Export
-from zakai.model import signals
+from zakai.model import continuous_observation
 from zakai.model.names import suggest
 from zakai.model.system import System
 from zakai.numerics.precision import float64
@@ -102,7 +102,7 @@ class Forecast(Result):
 
     def _ask(self, question: predictive.Question, numbers: Any) -> np.ndarray:
         """A continuous record's value depends on the state's whole path, so its law at one time cannot give it."""
-        continuous = signals.columns(self.model.system, self.model.values)
+        continuous = continuous_observation.columns(self.model.system, self.model.values)
         return np.where(continuous[:, None], np.nan, predictive.ask(self.laws, question, numbers))
 
     def _draw_rows(self, rows: np.ndarray) -> "Figure":

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from zakai.core.solver import Solver
 from zakai.display.presented import Presented
 from zakai.display.summary import summarise
 from zakai.errors import InputError
@@ -48,7 +49,7 @@ class Result(Presented):
 
     model: Model
     table: Table
-    method: str
+    solver: Solver
     kind: str  # which rows each law is conditioned on: "filtered", "smoothed" or "predicted"
     loglik: float
     loglik_error: float | None
@@ -58,6 +59,11 @@ class Result(Presented):
     sd: np.ndarray  # (rows, states)
     laws: Laws
     failed: Mapping[Any, str] = field(default_factory=dict)  # series that are left out, and why; then there is no total
+
+    @property
+    def method(self) -> str:
+        """The name of the method that gave it."""
+        return self.solver.name
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -72,13 +78,13 @@ class Result(Presented):
     @property
     def log_mass(self) -> np.ndarray:
         """At each row, the log-likelihood of its series so far: the log of the unnormalised filter's integral."""
-        total, first = np.cumsum(self.row_loglik), self.table.rows.first
+        total, first = np.cumsum(self.row_loglik), self.table.rows.starts_series
         return total - (total - self.row_loglik)[first][np.cumsum(first) - 1]
 
     @cached_property
     def diagnostics(self) -> dict[str, np.ndarray]:
         """A method's own figures for each row: the projection filter's `residual` and `hellinger_bound`."""
-        return self.laws.diagnostics() if self.method == "projection" else {}
+        return self.laws.diagnostics() if self.solver.measures_residual else {}
 
     def law(self, row: int) -> Law:
         """The whole law at a row, counted from 0, or from the end if negative."""
@@ -98,7 +104,7 @@ class Result(Presented):
             "kind": self.kind,
             "method": self.method,
             "rows": len(self.table),
-            "series": int(self.table.rows.first.sum()),
+            "series": int(self.table.rows.starts_series.sum()),
             "loglik": defined(self.loglik),
             "loglik_error": defined(self.loglik_error),
             "moment_error": defined(self.moment_error),

@@ -6,24 +6,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from zakai.engine.laws import RunLaws
-from zakai.engine.options import Options, whole
-from zakai.engine.paths import Broke, draw_paths
-from zakai.engine.solve import Shortfall, pose, solve
-from zakai.engine.sweep import take
+from zakai.arguments import whole
+from zakai.core.failures import ToleranceNotMet
+from zakai.core.laws import RunLaws
+from zakai.core.paths import PathUndefined, draw_paths
+from zakai.core.solve import solve
 from zakai.errors import AccuracyError, InputError, ModelError, ZakaiError
 from zakai.inference.simulation import Simulation, unused
 from zakai.io.schedule import continued, schedule
 from zakai.io.tables import read_table
 from zakai.laws import Stationary
-from zakai.methods.grid.common import Region
-from zakai.methods.sampler import Sampler
-from zakai.model import signals
-from zakai.model.checks import check, explain, require_given_inputs
+from zakai.model import continuous_observation
 from zakai.model.model import Model, located
-from zakai.model.structure import structure
 from zakai.model.table import Table
+from zakai.model.validation import check, explain, require_given_inputs
 from zakai.numerics.precision import float64
+from zakai.numerics.trees import take
+from zakai.solvers import STATIONARY
+from zakai.solvers.auto import pose
+from zakai.solvers.options import Options
+from zakai.transitions.simulate import PathSimulator, Scheme
 
 
 @float64
@@ -52,17 +54,20 @@ def simulate(
     paths, seed = whole("paths", paths), whole("seed", seed, 0)
     system, values, table = model.system, model.values, _table(model, data, until, every, steps)
     substeps = None if substeps is None else whole("substeps", substeps)
-    if signals.columns(system, values).any():
+    if continuous_observation.columns(system, values).any():
         with located(model.source):
-            system = signals.recording(system, values)
-    sampler = Sampler(system, structure(system, values), Region.of(system, values), scheme, substeps)
+            system = continuous_observation.recording(system, values)
+    simulator = PathSimulator(model.fk, Scheme(scheme, substeps))
     check(model, table)
     try:
-        found = draw_paths(sampler, values, table.rows, paths, seed, _settled(model, table, sampler, paths, seed))
-    except Broke as broke:
+        found = draw_paths(simulator, table.rows, paths, seed, _settled(model, table, simulator, paths, seed))
+    except PathUndefined as broke:
         raise _diagnosis(model.with_system(system), table, broke.row, broke.x) from None
-    method = "exact" if sampler.exact else scheme
-    x, y = found.states[..., : model.system.dim], signals.recorded(model.system, values, table, found.observations)
+    method = "exact" if simulator.exact else scheme
+    x, y = (
+        found.states[..., : model.system.dim],
+        continuous_observation.recorded(model.system, values, table, found.observations),
+    )
     return Simulation(model=model, table=table, method=method, seed=seed, x=x, y=y)
 
 
@@ -70,7 +75,7 @@ def _table(model: Model, data: Any, until: Any, every: Any, steps: int | None) -
     """The rows to draw at, with every observation missing."""
     layout, ends = model.layout, (until is not None) + (steps is not None)
     steps = None if steps is None else whole("steps", steps)
-    if data is None and every is None and model.system.next is not None:
+    if data is None and every is None and model.system.discrete_time:
         every = 1
     if data is None and (ends != 1 or every is None) or ends > 1 or every is not None and not ends:
         raise InputError("Say when to simulate: give a table of times, or every with either until or steps.")
@@ -82,18 +87,18 @@ def _table(model: Model, data: Any, until: Any, every: Any, steps: int | None) -
     return replace(table, rows=table.rows._replace(y=np.full((len(table), len(model.system.columns)), np.nan)))
 
 
-def _settled(model: Model, table: Table, sampler: Sampler, paths: int, seed: int) -> np.ndarray | None:
+def _settled(model: Model, table: Table, simulator: PathSimulator, paths: int, seed: int) -> np.ndarray | None:
     """Paths × series × states from a stationary law that only the grid can find; None if there is no such prior."""
-    system, rows = model.system, take(table.rows, np.flatnonzero(table.rows.first))
-    values = system.values(model.values, rows.held[0])
+    system, rows = model.system, take(table.rows, np.flatnonzero(table.rows.starts_series))
+    values = system.values(model.values, rows.inputs_during[0])
     priors = jax.eval_shape(lambda x: system.prior(x, rows.t[0], values), np.zeros(system.dim))
-    if sampler.settles or not any(isinstance(p, Stationary) for p in priors):
+    if simulator.settles or not any(isinstance(p, Stationary) for p in priors):
         return None
-    rows = rows._replace(t=rows.t - rows.gap, gap=0 * rows.gap)
-    starts = Table(table.source, rows, table.time_name, rows.t, table.numbers[table.rows.first])
+    rows = rows._replace(t=rows.start, dt=0 * rows.dt)
+    starts = Table(table.source, rows, table.time_name, rows.t, table.numbers[table.rows.starts_series])
     try:
-        laws = RunLaws.of(solve(model, *pose(model, starts, Options("grid"))).plan, model.values)
-    except Shortfall as short:
+        laws = RunLaws.of(solve(model, *pose(model, starts, Options(STATIONARY))).plan, model.values)
+    except ToleranceNotMet as short:
         raise AccuracyError(f"The stationary law could not be found. {short}") from None
     seeds = np.random.default_rng(seed).integers(2**31, size=len(starts))
     return np.stack([np.reshape(laws[i].sample(paths, int(seed)), (paths, -1)) for i, seed in enumerate(seeds)], 1)
@@ -106,10 +111,10 @@ def _diagnosis(model: Model, table: Table, row: int, x: np.ndarray) -> ZakaiErro
         return AccuracyError(f"{where}: a path explodes before this row. Check the drift's sign, or bound the state.")
     # With something observed, so that the observations' laws are looked at too.
     seen = replace(table, rows=table.rows._replace(y=np.ones_like(table.rows.y)))
-    start, region = np.nan_to_num(x), Region.of(model.system, model.values)
+    start, space = np.nan_to_num(x), model.system.space(model.values)
     # The last step may have looked a little way from x.
     for reach in (0, *np.outer(np.geomspace(1e-2, 1e3, 8), (-1, 1)).ravel()):
-        near = np.clip(start + reach * abs(start), region.low, region.high)
+        near = np.clip(start + reach * abs(start), space.low, space.high)
         if cause := explain(model, seen if reach == 0 else table, row, near):
             return ModelError(f"{where}: {cause}")
     if np.isnan(x).any():

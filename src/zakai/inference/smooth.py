@@ -5,36 +5,35 @@ from typing import Any
 
 import numpy as np
 
-from zakai.engine.laws import RunLaws
-from zakai.engine.options import Options, whole
+from zakai.arguments import whole
+from zakai.core.laws import RunLaws
 from zakai.errors import AccuracyError, InputError
 from zakai.inference.filter import infer_each
-from zakai.inference.parts import PartedLaws
+from zakai.inference.panel.errors import SeriesErrors
+from zakai.inference.panel.plan import PanelLaws
 from zakai.inference.result import Result
-from zakai.inference.series import Faults
 from zakai.inference.simulation import Simulation
 from zakai.io.calendars import Calendar
 from zakai.io.inserting import insert, pick, series_spans, split
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
+from zakai.solvers.options import Options
 
 CANDIDATES, PIECES = (2**12, 2**15, 2**17), 8
 """The most candidates for one step of a grid's path, in each attempt; and how a gap that they do not bridge is cut."""
-
-PATHS = {"kalman": "exact", "grid": "resampled", "particle": "lineages"}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Smoothed(Result):
     """The law given all rows, at each of them and at any times put among them."""
 
-    laws: RunLaws | PartedLaws
+    laws: RunLaws | PanelLaws
 
     @property
     def inserted(self) -> np.ndarray:
         """Which rows come from `at` or `every`, and not from the data."""
-        return ~self.table.rows.jumps
+        return ~self.table.rows.applies_after_row
 
     @float64
     def paths(self, count: int = 1, *, seed: int = 0) -> Simulation:
@@ -44,25 +43,23 @@ class Smoothed(Result):
         """
         count, seed = whole("paths", count), whole("seed", seed, 0)
         x, y = (
-            self._bridges(count, seed, CANDIDATES if self.model.system.next is None else CANDIDATES[-1:]),
+            self._bridges(count, seed, CANDIDATES if not self.model.system.discrete_time else CANDIDATES[-1:]),
             self.table.rows.y,
         )
-        method = f"smoothed, {PATHS.get(self.method, 'gaussian')}"
+        method = f"smoothed, {self.solver.path_kind}"
         y = np.broadcast_to(y, (count, *y.shape))
         return Simulation(model=self.model, table=self.table, method=method, seed=seed, x=x, y=y)
 
     def _bridges(self, count: int, seed: int, budgets: tuple[int, ...]) -> np.ndarray:
-        from zakai.engine.bridges import draw_bridges
-
-        if isinstance(self.laws, PartedLaws):
+        if isinstance(self.laws, PanelLaws):
             pairs = zip(self.laws.shares, self.laws.laws, strict=True)
             parts = [replace(self, table=pick(self.table, rows), laws=laws) for rows, laws in pairs]
             seeds = np.random.SeedSequence(seed).generate_state(len(parts)).tolist()
             return self.laws.merged([part._bridges(count, seeds[k], budgets) for k, part in enumerate(parts)], 1)
         table, rows = self.laws.finer or (self.table, np.arange(len(self.table)))
         laws = RunLaws(self.laws.run, self.laws.params)
-        x, broken = draw_bridges(laws, table, count, seed, budgets[0])
-        if not (broken := np.diff(np.cumsum(broken)[rows], prepend=0) > 0).any():
+        x, broken = self.solver.draw_paths(laws, table, count, np.random.default_rng(seed), budgets[0])
+        if broken is None or not (broken := np.diff(np.cumsum(broken)[rows], prepend=0) > 0).any():
             return x[:, rows]
         if len(budgets) == 1:
             raise AccuracyError(
@@ -71,8 +68,8 @@ class Smoothed(Result):
             )
         # A move that is rare in one step is made of several that are not.
         table, rows = split(self.table, np.where(broken, PIECES, 1))
-        options = Options(self.method, 1e-3 if len(self.states) == 1 else None)
-        finer = infer_each(Smoothed, "smoothed", self.model, table, options, Faults(), None)
+        options = Options(self.solver, 1e-3 if len(self.states) == 1 else None)
+        finer = infer_each(Smoothed, "smoothed", self.model, table, options, SeriesErrors(), None)
         return finer._bridges(count, seed, budgets[1:])[:, rows]
 
     @property
@@ -97,23 +94,23 @@ def smooth(
 
     The result has further rows at the times `at`, and at steps of `every` from each series' first row to its last.
     """
-    table = (faults := Faults()).read(model, data)
+    table = (errors := SeriesErrors()).read(model, data)
     if at is not None or every is not None:
         table = _with_times(model, table, [] if at is None else list(np.ravel(at)), every)
     asked = Options.of(method=method, tol=tol, **options)
-    return infer_each(Smoothed, "smoothed", model, table, asked, faults, executor)
+    return infer_each(Smoothed, "smoothed", model, table, asked, errors, executor)
 
 
 def _with_times(model: Model, table: Table, at: list[Any], every: Any) -> Table:
     """Each series takes those of the times that lie between its prior and its last row."""
-    if model.system.next is not None:
+    if model.system.discrete_time:
         raise InputError("A Markov chain has no state between rows. For a further step, add a row with empty cells.")
     calendar = Calendar.of(table, model.layout)
     asked = np.array([calendar.read("at", time) for time in at]) if at else table.times[:0]
     times, taken = [], np.zeros(len(asked), bool)
     for span in series_spans(table):
         first, last = table.times[span][[0, -1]]
-        within = (calendar.between(first, asked) <= table.rows.gap[span.start] * (1 + 1e-12)) & (asked <= last)
+        within = (calendar.between(first, asked) <= table.rows.dt[span.start] * (1 + 1e-12)) & (asked <= last)
         ticks = asked[:0] if every is None else calendar.ticks(first, last, calendar.step(every, first))
         times.append(np.append(asked[within], ticks))
         taken |= within

@@ -125,11 +125,11 @@ class Calendar:
 
     def usual_step(self, table: Table) -> "Step | None":
         """The step of the calendar that leads from most rows to the next; or else the median gap, if there is one."""
-        later = np.flatnonzero(~table.rows.first & (table.rows.gap > 0))
+        later = np.flatnonzero(~table.rows.starts_series & (table.rows.dt > 0))
         if not later.size:
             return None
-        gap, later = float(np.median(table.rows.gap[later])), later[-RECENT:]
-        days = statistics.median_low(table.rows.gap[later]) * self._unit / 86_400e6
+        gap, later = float(np.median(table.rows.dt[later])), later[-RECENT:]
+        days = statistics.median_low(table.rows.dt[later]) * self._unit / 86_400e6
         if not self.dated or days < 0.95 or days < 13 and abs(days - round(days)) > self._shift:
             return gap
         pairs = self._days(table.times[np.stack([later - 1, later], 1)])
@@ -137,7 +137,7 @@ class Calendar:
         steps = _steps_like(days, {day.day_name()[:3] for pair in pairs for day in pair} if len(pairs) >= 14 else None)
         misses = [np.array([abs((first + step - second).days) for first, second in pairs]) for step in steps]
         best = min(range(len(steps)), key=lambda k: (np.count_nonzero(misses[k]), misses[k].sum() * (days < 7)))
-        even = np.mean(np.isclose(table.rows.gap[later], gap, 1e-9, 0))
+        even = np.mean(np.isclose(table.rows.dt[later], gap, 1e-9, 0))
         monthly = all(first.day == second.day or first.is_month_end and second.is_month_end for first, second in pairs)
         return steps[best] if monthly or np.mean(misses[best] == 0) >= max(even, 0.4) else gap
 

@@ -5,27 +5,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from zakai.engine.knots import subdivide
-from zakai.engine.sweep import take
 from zakai.io.calendars import Calendar
 from zakai.model.table import Table
+from zakai.numerics.trees import take
+from zakai.transitions.time_grid import subdivide
 
 
 def series_spans(table: Table) -> list[slice]:
-    starts = np.flatnonzero(table.rows.first).tolist()
+    starts = np.flatnonzero(table.rows.starts_series).tolist()
     return [slice(*ends) for ends in zip(starts, [*starts[1:], len(table)], strict=True)]
 
 
 def by_series(table: Table, rows: np.ndarray) -> list[np.ndarray]:
     """Some ascending rows, split where their series changes."""
-    return np.split(rows, 1 + np.flatnonzero(np.diff(np.cumsum(table.rows.first)[rows])))
+    return np.split(rows, 1 + np.flatnonzero(np.diff(np.cumsum(table.rows.starts_series)[rows])))
 
 
 def pick(table: Table, rows: np.ndarray) -> Table:
     """Some of the rows, in order and perhaps repeated."""
-    first = np.diff(np.cumsum(table.rows.first)[rows], prepend=0) > 0
+    first = np.diff(np.cumsum(table.rows.starts_series)[rows], prepend=0) > 0
     labels = take({name: getattr(table, name) for name in ("times", "numbers", "lines", "series", "flags")}, rows)
-    return replace(table, rows=take(table.rows, rows)._replace(first=first), **labels)
+    return replace(table, rows=take(table.rows, rows)._replace(starts_series=first), **labels)
 
 
 def insert(table: Table, calendar: Calendar, times: Sequence[np.ndarray]) -> Table:
@@ -33,8 +33,10 @@ def insert(table: Table, calendar: Calendar, times: Sequence[np.ndarray]) -> Tab
 
     The inputs hold there as they do anywhere between rows, and `after_row` does not apply.
     """
-    count, starts = len(table), np.flatnonzero(table.rows.first)
-    series = np.append(np.cumsum(table.rows.first) - 1, np.repeat(np.arange(len(starts)), list(map(len, times))))
+    count, starts = len(table), np.flatnonzero(table.rows.starts_series)
+    series = np.append(
+        np.cumsum(table.rows.starts_series) - 1, np.repeat(np.arange(len(starts)), list(map(len, times)))
+    )
     when = np.concatenate([table.times, *(own for own in times if len(own))])
     order = np.lexsort((when, series))
     fresh = np.append(True, (np.diff(series[order]) != 0) | (when[order][1:] != when[order][:-1]))
@@ -45,14 +47,14 @@ def insert(table: Table, calendar: Calendar, times: Sequence[np.ndarray]) -> Tab
     table = pick(table, parent)
     rows, offset = table.rows, calendar.between(when, table.times)
     # The time since the table's row before, or since the prior. So the table's own gaps stay exact.
-    since = np.where(inserted & (offset > 0), offset, rows.gap + offset)
-    gap = np.maximum(since - np.where(np.roll(inserted, 1) & ~rows.first, np.roll(since, 1), 0), 0)
+    since = np.where(inserted & (offset > 0), offset, rows.dt + offset)
+    gap = np.maximum(since - np.where(np.roll(inserted, 1) & ~rows.starts_series, np.roll(since, 1), 0), 0)
     rows = rows._replace(
         t=rows.t + offset,
-        gap=gap,
-        opening=rows.opening & (offset <= 0),
+        dt=gap,
+        is_lead_in=rows.is_lead_in & (offset <= 0),
         y=np.where(inserted[:, None], np.nan, rows.y),
-        held=np.where(inserted[:, None], rows.inputs, rows.held),
+        inputs_during=np.where(inserted[:, None], rows.inputs, rows.inputs_during),
         inserted=inserted,
     )
     return replace(table, rows=rows, times=when)
@@ -61,8 +63,10 @@ def insert(table: Table, calendar: Calendar, times: Sequence[np.ndarray]) -> Tab
 def split(table: Table, pieces: np.ndarray) -> tuple[Table, np.ndarray]:
     """Cut each row's gap into so many pieces, whose ends bear that row's labels. Returns the old rows' places too."""
     rows = subdivide(table.rows, pieces)
-    finer = pick(table, np.cumsum(rows.real) - rows.real)
-    return replace(finer, rows=rows._replace(real=finer.rows.real, inserted=~rows.jumps)), np.flatnonzero(rows.real)
+    finer = pick(table, np.cumsum(rows.is_row) - rows.is_row)
+    return replace(
+        finer, rows=rows._replace(is_row=finer.rows.is_row, inserted=~rows.applies_after_row)
+    ), np.flatnonzero(rows.is_row)
 
 
 def foreseen(table: Table) -> Table:
@@ -71,6 +75,6 @@ def foreseen(table: Table) -> Table:
     rows, copy = table.rows, np.arange(len(table)) % 2 == 0
     # A chain does not move into a row that is `opening` and has no gap.
     rows = rows._replace(
-        gap=rows.gap * copy, opening=rows.opening | ~copy, y=np.where(copy[:, None], np.nan, rows.y), inserted=copy
+        dt=rows.dt * copy, is_lead_in=rows.is_lead_in | ~copy, y=np.where(copy[:, None], np.nan, rows.y), inserted=copy
     )
     return replace(table, rows=rows)

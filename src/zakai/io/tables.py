@@ -18,7 +18,7 @@ from zakai.io.sheet import TEXT, Column, Sheet, as_label, locate, quoted
 from zakai.io.times import EXACT, Clock, part_of_date, read_clock, read_start
 from zakai.io.values import read_values
 from zakai.model.layout import Layout
-from zakai.model.table import Rows, Table
+from zakai.model.table import Steps, Table
 
 _COUNTER = re.compile(r"(?i)unnamed: \d+|\.\.\.1|index|id|row|rownames|#|no\.?|lat(itude)?|lon(gitude)?")
 NO_PREVIOUS = "an input cannot be missing on a series' first row, where it has no previous value."
@@ -79,7 +79,7 @@ def _table(sheet: Sheet, layout: Layout, columns: Sequence[str], labels: np.ndar
     held = inputs[np.arange(len(order)) - ~first]
     return Table(
         source=sheet.source,
-        rows=Rows(t.astype(float), gap, first, first.copy(), np.ones(len(order), bool), y.copy(), inputs.copy(), held),
+        rows=Steps(t.astype(float), gap, first, first.copy(), np.ones(len(order), bool), y.copy(), inputs.copy(), held),
         time_name=layout.time_name or sheet.header[0].lstrip("# ") or "time",
         times=clock.shown[order],
         numbers=sheet.numbers[order],

@@ -31,7 +31,7 @@ def changed(model: Model, changes: Mapping[str, Any]) -> Model:
     fields = {}
     for key, given in parts.items():
         with located(f"{model.source}, the other {key}"):
-            if key != "prior" and model.system.next is not None:
+            if key != "prior" and model.system.discrete_time:
                 raise ModelError("a Markov chain has none")
             given, names = _completed(model, key, _read(model, key, given)), (*model.parameters, *model.system.inputs)
             with blaming_the_function():

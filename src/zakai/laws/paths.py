@@ -1,6 +1,6 @@
 """What weights a path all along a gap: a column with dY = h dt + R^½ dV, or any potential.
 
-These have no density of their own. `engine.continuous` turns them into readings at points within the gaps.
+These have no density of their own. `core.splitting` turns them into readings at points within the gaps.
 """
 
 from collections.abc import Iterator

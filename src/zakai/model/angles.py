@@ -20,7 +20,8 @@ from jax.extend.core import JaxprEqn
 from zakai.laws import Law, Mixture, Uniform
 from zakai.laws.wrapped import WRAPPABLE, Wrapped
 from zakai.model.frozen import Frozen, Function
-from zakai.model.system import Observation, System, Values
+from zakai.model.system import Observation, System
+from zakai.model.terms import Values
 from zakai.numerics.jaxprs import CONSTANT, MOVES, bodies, degree
 from zakai.numerics.rewriting import bind, equations, run
 

@@ -50,7 +50,8 @@ class CacheLink:
 
 
 def _own(first: Any, key: Any, make: Callable[[], T]) -> T:
-    """The model's entry under this key, made if it has none. `first` is its `System`, or has that as `system`."""
+    """The model's entry under this key, made if it has none. `first` has the `system`, or its `fk` has."""
+    first = getattr(first, "fk", first)
     entries = getattr(first, "system", first).cache.get().entries
     return entries.get(key) or entries.setdefault(key, make())
 

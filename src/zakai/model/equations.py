@@ -1,7 +1,7 @@
 """From the many ways to write a model's equations to the one form that `System` holds."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,7 +16,8 @@ from zakai.model.angles import Angular
 from zakai.model.formulas import Formula
 from zakai.model.frozen import Frozen, Function
 from zakai.model.names import suggest
-from zakai.model.system import Blocks, Field, Observation, System, Values
+from zakai.model.system import Observation, System
+from zakai.model.terms import Blocks, DiffusionMatrix, Field, Values, compact
 from zakai.numerics.precision import real
 
 Names = tuple[str, ...]
@@ -46,29 +47,10 @@ class Scope:
         return self[name]
 
 
-@dataclass(frozen=True, eq=False)
-class Diffusion:
-    """The matrix (states, noises). `compact` gives only the diagonal, (states,), if the model wrote no more."""
-
-    compact: Field
-
-    def __call__(self, x: Array, t: Array, values: Values) -> Array:
-        value = self.compact(x, t, values)
-        if value.ndim == 2 or len(value) == 1:
-            return jnp.reshape(value, (len(value), -1))
-        # A constant shows its zeros to `degrees`, but a large one would take memory even where it is only traced.
-        return jnp.where((np if len(value) <= 256 else jnp).eye(len(value), dtype=bool), value, 0.0)
-
-
-def compact(diffusion: Field) -> Field:
-    """A system's diffusion as a matrix or, where that is known to be diagonal, as its diagonal."""
-    return diffusion.compact if isinstance(diffusion, Diffusion) else diffusion
-
-
 def equation(key: str, given: Any, states: Names, names: Names) -> Any:
     """The field of `System` with this name, for parameters and inputs of these names."""
     if key == "diffusion":
-        return Diffusion(fixed(compact(diffusion_field(given, states)), given, len(states), names))
+        return DiffusionMatrix(fixed(compact(diffusion_field(given, states)), given, len(states), names))
     if key in ("prior", "next"):
         return fixed(blocks(given, states, chain=key == "next"), given, len(states), names)
     return fixed(vector_field(given, states, keep=key == "after_row"), given, len(states), names)
@@ -84,8 +66,8 @@ def each_frozen(system: System, change: Callable[[Frozen], Function]) -> System:
 
     def changed(function: Any) -> Any:
         match function:
-            case Diffusion():
-                return Diffusion(changed(function.compact))
+            case DiffusionMatrix():
+                return DiffusionMatrix(changed(function.compact))
             case Angular():
                 return Angular(changed(function.law), function.period)
         return change(function) if isinstance(function, Frozen) else function
@@ -136,7 +118,7 @@ def diffusion_field(given: Any, states: Names) -> Field:
             raise ModelError(f"it has shape {value.shape}, but must be a number, ({dim},) or ({dim}, noises)")
         return jnp.asarray(value)
 
-    return Diffusion(diffusion)
+    return DiffusionMatrix(diffusion)
 
 
 def _sparse(loads: Sequence[Mapping[Any, Any]], noises: Sequence[Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 from zakai.errors import ModelError
 from zakai.laws import Custom
 from zakai.model.float32 import as_typed, uncertainty
-from zakai.model.system import Values
+from zakai.model.terms import Values
 from zakai.numerics.precision import float64, real, traced
 from zakai.numerics.rewriting import Change, bind_or_fold, constants, rewritten, run
 

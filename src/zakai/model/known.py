@@ -9,7 +9,8 @@ from jax.extend.core import Jaxpr, Var
 
 from zakai.laws import Law
 from zakai.model.cache import cached, compiled
-from zakai.model.system import System, Values
+from zakai.model.system import System
+from zakai.model.terms import Values
 from zakai.numerics.precision import traced
 
 CHUNK = 4096

@@ -11,7 +11,7 @@ from zakai.errors import ModelError
 from zakai.model.equations import Scope
 from zakai.model.float32 import as_number, as_typed
 from zakai.model.frozen import Frozen, Recorder
-from zakai.model.system import Values
+from zakai.model.terms import Values
 from zakai.numerics.precision import real
 
 

@@ -16,6 +16,7 @@ from zakai.laws import Law
 from zakai.model import equations
 from zakai.model.angles import with_angles
 from zakai.model.cache import Cache, CacheLink
+from zakai.model.feynman_kac import FeynmanKac, bind
 from zakai.model.float32 import as_number
 from zakai.model.frozen import Frozen
 from zakai.model.layout import Layout
@@ -134,6 +135,11 @@ class Model:
     def values(self) -> dict[str, np.float64]:
         """Each parameter's value."""
         return {name: np.float64(parameter.value) for name, parameter in self.parameters.items()}
+
+    @property
+    def fk(self) -> FeynmanKac:
+        """The model at its parameters' values, as solvers see it."""
+        return bind(self.system, self.values)
 
     @float64
     def with_parameters(self, /, **values: float) -> "Model":

@@ -11,11 +11,12 @@ from zakai.errors import ModelError
 from zakai.laws import Custom, Law, Point, Stationary
 from zakai.laws.paths import Continuous
 from zakai.model.cache import cached, compiled
-from zakai.model.equations import compact, each_frozen
+from zakai.model.equations import each_frozen
 from zakai.model.frozen import Frozen
 from zakai.model.model import Model
-from zakai.model.system import System, Values
+from zakai.model.system import System
 from zakai.model.table import Table
+from zakai.model.terms import Values, compact
 
 HARMLESS = 1e-5
 """A shift of a law, in units of its own spread."""
@@ -29,7 +30,7 @@ def require_precise(model: Model, table: Table) -> None:
     if not (lost := lost_numbers(model.system)) or not len(table):
         return
     rows, index = table.rows, np.linspace(0, len(table) - 1, SAMPLED).astype(int)
-    shift = float(_shift(model.system, model.values, rows.t[index], rows.gap[index], rows.inputs[index]))
+    shift = float(_shift(model.system, model.values, rows.t[index], rows.dt[index], rows.inputs[index]))
     if shift > HARMLESS:
         raise ModelError(
             f"{model.source}: it uses numbers such as {max(lost, key=abs):.9g} that were rounded to float32, as JAX's "

@@ -1,7 +1,7 @@
 """What kind of model this is, read from its traced functions. Every claim holds for all parameter values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from zakai.laws import Law, MultiNormal, Normal, Point, Stationary
-from zakai.model.equations import compact
-from zakai.model.system import System, Values
+from zakai.model.system import System
+from zakai.model.terms import Diffusion, MarkovChain, Values, compact
 from zakai.numerics.jaxprs import AFFINE, CONSTANT, ZERO, degree, degrees, jumps
 
 
@@ -22,9 +22,9 @@ class Structure:
     constant_noise: bool  # the diffusion is free of x
     affine_noise: bool  # the diffusion is affine in x
     noiseless: bool  # the diffusion is literally zero
-    timed: bool  # the dynamics may depend on t
-    timed_slope: bool  # so may the drift's derivative in x
-    driven: bool  # the dynamics may depend on the inputs
+    time_dependent: bool  # the dynamics may depend on t
+    time_dependent_slope: bool  # so may the drift's derivative in x
+    input_dependent: bool  # the dynamics may depend on the inputs
     affine_transition: bool  # a step is x' = A x + shift + N(0, Q)
     gaussian_steps: bool  # a chain's step is x' = f(x) + N(0, Q)
     gaussian_prior: bool
@@ -32,9 +32,9 @@ class Structure:
     affine_after_row: bool
 
     @property
-    def varies(self) -> bool:
+    def inhomogeneous(self) -> bool:
         """Whether the dynamics may differ from one gap to the next."""
-        return self.timed or self.driven
+        return self.time_dependent or self.input_dependent
 
     @property
     def linear_gaussian(self) -> bool:
@@ -71,7 +71,15 @@ def thresholds(system: System, params: Values) -> list[str]:
     return [name for name in params if move(name)] if move(*params) else []
 
 
+UNKNOWN = Structure(
+    **{field.name: "dependent" in field.name for field in fields(Structure)},
+)
+"""What can be claimed of dynamics that have a term of another kind: nothing."""
+
+
 def _read(system: System, params: Values) -> Structure:
+    if not all(type(term) in (Diffusion, MarkovChain) for term in system.terms):
+        return UNKNOWN
     x, t, inputs = np.zeros(system.dim), np.zeros(()), np.zeros(len(system.inputs))
 
     def in_x(f: Callable[..., Any]) -> int:
@@ -97,15 +105,15 @@ def _read(system: System, params: Values) -> Structure:
     drift, noise = in_x(system.drift), in_x(diffusion)
     blocks = (Normal, MultiNormal, Point)
     affine_transition = gaussian(system.next, blocks) if system.next else drift <= AFFINE and noise <= CONSTANT
-    timed = in_t(dynamics) > CONSTANT
+    time_dependent = in_t(dynamics) > CONSTANT
     return Structure(
         affine_drift=drift <= AFFINE,
         constant_noise=noise <= CONSTANT,
         affine_noise=noise <= AFFINE,
         noiseless=noise == ZERO,
-        timed=timed,
-        timed_slope=timed and (drift > AFFINE or in_t(slope) > CONSTANT),
-        driven=in_inputs(dynamics) > CONSTANT,
+        time_dependent=time_dependent,
+        time_dependent_slope=time_dependent and (drift > AFFINE or in_t(slope) > CONSTANT),
+        input_dependent=in_inputs(dynamics) > CONSTANT,
         affine_transition=affine_transition,
         gaussian_steps=system.next is not None and gaussian(system.next, blocks, np.inf),
         gaussian_prior=gaussian(system.prior, (*blocks, Stationary) if affine_transition else blocks),
@@ -122,3 +130,10 @@ def _within(law: Any, most: float) -> bool:
         case Point(value=mean):
             return bool(np.max(mean) <= most)
     return True
+
+
+def linear_reading(law: Any, most: float = AFFINE) -> bool:
+    """From a law whose fields hold degrees: whether it is Gaussian, with a fixed spread and a mean of this degree."""
+    return type(law) in (Normal, MultiNormal) and all(
+        np.max(found) <= limit for found, limit in zip(jax.tree.leaves(law), (most, CONSTANT), strict=True)
+    )

@@ -1,21 +1,18 @@
-"""A model's equations in the one form that methods use. Everything here can be traced."""
+"""A model's equations in one form, without values for its parameters. Everything here can be traced."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from zakai.laws import Law
+from zakai.laws.state_space import StateSpace
 from zakai.model.cache import CacheLink
-
-Values = Mapping[str, Any]
-"""Parameters and inputs, by name."""
-
-Field = Callable[[Array, Array, Values], Array]
-Blocks = Callable[[Array, Array, Values], tuple[Law, ...]]
+from zakai.model.terms import Blocks, Diffusion, Field, MarkovChain, Term, Values
 
 
 class Observation(NamedTuple):
@@ -47,6 +44,20 @@ class System:
     @property
     def dim(self) -> int:
         return len(self.states)
+
+    @cached_property
+    def terms(self) -> tuple[Term, ...]:
+        """The parts of the generator."""
+        return (Diffusion(self.drift, self.diffusion),) if self.next is None else (MarkovChain(self.next),)
+
+    @property
+    def discrete_time(self) -> bool:
+        """Whether the state moves once a row, and has no value between rows."""
+        return any(term.discrete_time for term in self.terms)
+
+    def space(self, params: Values) -> StateSpace:
+        """The states' bounds and periods at these parameter values."""
+        return StateSpace(*(tuple(np.asarray(limit, float).tolist()) for limit in self.limits(params)))
 
     @cached_property
     def columns(self) -> tuple[str, ...]:

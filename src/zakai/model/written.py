@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.model import signals
+from zakai.model import continuous_observation
 from zakai.model.functions import LAWS
 from zakai.model.typeset import (
     BREAK,
@@ -122,7 +122,7 @@ class Written:
 
     def _description(self) -> dict[str, list[str]]:
         system = self.model.system
-        kinds = signals.kinds(system, self.model.values)
+        kinds = continuous_observation.kinds(system, self.model.values)
         moves = "a stochastic differential equation" if system.next is None else "a Markov chain"
         more = f", and {system.dim - MOST_LINES:,} more" * (system.dim > MOST_LINES)
         jumps = ", and the state jumps after each row" * (system.after_row is not None)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.numerics.guarded import choice
-from zakai.numerics.lattice import Scaled
-from zakai.numerics.matrices import factorise, product
+from zakai.numerics.autodiff import choice
+from zakai.numerics.lattice import SignedLog
+from zakai.numerics.matrices import factorise, small_matmul
 
 _TILTS = np.array([0.55, 1.1, 3.0, 9.0])
 
@@ -25,7 +25,7 @@ class Box(NamedTuple):
 
     def around(self, inner: "Box") -> "Box":
         """This map after the inner one."""
-        return Box(self.centre + product(self.axes, inner.centre), product(self.axes, inner.axes))
+        return Box(self.centre + small_matmul(self.axes, inner.centre), small_matmul(self.axes, inner.axes))
 
 
 def covariance(x: Array, weights: Array) -> tuple[Array, Array]:
@@ -50,19 +50,25 @@ def whiten(x: Array, weights: Array, noise: Array) -> tuple[Box, Array, Array]:
     spreads, turn = jnp.linalg.eigh(per_scale[:, None] * cov * per_scale + jnp.diag(known * 1.0))
     root = jnp.sqrt(jnp.maximum(abs(spreads), 1e-14))
     inverse = turn.T * per_scale / root[:, None]
-    apart = product(turn.T * known, turn)
-    variances, second = (a[..., ::-1] for a in jnp.linalg.eigh(product(product(inverse, still), inverse.T) - apart))
-    inverse, axes = product(second.T, inverse), scale[:, None] * product(turn * root, second)
+    apart = small_matmul(turn.T * known, turn)
+    variances, second = (
+        a[..., ::-1] for a in jnp.linalg.eigh(small_matmul(small_matmul(inverse, still), inverse.T) - apart)
+    )
+    inverse, axes = small_matmul(second.T, inverse), scale[:, None] * small_matmul(turn * root, second)
 
     inverse, axes, variances = choice((inverse, axes, variances))
-    change = product(product(inverse, noise - still), inverse.T)
+    change = small_matmul(small_matmul(inverse, noise - still), inverse.T)
     variances = jnp.where(variances > 1e-14 * variances.max(), variances, 0)
     tilt, variances = factorise(jnp.diag(variances) + change)[:2]
     off = tilt.T - jnp.eye(len(tilt))
-    return Box(centre, product(axes, tilt.T)), product(jnp.eye(len(off)) - off + product(off, off), inverse), variances
+    return (
+        Box(centre, small_matmul(axes, tilt.T)),
+        small_matmul(jnp.eye(len(off)) - off + small_matmul(off, off), inverse),
+        variances,
+    )
 
 
-def reach(z: Array, masses: Scaled, variances: Array, depth: float, count: int) -> tuple[Array, Array]:
+def reach(z: Array, masses: SignedLog, variances: Array, depth: float, count: int) -> tuple[Array, Array]:
     """Bounds on each whitened coordinate, beyond which the points plus their noise have a mass below exp(-depth).
 
     They are Chernoff's, P(z > c) ≤ E exp(λ(z - c)). Exponentials are smooth, so the ripples of signed masses cancel
@@ -71,7 +77,7 @@ def reach(z: Array, masses: Scaled, variances: Array, depth: float, count: int) 
     z, masses, variances = lax.stop_gradient((z, masses, jnp.broadcast_to(variances, z.shape)))
     rate = jnp.sqrt(2 * depth) * _TILTS
     tilt = jnp.stack([-rate, rate])[..., None, None]
-    values, top = Scaled(masses.factor, masses.log + tilt * z.T + tilt**2 * variances.T / 2).plain()
+    values, top = SignedLog(masses.factor, masses.log + tilt * z.T + tilt**2 * variances.T / 2).plain()
     log_moment = top + jnp.log(jnp.maximum(abs(values.sum(-1)), 1e-4))
     # Where ripples drown even the gentlest exponential, following them would widen the lattice and make them worse.
     drowned = jnp.minimum(values[:, 0], 0).sum(-1) < -0.1 * jnp.maximum(values[:, 0], 0).sum(-1)
@@ -107,13 +113,13 @@ def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: float, 
 
         spreads, turn = jnp.linalg.eigh(covariance(u, keep / keep.sum())[1])
         root = jnp.sqrt(spreads + cell**2 / 2)
-        shape = product(inner.axes, turn * root)
-        second = jnp.linalg.eigh(product(shape.T, product(across, shape)))[1]
-        axes, inverse = product(turn * root, second), product(second.T, turn.T / root[:, None])
+        shape = small_matmul(inner.axes, turn * root)
+        second = jnp.linalg.eigh(small_matmul(shape.T, small_matmul(across, shape)))[1]
+        axes, inverse = small_matmul(turn * root, second), small_matmul(second.T, turn.T / root[:, None])
         v = inverse @ u.T
         bounds = jnp.where(keep, jnp.stack([-v, v]), -jnp.inf).max(-1) + 1.2 * cell * jnp.sqrt((inverse**2).sum(1))
         half = bounds.mean(0)
-        ratio, better = (half * root).prod(), inner.around(Box(product(axes, bounds[1] - half), axes * half))
+        ratio, better = (half * root).prod(), inner.around(Box(small_matmul(axes, bounds[1] - half), axes * half))
         return Box(*(jnp.where(ratio < 1, a, b) for a, b in zip(better, inner, strict=True))), ratio, rounds + 1
 
     turn = jnp.linalg.eigh(across)[1]

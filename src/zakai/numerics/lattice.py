@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.polynomial import hermite_e
 
-from zakai.numerics.guarded import until
+from zakai.numerics.autodiff import until
 from zakai.numerics.precision import on_cpu
 
 _product = partial(jnp.matmul, precision="highest")
@@ -28,30 +28,30 @@ def _batch() -> int:
     return 2**18 if on_cpu() else 2**25
 
 
-class Scaled(NamedTuple):
+class SignedLog(NamedTuple):
     """The numbers factor · exp(log), of either sign and any size."""
 
     factor: Array
     log: Array
 
-    def tidy(self) -> "Scaled":
+    def tidy(self) -> "SignedLog":
         """With factors of size one, so that `log` tells the size."""
         size = lax.stop_gradient(abs(self.factor))
         alive = (size > 0) & (self.log > -jnp.inf)
         size = jnp.where(alive, size, 1)
-        return Scaled(jnp.where(alive, self.factor / size, 0), jnp.where(alive, self.log + jnp.log(size), -jnp.inf))
+        return SignedLog(jnp.where(alive, self.factor / size, 0), jnp.where(alive, self.log + jnp.log(size), -jnp.inf))
 
     def plain(self) -> tuple[Array, Array]:
         """As values · exp(top), along the last axis."""
         top = lax.stop_gradient(jnp.maximum(self.log.max(-1), -1e300))
         return self.factor * jnp.exp(self.log - top[..., None]), top
 
-    def sum(self) -> "Scaled":
+    def sum(self) -> "SignedLog":
         values, top = self.plain()
-        return Scaled(values.sum(-1), top)
+        return SignedLog(values.sum(-1), top)
 
-    def where(self, keep: Array) -> "Scaled":
-        return Scaled(jnp.where(keep, self.factor, 0), jnp.where(keep, self.log, -jnp.inf))
+    def where(self, keep: Array) -> "SignedLog":
+        return SignedLog(jnp.where(keep, self.factor, 0), jnp.where(keep, self.log, -jnp.inf))
 
 
 @cache
@@ -61,7 +61,7 @@ def _hermite(order: int) -> np.ndarray:
     return np.array([np.pad(row, (0, order + 1 - len(row))) for row in rows])
 
 
-class Kernel(NamedTuple):
+class SmoothingKernel(NamedTuple):
     """exp(-v²/2) · polynomial(v²), with v = distance / width.
 
     Far out in a law's tail, masses fall too steeply from node to node for any such kernel. Given a Gaussian that
@@ -76,11 +76,13 @@ class Kernel(NamedTuple):
     precision: Any  # 0 for none
 
     @classmethod
-    def of(cls, variance: Any, order: int, coarseness: Any = 1.0, centre: Any = 0.0, precision: Any = 0.0) -> "Kernel":
+    def of(
+        cls, variance: Any, order: int, coarseness: Any = 1.0, centre: Any = 0.0, precision: Any = 0.0
+    ) -> "SmoothingKernel":
         """For lattices on either side whose squared spacing is at most `coarseness`."""
         return cls(variance, _hermite(order), coarseness, centre, precision)
 
-    def scaled(self, source: Any, target: Any) -> Scaled:
+    def scaled(self, source: Any, target: Any) -> SignedLog:
         (variance, hermite, coarseness, centre, precision), order = self, len(self.hermite) - 1
         # Both widths put the lattice's alias of a constant near exp(-2 order).
         resolved = variance >= coarseness * order / 8
@@ -99,14 +101,14 @@ class Kernel(NamedTuple):
         while len(terms) > 1:  # Estrin's scheme, whose short chains let the processor overlap them
             pairs = [low + power * high for low, high in zip(terms[::2], terms[1::2], strict=False)]
             power, terms = power * power, pairs + terms[2 * len(pairs) :]
-        return Scaled(terms[0], tilt - square / 2)
+        return SignedLog(terms[0], tilt - square / 2)
 
     def __call__(self, source: Any, target: Any = 0.0, dtype: Any = float) -> Array:
         factor, log = self.scaled(source, target)
         return factor.astype(dtype) * jnp.exp(log.astype(dtype))
 
 
-def _pairs(kernel: Kernel, points: Array, layout: tuple[int, int], dtype: Any) -> Array:
+def _pairs(kernel: SmoothingKernel, points: Array, layout: tuple[int, int], dtype: Any) -> Array:
     """The kernel between points (blocks, 1, n) and a line of nodes. `layout` is (size, way): see `_factors`."""
     size, way = layout
     source, target = (points, jnp.arange(size)[:, None])[::way]
@@ -117,7 +119,9 @@ _factor = jax.custom_jvp(_pairs, nondiff_argnums=(2, 3))
 
 
 @_factor.defjvp
-def _(layout: Any, dtype: Any, primals: tuple[Kernel, Array], tangents: tuple[Kernel, Array]) -> tuple[Array, Array]:
+def _(
+    layout: Any, dtype: Any, primals: tuple[SmoothingKernel, Array], tangents: tuple[SmoothingKernel, Array]
+) -> tuple[Array, Array]:
     """Reverse mode then sums over all pairs twice, and not once for each term of the polynomial."""
     (kernel, points), total = primals, jnp.zeros((), dtype)
 
@@ -153,17 +157,17 @@ _recomputed = partial(jax.checkpoint, static_argnums=(3, 4), prevent_cse=False)
 
 
 @_recomputed
-def spread(points: Array, masses: Scaled, kernels: list[Kernel], size: int, span: Range) -> Scaled:
+def spread(points: Array, masses: SignedLog, kernels: list[SmoothingKernel], size: int, span: Range) -> SignedLog:
     """Carry masses at points (n, dim) to the lattice."""
     if span is Range.UNLIMITED:
         return _all_pairs(points, masses, indices(size, len(kernels)), kernels)
     values, top = masses.plain()
     found = outer_sum(values, _factors(points, kernels, size, span))
-    return Scaled(found, jnp.full(found.shape, top))
+    return SignedLog(found, jnp.full(found.shape, top))
 
 
 @_recomputed
-def gather(masses: Scaled, points: Array, kernels: list[Kernel], size: int, span: Range) -> Scaled:
+def gather(masses: SignedLog, points: Array, kernels: list[SmoothingKernel], size: int, span: Range) -> SignedLog:
     """The density at points (n, dim) of the smoothed masses on the lattice: the transpose of `spread`."""
     if span is Range.UNLIMITED:
         return _all_pairs(indices(size, len(kernels)), masses, points, kernels)
@@ -177,7 +181,7 @@ def gather(masses: Scaled, points: Array, kernels: list[Kernel], size: int, span
         return found.astype(float)
 
     found = lax.map(jax.checkpoint(read), _factors(points, kernels, size, span, -1)).ravel()
-    return Scaled(found, jnp.full(found.shape, top))
+    return SignedLog(found, jnp.full(found.shape, top))
 
 
 def outer_sum(values: Array, factors: list[Array]) -> Array:
@@ -201,19 +205,19 @@ def blocks(points: Array, size: int, dim: int) -> Array:
     return points.reshape(-1, length, *points.shape[1:])
 
 
-def _factors(points: Array, kernels: list[Kernel], size: int, span: Range, way: int = 1) -> list[Array]:
+def _factors(points: Array, kernels: list[SmoothingKernel], size: int, span: Range, way: int = 1) -> list[Array]:
     """Each axis's kernel from the points to the lattice or, with `way` = -1, back."""
     dtype, points = jnp.float32 if span is Range.SINGLE else float, blocks(points, size, len(kernels))
     return [_factor(kernel, points[:, None, :, a], (size, way), dtype) for a, kernel in enumerate(kernels)]
 
 
-def _all_pairs(sources: Array, masses: Scaled, targets: Array, kernels: list[Kernel]) -> Scaled:
-    def at(target: Array) -> Scaled:
+def _all_pairs(sources: Array, masses: SignedLog, targets: Array, kernels: list[SmoothingKernel]) -> SignedLog:
+    def at(target: Array) -> SignedLog:
         factor, log = masses
         for a, kernel in enumerate(kernels):
             part = kernel.scaled(sources[:, a], target[a])
             factor, log = factor * part.factor, log + part.log
-        return Scaled(factor, log).sum()
+        return SignedLog(factor, log).sum()
 
     batch = int(np.gcd(len(targets), 2 ** max(0, (_batch() // len(sources)).bit_length() - 1)))
     return lax.map(jax.checkpoint(at), targets, batch_size=batch)
@@ -225,7 +229,7 @@ def diffuse(masses: Array, covariance: Array, size: int, order: int) -> Array:
     The series has at most 4·size terms. That caps a, at far more than any that leaves its mass on the lattice.
     """
     dim, terms, digits = covariance.shape[1], 4 * size, 2 * order + 8
-    shape, kernel = (size,) * dim, Kernel.of(jnp.zeros(()), order)
+    shape, kernel = (size,) * dim, SmoothingKernel.of(jnp.zeros(()), order)
     offsets = jnp.arange(1.0 - size, size)
     pairs = jnp.arange(size)[:, None] - jnp.arange(size) + size - 1
     slope = jax.grad(kernel.__call__)

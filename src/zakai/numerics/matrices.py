@@ -15,7 +15,7 @@ EPS = float(np.finfo(float).eps)
 SMALL = 8
 
 
-class Factor(NamedTuple):
+class UDFactor(NamedTuple):
     """P = Tᵀ diag(D) T: a sum of independent parts, one along each row of T."""
 
     T: Array  # (parts, dim)
@@ -30,12 +30,12 @@ class Factor(NamedTuple):
     def cov(self) -> Array:
         return self.T.mT @ (self.D[..., None] * self.T)
 
-    def map(self, A: Array) -> "Factor":
+    def map(self, A: Array) -> "UDFactor":
         """A P Aᵀ."""
-        return self._replace(T=product(self.T, A.T))
+        return self._replace(T=small_matmul(self.T, A.T))
 
 
-def product(a: Array, b: Array) -> Array:
+def small_matmul(a: Array, b: Array) -> Array:
     """a @ b, for a matrix a. Small products are written out, so that a loop round them compiles to one kernel."""
     if len(b) > SMALL:
         return a @ b
@@ -47,7 +47,7 @@ def divide(a: Array, b: Array) -> Array:
     return a / jnp.where(b == 0, 1, b)
 
 
-def factorise(cov: Array) -> Factor:
+def factorise(cov: Array) -> UDFactor:
     """Cholesky's method without roots, for a positive semidefinite matrix. T is unit upper triangular.
 
     A pivot that is zero to rounding is taken as zero. One that is clearly negative gives NaN.
@@ -61,38 +61,38 @@ def factorise(cov: Array) -> Factor:
         left = jnp.where(lost, jnp.where(left < -(EPS**0.5) * var[j], jnp.nan, 0), left)
         return rest - row[:, None] * rest[j], (row, left)
 
-    return Factor(*lax.scan(pivot, cov, index)[1], lax.stop_gradient(var))
+    return UDFactor(*lax.scan(pivot, cov, index)[1], lax.stop_gradient(var))
 
 
-def add(first: Factor, second: Factor) -> Factor:
+def add(first: UDFactor, second: UDFactor) -> UDFactor:
     """The sum of two covariances, by weighted modified Gram–Schmidt. T is unit upper triangular."""
     index = jnp.arange(first.T.shape[1])
 
-    def pivot(rest: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], Factor]:
+    def pivot(rest: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], UDFactor]:
         X, Y = rest
         x, y = X[:, j], Y[:, j]
         cov = (X * (x * first.D)[:, None]).sum(0) + (Y * (y * second.D)[:, None]).sum(0)
         row = jnp.where(index > j, divide(cov, cov[j]), index == j)
         blur = lax.stop_gradient((x * x * first.blur).sum() + (y * y * second.blur).sum())
-        return (X - x[:, None] * row, Y - y[:, None] * row), Factor(row, cov[j], blur)
+        return (X - x[:, None] * row, Y - y[:, None] * row), UDFactor(row, cov[j], blur)
 
     return lax.scan(pivot, (first.T, second.T), index)[1]
 
 
-def condition(P: Factor, h: Array, r: Array, r_blur: Array) -> tuple[Factor, Array, Array, Array]:
+def condition(P: UDFactor, h: Array, r: Array, r_blur: Array) -> tuple[UDFactor, Array, Array, Array]:
     """Bierman's update on a reading h·x + N(0, r).
 
     Returns the new covariance, the gain, the reading's variance S and its blur. Variances are only ever added and
     scaled, so a reading far sharper than the law costs no accuracy.
     """
-    f = product(P.T, h)
-    reach = product(abs(P.T), abs(h))
+    f = small_matmul(P.T, h)
+    reach = small_matmul(abs(P.T), abs(h))
 
-    def absorb(so_far: tuple[Array, Array, Array], part: tuple[Factor, Array, Array]) -> tuple[Any, Factor]:
+    def absorb(so_far: tuple[Array, Array, Array], part: tuple[UDFactor, Array, Array]) -> tuple[Any, UDFactor]:
         (S, S_blur, cross), ((T, D, blur), f, reach) = so_far, part
         wider = S + D * f * f
         kept, moved = jnp.where(wider == 0, 1, divide(S, wider)), divide(D * f, wider)
-        new = Factor(T - divide(f, S) * cross, D * kept, lax.stop_gradient(blur * kept**2 + S_blur * moved**2))
+        new = UDFactor(T - divide(f, S) * cross, D * kept, lax.stop_gradient(blur * kept**2 + S_blur * moved**2))
         # The last term is for a sum f that has cancelled.
         S_blur = lax.stop_gradient(S_blur + blur * f * f + D * (reach - abs(f)) * (abs(f) + EPS * reach))
         return (wider, S_blur, cross + D * f * T), new
@@ -101,9 +101,9 @@ def condition(P: Factor, h: Array, r: Array, r_blur: Array) -> tuple[Factor, Arr
     return P, divide(cross, S), S, S_blur
 
 
-def parts(T: Array, D: Array) -> Factor:
+def parts(T: Array, D: Array) -> UDFactor:
     """Tᵀ diag(D) T, with no record of rounding."""
-    return Factor(T, D, jnp.zeros_like(D))
+    return UDFactor(T, D, jnp.zeros_like(D))
 
 
 def root(var: Array) -> Array:
@@ -116,7 +116,7 @@ def dense(cov: Array) -> Array:
     return jnp.where(np.eye(len(cov), dtype=bool), cov, 0) if cov.ndim == 1 else cov
 
 
-def repair(cov: Array) -> Factor:
+def modified_cholesky(cov: Array) -> UDFactor:
     """`factorise` for a matrix that a truncation error may have made indefinite.
 
     As in Gill and Murray's method, a pivot is raised until no correlation passes 1, or until it would be the smaller
@@ -153,13 +153,13 @@ def substitute(T: Array, B: Array, transposed: bool = False) -> Array:
     return lax.scan(eliminate, B, (jnp.arange(len(T)), lines), reverse=not transposed)[0]
 
 
-def inverse(P: Factor) -> Array:
+def inverse(P: UDFactor) -> Array:
     """A generalised inverse, for a T that is unit upper triangular."""
     whiten = substitute(P.T, jnp.eye(len(P.D)))
-    return product(whiten * divide(1.0 * (P.D > 0), P.D), whiten.T)
+    return small_matmul(whiten * divide(1.0 * (P.D > 0), P.D), whiten.T)
 
 
-def colouring(cov: Array) -> Array:
+def psd_sqrt(cov: Array) -> Array:
     """A matrix that turns standard normal draws into ones of this covariance, which may be singular."""
     T, D, _ = factorise(cov)
     return T.T * root(D)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.polynomial.hermite_e import hermegauss
 
-from zakai.numerics.matrices import parts, product, repair, substitute
+from zakai.numerics.matrices import modified_cholesky, parts, small_matmul, substitute
 from zakai.numerics.quadrature import crossings, panels
 
 Function = Callable[[Array], Array]
@@ -87,9 +87,9 @@ def posterior_rule(log_g: Function, corners: Function, dim: int, points: int) ->
 
     mode, precision = _mode(log_f, dim)
     axes = _frame(precision - np.eye(dim), mode)
-    T, D, _ = repair(product(axes, product(precision, axes.T)))
+    T, D, _ = modified_cholesky(small_matmul(axes, small_matmul(precision, axes.T)))
     # With the first axis integrated out, Laplace's law of the others has these independent parts.
-    spreads = product(substitute(T, jnp.eye(dim)).T * lax.rsqrt(jnp.maximum(D, 1))[:, None], axes)[1:]
+    spreads = small_matmul(substitute(T, jnp.eye(dim)).T * lax.rsqrt(jnp.maximum(D, 1))[:, None], axes)[1:]
     z, w = hermegauss(2 * points if dim == 2 else points + 1)
     reaches = z[-1] * 1.3 ** np.arange(16)
 
@@ -103,8 +103,8 @@ def posterior_rule(log_g: Function, corners: Function, dim: int, points: int) ->
     offsets, outer = jax.vmap(stretched)(spreads)
     index = np.indices((len(z),) * (dim - 1)).reshape(dim - 1, -1).T
     which = np.arange(dim - 1)
-    feet = mode + product(offsets[which, index], spreads)
-    feet -= product(feet, axes[0])[:, None] * axes[0]
+    feet = mode + small_matmul(offsets[which, index], spreads)
+    feet -= small_matmul(feet, axes[0])[:, None] * axes[0]
 
     def across(foot: Array) -> tuple[Array, Array, Array]:
         s, weights, peak = line(lambda s: log_g(foot + s * axes[0]), lambda s: corners(foot + s * axes[0]), points)
@@ -124,7 +124,7 @@ def orthonormal(vectors: Array, count: int) -> Array:
         best = jnp.where(real, squares, -1).argmax()
         axis = jnp.where(real[best], rest[best] * lax.rsqrt(jnp.where(real[best], squares[best], 1)), 0)
         for _again in range(2):
-            rest = rest - product(rest, axis)[:, None] * axis
+            rest = rest - small_matmul(rest, axis)[:, None] * axis
         return rest, axis
 
     return lax.scan(pick, vectors, length=count)[1]
@@ -158,7 +158,7 @@ def _mode(log_f: Function, dim: int) -> tuple[Array, Array]:
     def climb(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, _, u, _ = state
         gradient, curvature = slopes(u)
-        T, D, _ = repair(curvature)
+        T, D, _ = modified_cholesky(curvature)
         convex = (D > 0.1).all()
         step = substitute(T, substitute(T, gradient[:, None], True) / jnp.where(convex, D, 1)[:, None])[:, 0]
         step = jnp.where(convex, step, gradient * lax.rsqrt((gradient * gradient).sum() + 1e-200))
@@ -173,9 +173,9 @@ def _mode(log_f: Function, dim: int) -> tuple[Array, Array]:
 
 def _frame(curvature: Array, mode: Array) -> Array:
     """Orthonormal axes, the first along that in which g changes most. Its slope at the mode is the mode itself."""
-    change = product(curvature, curvature) + mode[:, None] * mode
+    change = small_matmul(curvature, curvature) + mode[:, None] * mode
     for _ in range(3):
-        change = product(change, change) / (jnp.trace(change) ** 2 + 1e-200)
+        change = small_matmul(change, change) / (jnp.trace(change) ** 2 + 1e-200)
     # An oblique line is the safest across a g that is flat but for its jumps.
     first = orthonormal(jnp.concatenate([change, 1e-3 * np.sqrt(np.arange(1, len(mode) + 1))[None]]), 1)
     return orthonormal(jnp.concatenate([2 * first, np.eye(len(mode))]), len(mode))

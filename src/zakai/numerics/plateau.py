@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zakai.numerics.ascent import Terrain, ascend
-from zakai.numerics.summit import LEVEL, stand
+from zakai.numerics.maximum import LEVEL, stand
+from zakai.numerics.trust_region import Objective, ascend
 
 DRAWS = 128
 """Points at which several coordinates move at once: so many times the square of the flat ones, up to four."""
@@ -28,7 +28,7 @@ class Spot(NamedTuple):
     u: np.ndarray
 
 
-def survey(terrain: Terrain, base: np.ndarray, flat: np.ndarray, values: Sequence[np.ndarray]) -> list[Spot]:
+def survey(terrain: Objective, base: np.ndarray, flat: np.ndarray, values: Sequence[np.ndarray]) -> list[Spot]:
     """Where short climbs end, the highest first, from `base` with its `flat` coordinates at their `values`.
 
     A value that is repeated is drawn more often.
@@ -60,7 +60,7 @@ def spread(spots: Sequence[Spot], flat: np.ndarray, most: int) -> list[Spot]:
     return kept
 
 
-def _climbed(terrain: Terrain, spot: Spot, free: np.ndarray) -> Spot:
+def _climbed(terrain: Objective, spot: Spot, free: np.ndarray) -> Spot:
     if not free.any() or (point := stand(terrain, spot.u, free)) is None:
         return spot
     point = ascend(terrain, point, GOAL, STEPS)

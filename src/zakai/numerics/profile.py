@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from zakai.numerics.ascent import LEAP, Point, Terrain, ascend, convex, scales
-from zakai.numerics.summit import ENDLESS, LEVEL, Summit, search
+from zakai.numerics.maximum import ENDLESS, LEVEL, Maximum, search
+from zakai.numerics.trust_region import LEAP, Objective, Point, ascend, convex, scales
 
 MOST = 40
 
@@ -24,21 +24,21 @@ class Higher(Exception):
         self.u = u
 
 
-def profile_end(terrain: Terrain, summit: Summit, i: int, side: int, z: float) -> float:
+def profile_end(objective: Objective, maximum: Maximum, i: int, side: int, z: float) -> float:
     """Coordinate i where the drop is z²/2: infinite if it never is, and NaN if the way there has no height."""
-    assert summit.inner is not None
-    top = inside = summit.point
-    if summit.ends.get(i) in (0, side):
+    assert maximum.inner is not None
+    top = inside = maximum.point
+    if maximum.ends.get(i) in (0, side):
         return side * np.inf
-    logarithmic, scale = terrain.logarithmic[i], scales(terrain, top)[i]
-    spread = np.nan_to_num(summit.covariance()[0][i, i] ** 0.5, nan=scale)
-    reach = (LEAP if i in summit.ends else STRIDE) if logarithmic else 4 * max(spread, scale)
-    origin = summit.inner[i] if i in summit.ends else top.u[i]
+    logarithmic, scale = objective.logarithmic[i], scales(objective, top)[i]
+    spread = np.nan_to_num(maximum.covariance()[0][i, i] ** 0.5, nan=scale)
+    reach = (LEAP if i in maximum.ends else STRIDE) if logarithmic else 4 * max(spread, scale)
+    origin = maximum.inner[i] if i in maximum.ends else top.u[i]
     # Distances from the origin, outwards: the furthest known to be inside, the nearest known to be outside, the next.
-    near, far, distance = -ENDLESS if i in summit.ends else 0.0, np.inf, min(z * spread, reach)
+    near, far, distance = -ENDLESS if i in maximum.ends else 0.0, np.inf, min(z * spread, reach)
     blocked, rate = False, 0.0
     for _ in range(MOST):
-        point = _best(terrain, summit, inside, i, origin + side * distance)
+        point = _best(objective, maximum, inside, i, origin + side * distance)
         if point is None:
             far, blocked, step = distance, True, np.nan
         else:
@@ -69,24 +69,24 @@ def profile_end(terrain: Terrain, summit: Summit, i: int, side: int, z: float) -
     return np.nan
 
 
-def _best(terrain: Terrain, summit: Summit, known: Point, i: int, value: float) -> Point | None:
+def _best(objective: Objective, maximum: Maximum, known: Point, i: int, value: float) -> Point | None:
     """The highest point with coordinate i at `value`, starting from a `known` one."""
-    assert summit.inner is not None
+    assert maximum.inner is not None
     others, u = np.arange(len(known.u)) != i, known.u.copy()
     u[i] = value
-    if summit.ends:
+    if maximum.ends:
         # What is at its limit at the summit need not stay there.
-        u = np.where(others & ~known.free, summit.inner, u)
-        found = search(terrain, u, others, lambda _: None)
+        u = np.where(others & ~known.free, maximum.inner, u)
+        found = search(objective, u, others, lambda _: None)
         if found is None or not found.reached:
             return None
-        terrain.height(found.point.u)
-        return replace(found.point, slope=terrain.slope(found.point.u))
-    B, ahead = convex(summit.point), u.copy()
+        objective.height(found.point.u)
+        return replace(found.point, slope=objective.slope(found.point.u))
+    B, ahead = convex(maximum.point), u.copy()
     ahead[others] -= np.linalg.solve(B[np.ix_(others, others)], B[others, i]) * (value - known.u[i])
-    ahead = np.where(terrain.logarithmic, np.clip(ahead, u - LEAP, u + LEAP), ahead)
+    ahead = np.where(objective.logarithmic, np.clip(ahead, u - LEAP, u + LEAP), ahead)
     for start in (ahead, u):
-        if (height := terrain.height(start)).value > -np.inf:
-            point = Point(start, height, terrain.slope(start), known.curvature, others)
-            return ascend(terrain, point, max(1e-5, height.error), 100) if np.isfinite(point.slope).all() else None
+        if (height := objective.height(start)).value > -np.inf:
+            point = Point(start, height, objective.slope(start), known.curvature, others)
+            return ascend(objective, point, max(1e-5, height.error), 100) if np.isfinite(point.slope).all() else None
     return None

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.methods.method import static
 from zakai.numerics import noise
 from zakai.numerics.resampling import normalise
+from zakai.numerics.trees import static
 from zakai.selection.moran import overwrite
 
 KEPT = 0.2

@@ -30,12 +30,12 @@ class Errors(NamedTuple):
     worst: float  # with the energy in units of the spectrum's scale, and the gap in its own
 
 
-def attempts(landscape: Landscape, peaks: Peaks, tol: float, insist: bool) -> Iterator[tuple[Solved, Errors]]:
+def attempts(landscape: Landscape, peaks: Peaks, tol: float, strict: bool) -> Iterator[tuple[Solved, Errors]]:
     landscape, peaks = landscape.turned(peaks)
     landscape, peaks, group = landscape.centred(peaks)
     dim, mirrored, walls = peaks.x.shape[1], np.min(group, 0) < 0, landscape.walls
     edges = [_first(peaks, axis, pins, walls[axis], mirrored[axis]) for axis, pins in enumerate(landscape.kinks(peaks))]
-    (degree, coarse), most = DEGREES[dim], NODES[insist][dim - 1]
+    (degree, coarse), most = DEGREES[dim], NODES[strict][dim - 1]
     rough, streak, drift, last = 0.5 * np.sqrt(tol), np.zeros((dim, 2)), np.inf, None
 
     def solve(degree: int, start: Solved | None) -> Solved:
@@ -54,7 +54,7 @@ def attempts(landscape: Landscape, peaks: Peaks, tol: float, insist: bool) -> It
         drift = 2 * abs(found.states.gap - last.states.gap) if last and streak.any() else drift
         spills = ends[1] > 0.1 * np.sqrt(tol)
         # In several dimensions each widening is dear, and only a tol of the user's pays for many.
-        hasty = dim > 1 and not insist and found.states.energy + found.states.gap > landscape.threshold()
+        hasty = dim > 1 and not strict and found.states.energy + found.states.gap > landscape.threshold()
         grow, last = loose | spills & (drift > (0.05 if hasty else 0.3 * tol) * found.states.gap), found
         streak, roughest = (streak + 1) * grow, max(map(np.max, tails))
         due, rough = not grow.any() and roughest < 10 * rough, rough if grow.any() or roughest > rough else roughest / 4

@@ -7,12 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from zakai.engine.options import Options, one_of, whole
-from zakai.engine.solve import DEFAULT_TOL
+from zakai.arguments import one_of, whole
+from zakai.core.solver import DEFAULT_TOL
 from zakai.errors import AccuracyError, InputError, ModelError
 from zakai.laws import Law, Point
 from zakai.laws.named import Named
-from zakai.methods.grid.law import Atoms
+from zakai.laws.on_grid.law import Atoms
 from zakai.numerics.precision import float64
 from zakai.selection import gridding, sampling
 from zakai.selection.fitness import Fitness
@@ -22,6 +22,7 @@ from zakai.selection.laws import Independent, log_density, widened
 from zakai.selection.mutation import Diffusion, Parts, read_bounds
 from zakai.selection.refuges import far_peaks
 from zakai.selection.task import Found, Task
+from zakai.solvers.options import Options
 
 METHODS = "auto", "grid", "moran", "feynman-kac"
 
@@ -83,7 +84,9 @@ def evolve(
         found = sampling.solve(task, how)
     flow = Flow.of(task, method, found)
     if found.error > (tol or (1 if method == "grid" or particles is None else np.inf)):
-        raise AccuracyError(f"The flow's error is {found.error:.2g}, against a tol of {aim:g}. {found.trouble}", flow)
+        raise AccuracyError(
+            f"The flow's error is {found.error:.2g}, against a tol of {aim:g}. {found.failure_reason}", flow
+        )
     return flow
 
 
@@ -97,7 +100,7 @@ def dimension(dim: int | None, sizes: dict[str, int]) -> int:
 
 def _on_grid(task: Task, parts: Parts) -> Found:
     """The lattice for smooth flows and for all that a filter cannot do; the filter's own grids for the rest."""
-    mutation, fitness, bounded = task.mutation, task.fitness, task.mutation.region.bounded.any()
+    mutation, fitness, bounded = task.mutation, task.fitness, task.mutation.space.bounded.any()
     if task.dim > 3 and not mutation.finite:
         raise InputError(f"The grid takes 1 to 3 dimensions, not {task.dim}. Use method='moran'.")
     filters = fitness.linear and mutation.kernel is None and isinstance(task.initial, Named) and np.ptp(task.times) > 0
@@ -110,12 +113,12 @@ def _on_grid(task: Task, parts: Parts) -> Found:
     from zakai.selection import filtering
 
     if rough:
-        return filtering.solve(task if task.insist else replace(task, tol=DEFAULT_TOL[task.dim]))
+        return filtering.solve(task if task.strict else replace(task, tol=DEFAULT_TOL[task.dim]))
     try:
         found = gridding.solve(task)
     except AccuracyError:
         return filtering.solve(task)
-    if found.error > (task.tol if task.insist else DEFAULT_TOL[task.dim]):
+    if found.error > (task.tol if task.strict else DEFAULT_TOL[task.dim]):
         with suppress(AccuracyError):
             return min(found, filtering.solve(task), key=lambda each: each.error)
     return found
@@ -123,7 +126,7 @@ def _on_grid(task: Task, parts: Parts) -> Found:
 
 def _led_from_afar(task: Task, parts: Parts) -> bool:
     """Whether a far peak may take over, which only the lattice can follow. With bounds that is a refusal."""
-    walls = task.mutation.region
+    walls = task.mutation.space
     if task.initial.heavy or (walls.bounded.any() and isinstance(parts.diffusion, Diffusion)):
         return False
     x = far_peaks(replace(task, mutation=parts.mutation(task.dim, None)))

@@ -1,21 +1,23 @@
 """A linear flow as a filter whose one sensor is the fitness. That brings walls, kinks and heavy tails."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from zakai.engine import grids
-from zakai.engine.continuous import Ladder, Solved
-from zakai.engine.laws import RunLaws
-from zakai.engine.options import Options
-from zakai.engine.plan import Problem, Undefined
+from zakai.core.failures import Undefined
+from zakai.core.laws import RunLaws
+from zakai.core.plan import Solution
+from zakai.core.problem import Problem
+from zakai.core.splitting import Solved, SplittingLevels
 from zakai.errors import AccuracyError
 from zakai.io.tables import read_table
 from zakai.laws import Law
 from zakai.laws.paths import Potential
 from zakai.model import equations
+from zakai.model.feynman_kac import bind
 from zakai.model.layout import Layout
 from zakai.model.system import Observation
 from zakai.numerics.extrapolation import LEVELS, WINDOW
@@ -23,6 +25,7 @@ from zakai.selection.fitness import undefined
 from zakai.selection.landscape import CHUNK, directions, heights
 from zakai.selection.laws import Extrapolated, Independent
 from zakai.selection.task import Figures, Found, Task, fitness_moments, limit, worst
+from zakai.solvers.grid.solver import Grid, unaudited
 
 PATIENCE = 32
 """Without a tol of the user's, the root of the aim is enough after so many pieces, and at a lethal place."""
@@ -37,13 +40,18 @@ class Level(NamedTuple):
     laws: RunLaws
 
 
+class _Unaudited(Grid):
+    def solutions(self, problem: Problem) -> Iterator[Solution]:
+        return unaudited(problem)
+
+
 def solve(task: Task) -> Found:
-    ladder = Ladder("grid", grids.attempts, _problem(task))
+    ladder = SplittingLevels(_Unaudited(), _problem(task))
     try:
         with np.errstate(all="ignore"):
             done, best = [_level(task, ladder.solve(1, task.tol / 16))], None
             # Paths touch a lethal place and leave it within a step, which makes a series in the root of the step.
-            killed, loose = _killed(task, done[0].figures), task.tol if task.insist else np.sqrt(task.tol)
+            killed, loose = _killed(task, done[0].figures), task.tol if task.strict else np.sqrt(task.tol)
             for pieces in filter(ladder.allows, (4, 16, 64, 256, 1024) if killed else LEVELS[1:]):
                 aim = loose if killed or pieces > PATIENCE else task.tol
                 done = [_level(task, ladder.solve(pieces, aim / 16)), *done[:WINDOW]]
@@ -68,23 +76,23 @@ def _problem(task: Task) -> Problem:
         ),
         observations=(Observation(("fitness",), lambda x, t, _: Potential(fitness(x, t))),),
     )
-    table = read_table({"t": rows.t, "fitness": np.where(rows.gap > 0, 1, np.nan)}, Layout(), system.columns)
-    return Problem(system, {}, table, task.tol, Options("grid"), insist=task.insist)
+    table = read_table({"t": rows.t, "fitness": np.where(rows.dt > 0, 1, np.nan)}, Layout(), system.columns)
+    return Problem(bind(system, {}), table, task.tol, strict=task.strict)
 
 
 def _killed(task: Task, figures: Figures) -> bool:
     """Whether noise may carry the population to where its fitness is -inf."""
     mutation, spread = task.mutation, directions((CHUNK,), task.dim) * np.linspace(0, 8, CHUNK)[:, None]
     rows = np.unique(np.linspace(0, len(task.times) - 1, 6).astype(int))
-    places = np.clip(figures.mean[rows, None] + figures.sd[rows, None] * spread, *mutation.region[:2])
+    places = np.clip(figures.mean[rows, None] + figures.sd[rows, None] * spread, *mutation.space[:2])
     lethal = (np.isneginf(heights(task.fitness, x, t)).any() for x, t in zip(places, task.times[rows], strict=True))
     return (mutation.diffuses or mutation.noise is not None) and any(lethal)
 
 
 def _level(task: Task, solved: Solved) -> Level:
-    estimate, real = solved.estimate, np.flatnonzero(task.rows.real)
+    estimate, real = solved.estimate, np.flatnonzero(task.rows.is_row)
     if not np.isfinite(estimate.loglik).all():
-        raise AccuracyError(f"The population dies out, explodes or cannot be followed. {solved.trouble}")
+        raise AccuracyError(f"The population dies out, explodes or cannot be followed. {solved.failure_reason}")
     laws, zero = RunLaws.of(solved.level.plan, {}).pick(solved.level.last[real]), np.zeros(len(real))
 
     def moments(law: Any, t: float) -> tuple[float, float]:
@@ -109,6 +117,6 @@ def _found(task: Task, done: list[Level], power: float) -> tuple[Found, float]:
     def law(row: int) -> Law:
         return Extrapolated(value.tolist(), [level.laws[row] for level in done[:WINDOW]])
 
-    trouble = "The fitness or the diffusion is too sharp for the grid."
-    found = Found(figures, errors, worst(task.relative(errors, figures)), law, trouble)
+    failure_reason = "The fitness or the diffusion is too sharp for the grid."
+    found = Found(figures, errors, worst(task.relative(errors, figures)), law, failure_reason)
     return found, worst(task.relative(space, figures))

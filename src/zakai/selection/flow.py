@@ -45,7 +45,7 @@ class Flow(Presented):
     def of(cls, task: Task, method: str, found: Found) -> "Flow":
         figures, initial = found.figures, task.initial
         # Nodes hold only the moments of a rough initial law, so it stands for itself.
-        given = (task.times == task.times[0]) & (method == "grid" and not task.mutation.region.bounded.any())
+        given = (task.times == task.times[0]) & (method == "grid" and not task.mutation.space.bounded.any())
         if isinstance(initial, Point):
             figures = figures._replace(sd=np.where(given[:, None], 0, figures.sd))
 

@@ -14,13 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.knots import subdivide
-from zakai.engine.laws import RunLaws
-from zakai.engine.sweep import CHUNKS, Run, take
+from zakai.core.laws import RunLaws
+from zakai.core.run import Run
 from zakai.errors import AccuracyError
 from zakai.laws import Law
-from zakai.methods.grid.law import Atoms
+from zakai.laws.on_grid.law import Atoms
+from zakai.model.feynman_kac import bind
+from zakai.numerics.chunking import CHUNKS
 from zakai.numerics.extrapolation import LEVELS, WINDOW
+from zakai.numerics.trees import take
 from zakai.selection.fitness import Fitness, Population, number, undefined
 from zakai.selection.kernels import Leap, Matrix, Step
 from zakai.selection.landscape import heights
@@ -29,6 +31,7 @@ from zakai.selection.laws import bumps, independent, log_density
 from zakai.selection.masses import Masses, Signs
 from zakai.selection.refuges import refuges
 from zakai.selection.task import Figures, Found, Task, largest, limit, mixed, worst
+from zakai.transitions.time_grid import subdivide
 
 COARSER = 0.78
 PACE = 0.6
@@ -64,7 +67,7 @@ def solve(task: Task) -> Found:
     except TooLarge as stop:
         if best is None:
             raise AccuracyError(f"{stop} Try a looser tol, a shorter time, or method='moran'.") from None
-        return best._replace(trouble=str(stop))
+        return best._replace(failure_reason=str(stop))
     assert best is not None
     return best
 
@@ -73,7 +76,7 @@ class Planner:
     def __init__(self, task: Task) -> None:
         self.task, self.work = task, 0.0
         self.lattice = None if task.mutation.finite else _first_lattice(task)
-        self.rows = subdivide(task.rows, 1 if task.mutation.generations else np.ceil(4 * task.rows.gap / task.span))
+        self.rows = subdivide(task.rows, 1 if task.mutation.generations else np.ceil(4 * task.rows.dt / task.span))
 
     def attempts(self) -> Iterator[Found]:
         task = self.task
@@ -102,7 +105,7 @@ class Planner:
                 if pieces[0] == LEVELS[-1]:
                     raise TooLarge("The flow changes too abruptly in time.")
                 pieces = [LEVELS[LEVELS.index(pieces[0]) + 1], *pieces[:WINDOW]]
-                done = [self._sweep(done[0].run.method, pieces[0]), *done[:WINDOW]]
+                done = [self._sweep(done[0].run.kernel, pieces[0]), *done[:WINDOW]]
 
     def _settled(self) -> Swept:
         """A run whose steps are short enough to show the flow roughly, on a lattice that holds it."""
@@ -114,7 +117,7 @@ class Planner:
                 self.rows = subdivide(self.rows, np.where(pace > 0.7 * PACE, np.ceil(1.4 * pace / PACE), 1))
                 continue
             if (mass := np.nan_to_num(swept.signs.undefined)).max() > task.tol:
-                raise undefined(swept.run.method.x[swept.signs.undefined_at[mass.argmax()]])  # type: ignore[attr-defined]
+                raise undefined(swept.run.kernel.x[swept.signs.undefined_at[mass.argmax()]])  # type: ignore[attr-defined]
             heavy = np.nan_to_num(swept.rims).max(0) > faint
             if lattice is None or not (np.isfinite(growth).all() or heavy.any()):
                 if not np.isfinite(growth).all():
@@ -192,7 +195,7 @@ class Planner:
     def _found(self, done: list[Swept], value: np.ndarray, figures: Figures, errors: Figures) -> Found:
         relative, unknown = self._relative(errors, figures)
         laws: list[Any] = [RunLaws(swept.run, {}) for swept in done]
-        lattice, method = self.lattice, laws[0].run.method
+        lattice, method = self.lattice, laws[0].run.kernel
 
         def law(row: int) -> Law:
             masses = np.asarray(sum(weight * each[row].weights for weight, each in zip(value, laws, strict=True)))
@@ -205,7 +208,7 @@ class Planner:
     def _method(self, lattice: Lattice | None) -> Masses:
         """A check has the shape of the lattice that it checks, and so its compiled code."""
         task, mutation, kernel = self.task, self.task.mutation, self.task.mutation.kernel
-        make = partial(Masses, system=mutation.system, fitness=task.fitness)
+        make = partial(Masses, fk=bind(mutation.system, {}), fitness=task.fitness)
         if lattice is None or self.lattice is None:
             x = mutation.types()
             return make(mutation=mutation, x=x, used=np.ones(len(x), bool), start=_on_types(task.initial, x))
@@ -226,13 +229,13 @@ class Planner:
         cost = (1 + sum(method.shape) / 200) * (1 + 8 * (mutation.kernel is not None) + 50 * mutation.diffuses)
         cost += 0 if task.fitness.linear else 10 + nodes / 3 * _pairs(task.fitness, method.spectrum)
         self.work += (500 + nodes * cost) * len(self.rows.t) * pieces
-        if self.work > WORK[task.insist]:
+        if self.work > WORK[task.strict]:
             raise TooLarge(f"The flow needs more than {len(self.rows.t) * pieces:,} steps on {nodes:,} nodes.")
         run = Run(method, subdivide(self.rows, pieces), CHUNKS[nodes < 30_000])
         # Laws are computed on demand. By then a function that is not `Traced` may read other values.
-        report = run.reports({}, notes=mutation.diffuses or not task.fitness.linear)
-        (rest, signs, rims), real = report.extra, run.real
-        figures = take(Figures._make([report.mean, report.sd, *rest, np.cumsum(report.loglik)]), real)
+        info = run.infos({}, snapshots=mutation.diffuses or not task.fitness.linear)
+        (rest, signs, rims), real = info.diagnostics, run.row_steps
+        figures = take(Figures._make([info.mean, info.sd, *rest, np.cumsum(info.loglik)]), real)
         return Swept(run, figures, signs, rims)
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zakai.arguments import one_of, whole
 from zakai.display.presented import Summarised
-from zakai.engine.options import Options, one_of, whole
 from zakai.errors import AccuracyError, InputError, ModelError
 from zakai.laws import Law, Normal
 from zakai.numerics.precision import float64
@@ -18,6 +18,7 @@ from zakai.selection.flow import listing, measured
 from zakai.selection.landscape import Landscape, Peaks, no_ground_state
 from zakai.selection.laws import widened
 from zakai.selection.mutation import Parts, read_bounds
+from zakai.solvers.options import Options
 
 if TYPE_CHECKING:
     from zakai.selection.solved import Solved
@@ -129,12 +130,12 @@ def ground_state(
         peaks = landscape.peaks()
         if method == "moran" or dim > 3 or method == "auto" and particles:
             state = _sampled(landscape, peaks, tol, particles, whole("runs", runs, 2), seed)
-            trouble = "Use more particles."
+            failure_reason = "Use more particles."
         else:
-            state, trouble = _meshed(landscape, peaks, tol)
+            state, failure_reason = _meshed(landscape, peaks, tol)
     if state.error > (tol or 1):
         raise AccuracyError(
-            f"The ground state's error is {state.error:.2g}, against a tol of {tol or 1:g}. {trouble}", state
+            f"The ground state's error is {state.error:.2g}, against a tol of {tol or 1:g}. {failure_reason}", state
         )
     return state
 

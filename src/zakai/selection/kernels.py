@@ -11,9 +11,9 @@ from jax import Array
 
 from zakai.errors import InputError
 from zakai.laws import Law
-from zakai.methods.grid.common import Region
-from zakai.methods.method import static
+from zakai.laws.state_space import StateSpace
 from zakai.model.system import System
+from zakai.numerics.trees import static
 from zakai.selection.laws import draw, log_density
 
 MOST_TYPES = 2**20
@@ -94,8 +94,8 @@ class Mutation:
     kernel: Any = None
 
     @property
-    def region(self) -> Region:
-        return Region.of(self.system, {})
+    def space(self) -> StateSpace:
+        return self.system.space({})
 
     @property
     def finite(self) -> bool:

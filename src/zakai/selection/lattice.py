@@ -18,10 +18,10 @@ from jax import Array
 from zakai.errors import ModelError
 from zakai.laws import Law, Normal
 from zakai.laws.named import Named
-from zakai.methods.grid.common import Region
-from zakai.methods.grid.law import Joint, Marginal, line_marginal
-from zakai.methods.grid.measure import law_nodes
-from zakai.numerics.lattice import Kernel
+from zakai.laws.on_grid.law import Joint, Marginal, line_marginal
+from zakai.laws.on_grid.measure import law_nodes
+from zakai.laws.state_space import StateSpace
+from zakai.numerics.lattice import SmoothingKernel
 from zakai.selection.laws import independent, log_density
 
 ORDER, REACH = 14, 24
@@ -89,8 +89,8 @@ class Lattice(NamedTuple):
         return Marginal(x[:, 0], masses, table.x, table.below, table.density) if isinstance(table, Marginal) else table
 
 
-def everywhere(dim: int) -> Region:
-    return Region((-np.inf,) * dim, (np.inf,) * dim, (np.inf,) * dim)
+def everywhere(dim: int) -> StateSpace:
+    return StateSpace((-np.inf,) * dim, (np.inf,) * dim, (np.inf,) * dim)
 
 
 def line_masses(law: Law, low: float, spacing: float, size: int) -> np.ndarray:
@@ -108,7 +108,7 @@ def _deposit(law: Law, low: Array, spacing: Array, size: int) -> Array:
     x, masses = law_nodes(law, everywhere(1), low + spacing * jnp.arange(-REACH, size + REACH, 3), 1.0)
     place = jnp.clip((x - low) / spacing, -2 * REACH, size + 2 * REACH)[:, None]
     nodes = place.round().astype(int) + jnp.arange(-REACH, REACH + 1)
-    shares = masses[:, None] * Kernel.of(jnp.zeros(()), ORDER)(place - nodes)
+    shares = masses[:, None] * SmoothingKernel.of(jnp.zeros(()), ORDER)(place - nodes)
     return jnp.zeros(size).at[jnp.where(nodes < 0, size, nodes)].add(shares, mode="drop")
 
 
@@ -127,7 +127,7 @@ def convolved(axis: int, stencil: Any, masses: Array) -> Array:
 def smoothing(variance: Array, size: int) -> Array:
     """The stencil that adds Gaussian noise, of a variance in cells."""
     offsets = jnp.arange(1.0 - size, size)
-    return jnp.where(variance > 0, Kernel.of(variance, ORDER)(offsets), offsets == 0)
+    return jnp.where(variance > 0, SmoothingKernel.of(variance, ORDER)(offsets), offsets == 0)
 
 
 @cache

@@ -12,7 +12,7 @@ from jax import Array
 from zakai.errors import ModelError
 from zakai.laws import Law, Stationary
 from zakai.laws.named import Named, Scalar
-from zakai.methods.grid.law import Joint, Weighted
+from zakai.laws.on_grid.law import Joint, Weighted
 from zakai.numerics.precision import namespace
 
 

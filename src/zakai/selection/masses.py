@@ -18,12 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.core.kernel import Kernel, StepInfo
 from zakai.laws import Law
-from zakai.methods.grid.common import moments
-from zakai.methods.grid.law import Atoms
-from zakai.methods.method import Method, Report, static
-from zakai.model.table import Rows
-from zakai.numerics.lattice import Scaled
+from zakai.laws.on_grid.law import Atoms
+from zakai.laws.state_space import moments
+from zakai.model.table import Steps
+from zakai.numerics.lattice import SignedLog
+from zakai.numerics.trees import static
 from zakai.selection.fitness import Fitness, Population
 from zakai.selection.kernels import Mutation
 from zakai.selection.lattice import Lattice, convolved, differences, smoothing
@@ -49,7 +50,7 @@ class State(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class Masses(Method):
+class Masses(Kernel):
     fitness: Fitness = static()
     shape: tuple[int, ...] = static(default=())  # of the lattice, if there is one
     mutation: Mutation  # whose kernel is a function of masses
@@ -60,41 +61,41 @@ class Masses(Method):
     floor: float = 0.0  # smaller masses are dropped, so that a check can show whether underflow matters
     spectrum: Any = None  # the Fourier transform of an interaction that depends only on x - y
 
-    def init(self, row: Rows) -> State:
+    def init(self, row: Steps) -> State:
         return _fresh(self.start / self.start.sum())
 
-    def predict(self, state: State, row: Rows) -> State:
+    def predict(self, state: State, row: Steps) -> State:
         def generation(state: State) -> State:
             state = self._weighted(state, self._rates(state.masses, row.t - 1))
             return self._kept(state, self.mutation.kernel(state.masses))
 
         def half(k: Array, state: State) -> State:
-            state = self._selected(state, row.t - row.gap * (0.75 - k / 2), row.gap / 2)
+            state = self._selected(state, row.t - row.dt * (0.75 - k / 2), row.dt / 2)
             return lax.cond(k == 0, lambda: self._kept(state, self._mutated(state.masses, row)), lambda: state)
 
         step = generation if self.mutation.generations else lambda state: lax.fori_loop(0, 2, half, state)
-        return lax.cond(row.gap > 0, step, lambda same: same, state)
+        return lax.cond(row.dt > 0, step, lambda same: same, state)
 
-    def update(self, state: State, row: Rows) -> tuple[State, Any]:
+    def update(self, state: State, row: Steps) -> tuple[State, Any]:
         masses = state.masses
 
         def figures() -> tuple[Array, ...]:
             values = self._rates(masses, row.t)
             counted = jnp.where(values < jnp.inf, masses, 0)
             found = *fitness_moments(values, counted), self._energy(masses, values)
-            return *moments(self.x, masses, self.mutation.region), *found
+            return *moments(self.x, masses, self.mutation.space), *found
 
-        nothing = (jnp.zeros(self.system.dim),) * 2 + (jnp.zeros(()),) * 3
-        mean, sd, *rest = lax.cond(row.real, figures, lambda: nothing)
-        report = Report(state.growth, mean, sd, jnp.zeros(()), (rest, state.signs, self._rims(masses)))
-        return _fresh(masses), (report, masses)
+        nothing = (jnp.zeros(self.fk.dim),) * 2 + (jnp.zeros(()),) * 3
+        mean, sd, *rest = lax.cond(row.is_row, figures, lambda: nothing)
+        info = StepInfo(state.growth, mean, sd, jnp.zeros(()), (rest, state.signs, self._rims(masses)))
+        return _fresh(masses), (info, masses)
 
-    def report(self, note: Any, row: Rows) -> Report:
-        return note[0]
+    def info(self, snapshot: Any, row: Steps) -> StepInfo:
+        return snapshot[0]
 
-    def law(self, note: Any) -> Law:
+    def law(self, snapshot: Any) -> Law:
         """The bare masses, for the planner to combine."""
-        return Atoms(np.asarray(self.x), note[1])
+        return Atoms(np.asarray(self.x), snapshot[1])
 
     def _rates(self, masses: Array, t: Array) -> Array:
         pull = None
@@ -128,15 +129,15 @@ class Masses(Method):
         total = moved.sum()
         return State(moved / total, state.growth + jnp.log(total), state.signs._replace(lost=abs(1 - total)))
 
-    def _mutated(self, masses: Array, row: Rows) -> Array:
+    def _mutated(self, masses: Array, row: Steps) -> Array:
         mutation, lattice = self.mutation, self.lattice
-        rest = self._generator(row.t - row.gap / 2) if mutation.diffuses or mutation.kernel is not None else None
+        rest = self._generator(row.t - row.dt / 2) if mutation.diffuses or mutation.kernel is not None else None
         if mutation.noise is None or lattice is None:
-            return _exponential(*rest, row.gap, masses) if rest else masses
-        masses = (_exponential(*rest, row.gap / 2, masses) if rest else masses).reshape(self.shape)
+            return _exponential(*rest, row.dt, masses) if rest else masses
+        masses = (_exponential(*rest, row.dt / 2, masses) if rest else masses).reshape(self.shape)
         for axis, size in enumerate(self.shape):
-            masses = convolved(axis, smoothing(row.gap * (mutation.noise / lattice.spacing)[axis] ** 2, size), masses)
-        return _exponential(*rest, row.gap / 2, masses.ravel()) if rest else masses.ravel()
+            masses = convolved(axis, smoothing(row.dt * (mutation.noise / lattice.spacing)[axis] ** 2, size), masses)
+        return _exponential(*rest, row.dt / 2, masses.ravel()) if rest else masses.ravel()
 
     def _generator(self, t: Array) -> tuple[Operator, Array]:
         """L* on masses for all but `noise`, and a bound on half the size of its eigenvalues."""
@@ -193,7 +194,7 @@ def _fresh(masses: Array) -> State:
 
 def _tilted(masses: Array, logs: Array) -> tuple[Array, Array]:
     """masses × exp(logs) with a total of one, and the log of the total that they had. Undefined counts as lethal."""
-    joint, top = Scaled(masses, logs).where((masses != 0) & (logs < jnp.inf)).plain()
+    joint, top = SignedLog(masses, logs).where((masses != 0) & (logs < jnp.inf)).plain()
     total = joint.sum()
     return joint * (1 / total), top + jnp.log(total)
 

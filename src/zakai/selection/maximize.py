@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.arguments import whole
+from zakai.core.progress import progress
 from zakai.display.presented import Summarised
-from zakai.engine.options import whole
-from zakai.engine.sweep import progress
 from zakai.errors import AccuracyError, InputError, ModelError
 from zakai.numerics.precision import float64
 from zakai.selection.annealing import Blending, Tempering

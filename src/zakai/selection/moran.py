@@ -4,7 +4,7 @@ In Moran's system each particle mutates on its own, and i overwrites j at rate (
 any sign, and exp ∫ (mean fitness) dt is an unbiased estimate of the flow's growth. In plain Feynman–Kac Monte Carlo
 nothing is overwritten, and each particle carries the weight exp ∫ σ dt.
 
-Diffusions move by the particle filter's `Swarm`, and rivals are drawn by its resampler. The filter itself cannot serve:
+Diffusions move by the particle filter's `ParticlePropagator`, and rivals are drawn by its resampler. The filter itself cannot serve:
 it weights only at rows, by a likelihood that is free of the law, and replaces the whole cloud at once.
 """
 
@@ -16,19 +16,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.core.kernel import Kernel, StepInfo
 from zakai.laws import Law
-from zakai.methods.grid.common import moments
-from zakai.methods.grid.law import Atoms
-from zakai.methods.method import Method, Report, static
-from zakai.methods.sampler import Sampler
-from zakai.methods.swarm import Swarm
-from zakai.model.structure import structure
-from zakai.model.table import Rows
+from zakai.laws.on_grid.law import Atoms
+from zakai.laws.state_space import moments
+from zakai.model.table import Steps
 from zakai.numerics import noise
 from zakai.numerics.resampling import normalise, systematic
+from zakai.numerics.trees import static
 from zakai.selection.fitness import BATCH, Fitness, Population
 from zakai.selection.kernels import Mutation
 from zakai.selection.task import fitness_moments
+from zakai.transitions.particles import ParticlePropagator
+from zakai.transitions.simulate import PathSimulator
 
 SPREAD = 0.25
 """Step × the sd of the fitness."""
@@ -45,7 +45,7 @@ class Cloud(NamedTuple):
     x: Any  # (dim, n)
     log_weights: Any  # (n,); their exponentials sum to one
     growth: Any  # its log, since the last report; NaN after trouble
-    doubt: Any  # its bias from paths that touch a lethal place and leave it within a step
+    error_floor: Any  # its bias from paths that touch a lethal place and leave it within a step
     step: Any  # the next one's length
     key: Any
     undefined_at: Any  # (dim,); NaN if the fitness has been defined everywhere
@@ -64,7 +64,7 @@ def overwrite(weights: Array, key: Array) -> Array:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class Moran(Method):
+class Moran(Kernel):
     """The whole of a gap is crossed in `predict`, in steps that each population chooses from its own past."""
 
     fitness: Fitness = static()
@@ -76,34 +76,34 @@ class Moran(Method):
     roughness: Any  # step × the change in a particle's fitness across it. The step's error is its square over 24
     longest: Any
 
-    def init(self, row: Rows) -> Cloud:
+    def init(self, row: Steps) -> Cloud:
         def one(x: Array, key: Array) -> Cloud:
             equal, none = jnp.full(x.shape[1], -np.log(x.shape[1])), jnp.full(len(x), jnp.nan)
             return Cloud(x, equal, jnp.zeros(()), jnp.zeros(()), 1e-5 * jnp.float64(self.longest), key, none)
 
         return jax.vmap(one)(self.start, jax.random.split(jax.random.key(self.seed), len(self.start)))
 
-    def predict(self, state: Cloud, row: Rows) -> Cloud:
+    def predict(self, state: Cloud, row: Steps) -> Cloud:
         cross = self._generation if self.mutation.generations else self._events if self.exact else self._steps
-        return lax.cond(row.gap > 0, jax.vmap(lambda cloud: cross(cloud, row)), lambda same: same, state)
+        return lax.cond(row.dt > 0, jax.vmap(lambda cloud: cross(cloud, row)), lambda same: same, state)
 
-    def update(self, state: Cloud, row: Rows) -> tuple[Cloud, Any]:
-        def one(cloud: Cloud) -> Report:
+    def update(self, state: Cloud, row: Steps) -> tuple[Cloud, Any]:
+        def one(cloud: Cloud) -> StepInfo:
             weights = jnp.exp(cloud.log_weights)
             cloud, values = self._rates(cloud, row.t, weights)
             extra = *fitness_moments(values, weights), weights @ weights, cloud.undefined_at
-            return Report(cloud.growth, *moments(cloud.x.T, weights, self.mutation.region), cloud.doubt, extra)
+            return StepInfo(cloud.growth, *moments(cloud.x.T, weights, self.mutation.space), cloud.error_floor, extra)
 
-        report = jax.vmap(one)(state)
-        return state._replace(growth=jnp.zeros_like(state.growth)), (report, state.x, state.log_weights)
+        info = jax.vmap(one)(state)
+        return state._replace(growth=jnp.zeros_like(state.growth)), (info, state.x, state.log_weights)
 
-    def report(self, note: Any, row: Rows) -> Report:
-        return note[0]
+    def info(self, snapshot: Any, row: Steps) -> StepInfo:
+        return snapshot[0]
 
-    def law(self, note: Any) -> Law:
+    def law(self, snapshot: Any) -> Law:
         """All the populations, run by run. Their shares are the caller's to set."""
-        x = np.moveaxis(note[1], 1, 2).reshape(-1, self.system.dim)
-        return Atoms(x if self.system.dim > 1 else x[:, 0], np.exp(note[2]).ravel())
+        x = np.moveaxis(snapshot[1], 1, 2).reshape(-1, self.fk.dim)
+        return Atoms(x if self.fk.dim > 1 else x[:, 0], np.exp(snapshot[2]).ravel())
 
     def _rates(self, cloud: Cloud, t: Array, weights: Array) -> tuple[Cloud, Array]:
         """Each particle's fitness. Among many, those that act on it in pairs are a stratified sample."""
@@ -127,18 +127,18 @@ class Moran(Method):
         parents = overwrite(weights, key)
         return cloud._replace(x=cloud.x[:, parents]), parents
 
-    def _diffused(self, x: Array, row: Rows, left: Array, h: Array, key: Array) -> Array:
+    def _diffused(self, x: Array, row: Steps, left: Array, h: Array, key: Array) -> Array:
         """For a time h, from `left` before the row."""
-        mutation, system = self.mutation, self.system
+        mutation = self.mutation
         if mutation.diffuses:
-            sampler = Sampler(system, structure(system, {}), mutation.region)
-            return Swarm(sampler, {}, row._replace(t=row.t - left + h, gap=h)).move(x, key, 4).x
+            simulator = PathSimulator(self.fk)
+            return ParticlePropagator(simulator, row._replace(t=row.t - left + h, dt=h)).move(x, key, 4).x
         return x if mutation.noise is None else x + (mutation.noise * jnp.sqrt(h))[:, None] * noise.normal(key, x.shape)
 
     def _jumped(self, x: Array, key: Array) -> Array:
         return jax.vmap(self.mutation.kernel.draw, (1, 0), 1)(x, noise.each(key, x.shape[1]))
 
-    def _mutated(self, x: Array, row: Rows, left: Array, h: Array, key: Array) -> Array:
+    def _mutated(self, x: Array, row: Steps, left: Array, h: Array, key: Array) -> Array:
         if self.mutation.kernel is None:
             return self._diffused(x, row, left, h, key)
 
@@ -155,12 +155,12 @@ class Moran(Method):
         x = lax.while_loop(lambda state: (state[1] < h).any(), jump, start)[0]
         return self._diffused(x, row, left - h / 2, h / 2, keys[3])
 
-    def _generation(self, cloud: Cloud, row: Rows) -> Cloud:
+    def _generation(self, cloud: Cloud, row: Steps) -> Cloud:
         key, first, second = noise.split(cloud.key, 3)
         cloud, _ = self._selected(*self._rates(cloud, row.t - 1, jnp.exp(cloud.log_weights)), first)
         return cloud._replace(x=self._jumped(cloud.x, second), key=key)
 
-    def _steps(self, cloud: Cloud, row: Rows) -> Cloud:
+    def _steps(self, cloud: Cloud, row: Steps) -> Cloud:
         """Each step mutates, then selects by the trapezoidal rule along each particle's path."""
 
         def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -174,7 +174,7 @@ class Moran(Method):
             cloud, parents = self._selected(cloud, h * rate, second)
             return cloud, after[parents], jnp.where(pieces == 1, 0, left - h), count + 1
 
-        start = *self._rates(cloud, row.inside(row.gap), jnp.exp(cloud.log_weights)), row.gap, 0
+        start = *self._rates(cloud, row.inside(row.dt), jnp.exp(cloud.log_weights)), row.dt, 0
         return self._until_done(step, start)
 
     def _paced(self, cloud: Cloud, h: Array, rate: Array, change: Array, lived: Array) -> Cloud:
@@ -190,9 +190,9 @@ class Moran(Method):
         step = jnp.minimum(jnp.minimum(h * jnp.maximum(factors.min(), 0.3), 4 * cloud.step), self.longest)
         # Steps move a lethal wall out by about 0.6 of their length, which goes as the root of the share that they kill.
         diffuses = self.mutation.diffuses or self.mutation.noise is not None
-        return cloud._replace(step=step, doubt=cloud.doubt + 2 * killed**1.5 * diffuses)
+        return cloud._replace(step=step, error_floor=cloud.error_floor + 2 * killed**1.5 * diffuses)
 
-    def _events(self, cloud: Cloud, row: Rows) -> Cloud:
+    def _events(self, cloud: Cloud, row: Steps) -> Cloud:
         """Thin a Poisson clock that is faster than any pair's rate can become before its next tick.
 
         Between ticks the mean fitness is taken as constant, and Poisson's estimator corrects for that without bias.
@@ -224,7 +224,7 @@ class Moran(Method):
             cloud, after = self._rates(cloud._replace(x=cloud.x.at[:, j].set(new), growth=growth, step=step), t, equal)
             return cloud, after, jnp.where(rings, left - h, 0), ticks + 1
 
-        return self._until_done(tick, (*self._rates(cloud, row.inside(row.gap), equal), row.gap, 0))
+        return self._until_done(tick, (*self._rates(cloud, row.inside(row.dt), equal), row.dt, 0))
 
     def _until_done(self, step: Any, start: tuple[Any, ...]) -> Cloud:
         def going(state: tuple[Any, ...]) -> Array:

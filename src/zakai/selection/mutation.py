@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from zakai.engine.options import whole
+from zakai.arguments import whole
 from zakai.errors import InputError, ModelError
 from zakai.laws import Law
 from zakai.laws.paths import Weight

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from zakai.engine.laws import RunLaws
-from zakai.engine.sweep import CHUNKS, Run, take
+from zakai.core.laws import RunLaws
+from zakai.core.run import Run
 from zakai.errors import AccuracyError, ModelError
 from zakai.laws import Law
+from zakai.model.feynman_kac import bind
+from zakai.numerics.chunking import CHUNKS
+from zakai.numerics.trees import take
 from zakai.selection.fitness import undefined
 from zakai.selection.moran import KILLED, Moran
 from zakai.selection.task import Figures, Found, Task, worst
@@ -41,7 +44,7 @@ def solve(task: Task, how: Sampling) -> Found:
     if how.particles:
         return _sample(task, how, how.particles)
     last = _sample(task, how, COUNTS[0])
-    for count in COUNTS[1 : None if task.insist else 3]:
+    for count in COUNTS[1 : None if task.strict else 3]:
         found = _sample(task, how, count)
 
         def widen(new: Any, old: Any, error: Any, old_error: Any) -> Any:
@@ -51,7 +54,7 @@ def solve(task: Task, how: Sampling) -> Found:
         with np.errstate(invalid="ignore"):
             errors = jax.tree.map(widen, found.figures, last.figures, found.errors, last.errors)
         last, found = found, found._replace(errors=errors, error=worst(task.relative(errors, found.figures)))
-        if found.error <= task.tol or task.insist and found.error > 2 * task.tol * np.sqrt(COUNTS[-1] / count):
+        if found.error <= task.tol or task.strict and found.error > 2 * task.tol * np.sqrt(COUNTS[-1] / count):
             break
     return found
 
@@ -59,7 +62,7 @@ def solve(task: Task, how: Sampling) -> Found:
 def _sample(task: Task, how: Sampling, count: int) -> Found:
     exact = how.selects and not task.mutation.generations and (count <= SMALL if how.exact is None else how.exact)
     method = Moran(
-        system=task.mutation.system,
+        fk=bind(task.mutation.system, {}),
         fitness=task.fitness,
         selects=how.selects,
         exact=exact,
@@ -70,10 +73,10 @@ def _sample(task: Task, how: Sampling, count: int) -> Found:
         longest=task.span / 16,
     )
     run = Run(method, task.rows, CHUNKS[0])
-    report = run.reports({}, notes=True)
-    if np.isfinite(at := report.extra[-1].reshape(-1, task.dim)).all(1).any():
+    info = run.infos({}, snapshots=True)
+    if np.isfinite(at := info.diagnostics[-1].reshape(-1, task.dim)).all(1).any():
         raise undefined(at[np.isfinite(at).all(1)][0])
-    growth, report = np.cumsum(report.loglik, 0)[run.real], take(report, run.real)
+    growth, info = np.cumsum(info.loglik, 0)[run.row_steps], take(info, run.row_steps)
     if exact and how.exact is None and not np.isfinite(growth).all():  # a lethal type is overwritten at no finite rate
         return _sample(task, how._replace(exact=False), count)
     if (lost := np.isnan(growth).any(1) | np.isneginf(growth).all(1)).any():
@@ -85,13 +88,13 @@ def _sample(task: Task, how: Sampling, count: int) -> Found:
         # A Moran population counts as one, whatever its growth, unless it has died out.
         shares = np.isfinite(growth) * 1.0 if how.selects else sizes
         shares = shares / shares.sum(1, keepdims=True)
-        figures, errors = _pooled(report, shares)
+        figures, errors = _pooled(info, shares)
         figures = figures._replace(log_growth=growth.max(1) + np.log(sizes.mean(1)))
         errors = errors._replace(log_growth=sizes.std(1, ddof=1) / sizes.mean(1) / np.sqrt(how.runs))
-        bias = report.doubt.mean(1)
+        bias = info.error_floor.mean(1)
         moved = np.minimum(bias, np.sqrt(KILLED * method.roughness))[:, None] * figures.sd
         errors = Figures(*map(np.hypot, errors, (moved, moved, 0, 0, 0, bias)))
-        ess = None if how.selects else 1 / (shares**2 * report.extra[2]).sum(1)
+        ess = None if how.selects else 1 / (shares**2 * info.diagnostics[2]).sum(1)
         if ess is not None:
             errors = jax.tree.map(lambda error: np.where(ess < min(FEWEST, count), np.inf, error.T).T, errors)
     laws = RunLaws(run, {})
@@ -100,11 +103,13 @@ def _sample(task: Task, how: Sampling, count: int) -> Found:
         pooled: Any = laws[row]
         return replace(pooled, weights=pooled.weights * np.repeat(shares[row], count))
 
-    trouble = "Use more particles." if how.selects else "The weights degenerate as time goes on: use method='moran'."
-    return Found(figures, errors, worst(task.relative(errors, figures)), law, trouble, Runs(growth, ess))
+    failure_reason = (
+        "Use more particles." if how.selects else "The weights degenerate as time goes on: use method='moran'."
+    )
+    return Found(figures, errors, worst(task.relative(errors, figures)), law, failure_reason, Runs(growth, ess))
 
 
-def _pooled(report: Any, shares: np.ndarray) -> tuple[Figures, Figures]:
+def _pooled(info: Any, shares: np.ndarray) -> tuple[Figures, Figures]:
     """The figures of all the runs' particles together, and their standard errors."""
 
     def pool(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -113,9 +118,9 @@ def _pooled(report: Any, shares: np.ndarray) -> tuple[Figures, Figures]:
         mean = (weights * values).sum(1)
         return mean, np.sqrt(((weights * (values - mean[:, None])) ** 2).sum(1) / (1 - (weights**2).sum(1)))
 
-    own = np.concatenate([report.mean, report.extra[0][..., None]], -1)
+    own = np.concatenate([info.mean, info.diagnostics[0][..., None]], -1)
     mean, mean_error = pool(own)
-    var, var_error = pool(np.concatenate([report.sd**2, report.extra[1][..., None]], -1) + (own - mean[:, None]) ** 2)
+    var, var_error = pool(np.concatenate([info.sd**2, info.diagnostics[1][..., None]], -1) + (own - mean[:, None]) ** 2)
     sd, none = np.sqrt(var[:, :-1]), np.full(len(shares), np.nan)
     sd_error = np.where(sd > 0, var_error[:, :-1] / (2 * sd), 0)
     return (
@@ -126,7 +131,7 @@ def _pooled(report: Any, shares: np.ndarray) -> tuple[Figures, Figures]:
 
 def _draws(task: Task, count: int, seed: int) -> np.ndarray:
     """From the initial law, cut to the bounds."""
-    law, walls, kept = task.initial, task.mutation.region, []
+    law, walls, kept = task.initial, task.mutation.space, []
     for attempt in range(100):
         key = int(np.random.SeedSequence([seed, attempt]).generate_state(1)[0])
         x = np.asarray(law.sample(count * task.dim // law.size, key), float).reshape(count, task.dim)

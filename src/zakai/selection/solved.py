@@ -8,8 +8,8 @@ import numpy as np
 
 from zakai.errors import InputError
 from zakai.laws import Law
-from zakai.methods.grid.common import Region
-from zakai.methods.grid.law import Marginal, Weighted
+from zakai.laws.on_grid.law import Marginal, Weighted
+from zakai.laws.state_space import StateSpace
 from zakai.numerics.elements import Mesh
 from zakai.numerics.quadrature import panels
 from zakai.selection.laws import Resampled, bumps, log_density
@@ -67,10 +67,10 @@ class Solved(NamedTuple):
         table, u = self.at(lines)[..., 0], product_of(lines)
         total = (self.hamiltonian.weights * ground).sum() * np.sqrt(abs(np.linalg.det(landscape.axes)))
         low, high = map(tuple, landscape.bounds.T.tolist())
-        region = Region(low, high, (np.inf,) * len(meshes))
+        space = StateSpace(low, high, (np.inf,) * len(meshes))
         nodes, exact = landscape.place(u).reshape(table.size, -1), Weighted(x, masses)
         return Resampled(
-            nodes, table.ravel() / table.sum(), table.shape, region, exact, lambda x: self.minimiser(x) / total
+            nodes, table.ravel() / table.sum(), table.shape, space, exact, lambda x: self.minimiser(x) / total
         )
 
     def overlap(self, law: Law) -> float:

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.knots import resolve_time, subdivide
-from zakai.engine.plan import ROUNDING
+from zakai.core.error import ROUNDING
 from zakai.laws import Law
+from zakai.model.feynman_kac import bind
 from zakai.model.structure import structure
-from zakai.model.table import Rows
+from zakai.model.table import Steps
 from zakai.numerics.extrapolation import WINDOW, richardson
 from zakai.selection.fitness import Fitness, Population
 from zakai.selection.kernels import Mutation
 from zakai.selection.laws import bumps
+from zakai.transitions.time_grid import resolve_time, subdivide
 
 
 class Figures(NamedTuple):
@@ -37,7 +38,7 @@ class Found(NamedTuple):
     errors: Figures
     error: float  # the largest of those, in the units in which `tol` bounds it
     law: Callable[[int], Law]
-    trouble: str = ""
+    failure_reason: str = ""
     extra: Any = None
 
 
@@ -58,7 +59,7 @@ class Task:
     initial: Law
     times: np.ndarray
     tol: float
-    insist: bool
+    strict: bool
 
     @property
     def dim(self) -> int:
@@ -69,15 +70,15 @@ class Task:
         return float(self.times[-1] - self.times[0]) or 1.0
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> Steps:
         """The times as `real` steps, with others between them: each generation, or wherever a coefficient is rough."""
         first, none = np.arange(len(self.times)) == 0, np.zeros((len(self.times), 0))
         gap = np.diff(self.times, prepend=self.times[0])
-        rows = Rows(self.times, gap, first, first.copy(), np.ones(len(gap), bool), none, none, none)
+        rows = Steps(self.times, gap, first, first.copy(), np.ones(len(gap), bool), none, none, none)
         if self.mutation.generations:
             return subdivide(rows, np.round(gap))
         system = self.mutation.system
-        if not (self.fitness.timed or self.mutation.diffuses and structure(system, {}).timed):
+        if not (self.fitness.timed or self.mutation.diffuses and structure(system, {}).time_dependent):
             return rows
         centres, widths = bumps(self.initial, self.dim)
         points = centres[0] + np.outer([0.1, -1.3, 2.2], np.nan_to_num(widths[0]))
@@ -85,7 +86,7 @@ class Task:
         def drift(x: Array, t: Array, values: Any) -> Array:
             return system.drift(x, t, values) + self.fitness(x, t, Population(points, np.ones(3) / 3))
 
-        return resolve_time(replace(system, drift=drift), {}, rows, points, max(self.tol, 1e-4))
+        return resolve_time(bind(replace(system, drift=drift), {}), rows, points, max(self.tol, 1e-4))
 
     def relative(self, errors: Figures, figures: Figures, floor: Any = 0.0) -> Figures:
         """Errors in the units of `tol`. An sd below `floor` counts as that."""

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from zakai.arguments import whole
+from zakai.core.progress import progress
 from zakai.display.presented import Summarised
-from zakai.engine.options import whole
-from zakai.engine.sweep import progress
 from zakai.errors import AccuracyError, InputError
 from zakai.spde.equations import SuperBrownian
 from zakai.spde.problem import Problem, finite, ordered

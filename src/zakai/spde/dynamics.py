@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.methods.method import static
 from zakai.numerics.noise import normal
+from zakai.numerics.trees import static
 from zakai.spde.space import Grid, Space
 from zakai.spde.terms import Term
 

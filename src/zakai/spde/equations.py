@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from zakai.engine.options import one_of
+from zakai.arguments import one_of
 from zakai.errors import ModelError
 from zakai.spde.space import BOUNDARIES
 from zakai.spde.terms import Term, amplitudes, by_species, number, varies

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zakai.engine.options import one_of, whole
+from zakai.arguments import one_of, whole
 from zakai.errors import InputError
 from zakai.spde.equations import Burgers, Equation, Euler, NavierStokes, ReactionDiffusion, SuperBrownian
 from zakai.spde.problem import FEWEST_POINTS, MOST_VALUES, require_room

@@ -9,8 +9,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 
+from zakai.core.progress import progress
 from zakai.display.plot import BAND, GREY, INK, Picture
-from zakai.engine.sweep import progress
 
 if TYPE_CHECKING:
     from zakai.spde.field import Field

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from zakai.engine.options import whole
+from zakai.arguments import whole
 from zakai.errors import InputError, ModelError
 from zakai.model.model import blaming_the_function, located
 from zakai.spde.dynamics import Dynamics, ramp

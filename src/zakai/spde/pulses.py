@@ -1,7 +1,7 @@
 """Times at which steps must end, so that none passes over a pulse or a switch in a term of the equation."""
 
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.knots import resolve_time
-from zakai.model.cache import CacheLink
-from zakai.model.table import Rows
+from zakai.model.table import Steps
 from zakai.numerics.jaxprs import landmarks
 from zakai.spde.problem import Problem
 from zakai.spde.space import Grid, Space
 from zakai.spde.terms import Term
+from zakai.transitions.time_grid import cut_where_rough, landmark_signs
 
 
 def stops(problem: Problem) -> np.ndarray:
@@ -24,37 +23,26 @@ def stops(problem: Problem) -> np.ndarray:
     if not terms:
         return times
     first, none = np.arange(len(times)) == 0, np.zeros((len(times), 0))
-    rows = Rows(times, np.diff(times, prepend=times[0]), first, first, np.ones(len(times), bool), none, none, none)
-    system: Any = _signals(terms, problem.space)
-    return resolve_time(system, {}, rows, np.zeros((1, 1)), 1e-3).t
+    rows = Steps(times, np.diff(times, prepend=times[0]), first, first, np.ones(len(times), bool), none, none, none)
+    return cut_where_rough(*_samplers(terms, problem.space), rows, 1e-3).t
 
 
-@dataclass(frozen=True)
-class _Signals:
-    """A system whose drift is all that the terms compute from t alone."""
+@lru_cache(32)
+def _samplers(terms: tuple[Term, ...], space: Space) -> tuple[Callable[..., Array], Callable[..., Array]]:
+    """For `cut_where_rough`, of all that the terms compute from t alone. Equal terms share their compiled programs."""
 
-    terms: tuple[Term, ...]
-    space: Space
-    cache: CacheLink = field(default_factory=CacheLink)
+    def signals(t: Array, x: Array) -> Array:
+        u = jnp.zeros((len(terms[0].species), *map(len, space.coordinates(space.fine))))
+        traced = jax.make_jaxpr(lambda t, u: [term(u, t, Grid(space)) for term in terms])(t, u)
 
-    def drift(self, x: Array, t: Array, values: None) -> Array:
-        space, species = self.space, self.terms[0].species
-        u = jnp.zeros((len(species), *map(len, space.coordinates(space.fine))))
-        traced = jax.make_jaxpr(lambda t, u: [term(u, t, Grid(space)) for term in self.terms])(t, u)
-
-        def terms(t: Array, x: Array) -> Any:
+        def evaluate(t: Array, x: Array) -> Any:
             # Arrays over the grid count as state. Otherwise a travelling wave would make a stop for each point.
             constants = [c + x.astype(c.dtype) if c.size >= min(u.shape[1:]) else c for c in traced.consts]
             return jax.core.eval_jaxpr(traced.jaxpr, constants, t, u + x)
 
-        return landmarks(terms)(t, x[0])
+        return jnp.append(landmarks(evaluate)(t, x), t)
 
-    def diffusion(self, x: Array, t: Array, values: None) -> Array:
-        return t
+    def over_times(f: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+        return jax.jit(jax.vmap(lambda t, _: f(t, jnp.zeros(()))))
 
-    def values(self, *_: Any) -> None:
-        return None
-
-
-_signals = lru_cache(32)(_Signals)
-"""Equal terms share their compiled programs."""
+    return over_times(partial(landmark_signs, signals)), over_times(signals)

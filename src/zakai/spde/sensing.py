@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.engine.options import one_of, whole
+from zakai.arguments import one_of, whole
 from zakai.errors import InputError, ModelError
 from zakai.laws import Normal
 from zakai.model.model import Model, Parameter

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from zakai.engine.options import whole
-from zakai.engine.sweep import progress
+from zakai.arguments import whole
+from zakai.core.progress import progress
 from zakai.errors import AccuracyError, InputError
 from zakai.numerics.matrices import EPS
 from zakai.numerics.precision import float64

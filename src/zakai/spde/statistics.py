@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from zakai.engine.options import one_of
+from zakai.arguments import one_of
 from zakai.errors import AccuracyError, InputError
 from zakai.numerics.precision import float64
 from zakai.spde.equations import Equation, SuperBrownian

@@ -1,0 +1,1 @@
+"""How far an approximate filter is from the optimal one."""

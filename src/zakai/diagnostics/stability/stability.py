@@ -1,0 +1,284 @@
+"""How fast the filter forgets its prior, and how far a wrong model takes it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zakai.core.kernel import Perturbable
+from zakai.diagnostics.stability.guarantee import Guarantee, guarantee
+from zakai.diagnostics.stability.schedule import Schedule
+from zakai.display.presented import Presented
+from zakai.display.rates import summarise_stability
+from zakai.errors import InputError, ModelError
+from zakai.io.calendars import read_number
+from zakai.io.export import Export
+from zakai.model import continuous_observation
+from zakai.model.model import Model
+from zakai.model.table import Table
+from zakai.model.validation import check
+from zakai.numerics.precision import float64
+from zakai.solvers import SURROGATE
+from zakai.solvers.options import Options
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from zakai.diagnostics.stability.comparison import Comparison
+    from zakai.inference.result import Result
+
+FADED = 0.01
+"""The share of a change in the first row's law that no longer matters."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Stability(Presented):
+    """Rates are per unit of time: distances between filters fall as exp(-rate · t), and KL twice as fast."""
+
+    model: Model
+    proof: Guarantee
+    table: Table | None = None
+    method: str | None = None
+    measured_rate: float | None = None  # an estimate, on the data
+    measured_error: float | None = (
+        None  # infinite if the rate is too fast to follow, and only known to be at least that
+    )
+    forgotten_after: int | None = None  # rows of a series, after which a change at its first has shrunk to 1%
+    log_perturbation: np.ndarray | None = None  # (rows,) the log of what is left of that change
+    priors: "Comparison | None" = None
+    wrong: "Comparison | None" = None
+
+    @property
+    def guaranteed_rate(self) -> float | None:
+        """Proven. None means no conclusion, for the `reason` given."""
+        return self.proof.rate
+
+    @property
+    def sharper_rate(self) -> float | None:
+        """κ/√2, where the guaranteed rate is the published κ/2."""
+        return self.proof.sharper_rate
+
+    @property
+    def kappa_squared(self) -> float | None:
+        return self.proof.kappa_squared
+
+    @property
+    def theorem(self) -> str | None:
+        return self.proof.theorem
+
+    @property
+    def checks(self) -> dict[str, str]:
+        """Each hypothesis, and what was found of it."""
+        return self.proof.checks
+
+    @property
+    def reason(self) -> str | None:
+        return self.proof.failed
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        """The stationary covariance of a linear model's filter: just after a reading, if they are discrete."""
+        return self.proof.steady and self.proof.steady.covariance
+
+    @property
+    def gain(self) -> np.ndarray | None:
+        """The stationary Kalman gain, states × columns."""
+        return self.proof.steady and self.proof.steady.gain[:, : len(self.model.system.columns)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints. What is undefined or infinite is None."""
+        rates = "guaranteed_rate", "sharper_rate", "kappa_squared", "measured_rate", "measured_error"
+        numbers = {name: getattr(self, name) for name in rates}
+        return {
+            **{name: value if value is not None and np.isfinite(value) else None for name, value in numbers.items()},
+            **{name: getattr(self, name) for name in ("theorem", "checks", "reason", "method", "forgotten_after")},
+            **{name: None if (a := getattr(self, name)) is None else a.tolist() for name in ("covariance", "gain")},
+            **{name: (pair := getattr(self, name)) and pair.to_dict() for name in ("priors", "wrong")},
+        }
+
+    def __repr__(self) -> str:
+        return summarise_stability(self)
+
+    def _draw(self) -> "Figure":
+        from zakai.display.forgetting import draw_stability
+
+        return draw_stability(self, self._table)
+
+    @property
+    def _inputs(self) -> list[Path]:
+        return [Path(self._table.source)]
+
+    @property
+    def _table(self) -> Table:
+        if self.table is None:
+            raise InputError("A table or a plot of the stability needs data.")
+        return self.table
+
+    @cached_property
+    def _export(self) -> Export:
+        from zakai.inference.result import by_row
+
+        values = {"log_perturbation": self.log_perturbation, "contraction_bound": self.proof.contraction}
+        for name in ("priors", "wrong"):
+            if pair := getattr(self, name):
+                values |= {f"{name}_{kind}": getattr(pair, kind) for kind in ("hellinger", "tv", "kl", "loglik_loss")}
+        if self.wrong and self.wrong.accounts:
+            values |= {"gap_" * (key != "additive_bound") + key: a for key, a in vars(self.wrong.accounts).items()}
+        facts = {name: fact for name, fact in self.to_dict().items() if name not in ("covariance", "gain")}
+        return by_row(self._table, {name: a for name, a in values.items() if a is not None}, facts)
+
+
+@float64
+def stability(
+    model: Model,
+    data: Any = None,
+    *,
+    every: float | None = None,
+    priors: Sequence[Any] | None = None,
+    wrong: Model | Mapping[str, Any] | None = None,
+    method: str = "auto",
+    tol: float | None = None,
+    **options: Any,
+) -> Stability:
+    """The proven rate of forgetting and, with `data`, the measured one. Without data, `every` is the rows' spacing.
+
+    `priors` lists two priors whose filters are compared, or one to compare with the model's. `wrong` is a second model,
+    or a dict of changes to this one: parameters' values, `drift`, `diffusion` or `prior`. `method`, `tol` and `options`
+    are as in `filter`, except that "auto" takes the unscented filter where that would take particles.
+    """
+    asked, system = Options.of(method=method, tol=tol, **options), model.system
+    if data is None:
+        if priors is not None or wrong is not None:
+            raise InputError("Comparing two priors or two models needs data to filter.")
+        return Stability(model=model, proof=guarantee(system, model.values, _schedule(model, every)))
+    if every is not None:
+        raise InputError("The rows' times come either from the data or from every, not from both.")
+    return _on_data(model, data, asked, priors, wrong)
+
+
+def _schedule(model: Model, every: Any) -> Schedule:
+    """It also refuses a model that is wrong whatever its data."""
+    if every is not None and not (every := read_number("every", every)) > 0:
+        raise InputError(f"every is {every:g}: it must be positive.")
+    start = model.layout.start
+    start = float(start) if isinstance(start, int | float) else 0.0
+    sample: Any = Schedule.without_data(model.system, every or 1.0, start).rows
+    if not model.system.inputs:
+        check(model, Table("the model", sample._replace(y=np.nan * sample.y), "t", sample.t, np.arange(1, 3)))
+    return Schedule.without_data(model.system, every, start)
+
+
+def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any) -> Stability:
+    from zakai.diagnostics.stability.comparison import Comparison, compare_models
+    from zakai.inference.filter import infer
+    from zakai.inference.result import Result
+    from zakai.io.tables import read_table
+    from zakai.solvers.auto import choose
+
+    table = continuous_observation.straightened(
+        model.system, model.values, read_table(data, model.layout, model.system.columns)
+    )
+    starts, other = _starts(model, priors), _other(model, wrong)
+    continuous = bool(continuous_observation.columns(model.system, model.values).any())
+
+    def options_for(*models: Model) -> Options:
+        sampled = options.method == "auto" and any(choose(each, Options()).random for each in models)
+        return replace(options, method=SURROGATE) if sampled else options
+
+    if options.method != "auto" and (solver := choose(model, options)).random:
+        raise _drowned(solver.name)
+    result = infer(Result, "filtered", model, table, options_for(model))
+    found = stability_of(result)
+    pair = [
+        result if start is model else infer(Result, "filtered", start, table, options_for(*starts)) for start in starts
+    ]
+    return replace(
+        found,
+        priors=Comparison(results=(pair[0], pair[1])) if pair else None,
+        wrong=compare_models(model, other, table, options_for(model, other), continuous) if other else None,
+    )
+
+
+@float64
+def stability_of(result: "Result") -> Stability:
+    """The two rates, for a filter that has been run."""
+    from zakai.diagnostics.stability.slope import mean_rate, settled
+    from zakai.diagnostics.stability.tangent import Decay, follow
+    from zakai.inference.filter import infer
+    from zakai.inference.panel.plan import PanelLaws
+    from zakai.io.inserting import series_spans
+
+    system, values = result.model.system, result.model.values
+    if (continuous_observation.last_samples(system, values, result.table.rows) >= 0).any():
+        # A perturbation is followed along one line of steps, with no branches.
+        straight = continuous_observation.straightened(system, values, result.table)
+        result = infer(type(result), "filtered", result.model, straight, Options(result.solver))
+    model, table, laws = result.model, result.table, result.laws
+    parts: Any = list(zip(laws.laws, laws.shares, strict=True)) if isinstance(laws, PanelLaws) else [(laws, ...)]
+    if not all(isinstance(own.run.kernel, Perturbable) for own, _ in parts):
+        raise _drowned(result.method)
+    sizes, vanished, longest = np.zeros(len(table)), np.zeros(len(table), bool), np.zeros(len(table))
+    for own, rows in parts:
+        sizes[rows], vanished[rows], longest[rows] = follow(own, result.sd[rows], table.rows.starts_series[rows])
+    continuous = bool(continuous_observation.columns(model.system, model.values).any())
+    schedule, spans = Schedule.of(model.system, model.values, table), series_spans(table)
+    decay = Decay(sizes, vanished, float(longest.max()))
+    measured = mean_rate(
+        decay, table.rows.t, spans, uneven=not (schedule.complete and schedule.spacing), several=model.system.dim > 1
+    )
+    if not (result.sd != 0).any():  # the state is known throughout, so there is nothing to perturb
+        measured = None
+    return Stability(
+        model=model,
+        proof=guarantee(model.system, model.values, schedule),
+        table=table,
+        method=result.method,
+        measured_rate=measured and measured.rate,
+        measured_error=measured and measured.error + _inexact(measured.rate, result, decay.longest * continuous),
+        forgotten_after=measured and settled(decay.log_size, np.log(FADED), spans),
+        log_perturbation=decay.log_size,
+    )
+
+
+def _drowned(method: str) -> InputError:
+    return InputError(
+        f"A small change cannot be followed through the {method} filter, whose sampling or refitting would drown it. "
+        "Use the grid, kalman, ekf or ukf."
+    )
+
+
+def _inexact(rate: float, result: Any, step: float) -> float:
+    """What the filter's own error may add to the rate's, with that of its steps through a continuous record."""
+    return abs(rate) * (
+        max(result.moment_error or 0, 1e-9 if result.solver.exact else 1e-4) + min((rate * step) ** 2, 1)
+    )
+
+
+def _starts(model: Model, priors: Any) -> list[Model]:
+    from zakai.io.variants import changed
+
+    if priors is None:
+        return []
+    if not isinstance(priors, list | tuple):
+        priors = [priors]
+    if not 1 <= len(priors) <= 2:
+        raise InputError(f"Give one prior to compare with the model's, or two to compare, not {len(priors)}.")
+    return [model, *(changed(model, {"prior": prior}) for prior in priors)][-2:]
+
+
+def _other(model: Model, wrong: Any) -> Model | None:
+    from zakai.io.variants import changed
+
+    if isinstance(wrong, Mapping):
+        return changed(model, wrong)
+    if wrong is None:
+        return None
+    if not isinstance(wrong, Model):
+        raise InputError(f"wrong must be a model or a dict of changes, not {wrong!r:.60}.")
+    for what in ("states", "columns", "inputs"):
+        if (theirs := getattr(wrong.system, what)) != (mine := getattr(model.system, what)):
+            raise ModelError(f"{wrong.source}: its {what} are {theirs}, but must be those of {model.source}, {mine}.")
+    return wrong

@@ -1,1 +1,0 @@
-"""The sweep over rows, and the planning that makes it meet a tolerance."""

@@ -1,0 +1,1 @@
+"""The likelihood as a function of the parameters, its maximum, and the posterior."""

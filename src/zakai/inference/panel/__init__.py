@@ -1,0 +1,1 @@
+"""Tables of many series, some of which may need a plan of their own, or have no answer."""

@@ -1,1 +1,0 @@
-"""Representations of the filter's law, each with its own predict and update."""

@@ -1,1 +1,0 @@
-"""The projection filter on families of densities in one or two states."""

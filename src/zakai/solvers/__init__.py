@@ -1,0 +1,31 @@
+"""The methods, a folder each. Only code in this package names one."""
+
+from pkgutil import resolve_name
+
+from zakai.core.solver import Solver
+
+SOLVERS = {
+    "kalman": "kalman.solver:Kalman",
+    "grid": "grid.solver:Grid",
+    "projection": "projection.solver:Projection",
+    "ekf": "gaussian.solver:ExtendedKalman",
+    "ukf": "gaussian.solver:UnscentedKalman",
+    "particle": "particle.solver:Particle",
+    "enkf": "enkf.solver:EnsembleKalman",
+}
+"""Where each method's class is. It is imported on first use, so that a user waits only for their own."""
+
+
+SURROGATE = "ukf"
+"""The quick, smooth approximation that stands in for a method that is slow, or has no derivative."""
+
+STATIONARY = "grid"
+"""The method that finds a stationary law which has no closed form."""
+
+
+def solver_class(name: str) -> type[Solver]:
+    """The class of the method that has this name."""
+    return resolve_name(f"{__name__}.{SOLVERS[name]}")
+
+
+APPROXIMATE = ("projection", "ekf", "ukf", "enkf")  # TRANSITIONAL

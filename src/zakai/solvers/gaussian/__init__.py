@@ -1,0 +1,1 @@
+"""Filters whose law is one Gaussian: the extended and the unscented Kalman filter."""

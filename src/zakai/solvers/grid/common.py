@@ -1,0 +1,58 @@
+"""What both grids share: the states' region, the likelihood on nodes, and a law's moments and tails."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from zakai.laws import Law
+from zakai.laws.wrapped import periods, shortest
+from zakai.model.system import System
+from zakai.model.table import Steps
+from zakai.model.terms import Values
+from zakai.numerics.jaxprs import switches
+
+
+class Diagnostics(NamedTuple):
+    """What a step tells the planner, beside its answer."""
+
+    lost: Any  # mass that left the grid
+    escaped: Any  # the part of it that reached infinity
+    undefined: Any  # mass where a formula is undefined
+    undefined_at: Any  # (states,) the heaviest such place
+    surprise: Any  # nats by which the row favours other states over those that the law favoured, and the reverse
+    rate: Any = 0.0  # of the drift where the law is, if it limits the steps
+
+
+def corners_at(system: System, params: Values, row: Steps, spikes: bool) -> Callable[[Array], Array]:
+    """A vector function of one state that changes sign wherever the row's likelihood may jump or kink.
+
+    With `spikes`, also on either side of each mixture's narrowest part.
+    """
+    values = system.values(params, row.inputs)
+
+    def laws(x: Array) -> list[Law]:
+        return [law(x, row.t, values) for _, law in system.observations]
+
+    def corners(x: Array) -> Array:
+        found, start = [switches(laws)(x)], 0
+        for law in laws(x):
+            y = row.y[start : (start := start + law.size)]
+            found.append(jnp.ravel(law.corners(y)))
+            if spikes and np.size(law.landmarks()[1]) > law.size:
+                centres, scales = (jnp.reshape(part, (-1, law.size)) for part in law.landmarks())
+                residual = jnp.take_along_axis(
+                    shortest(y - centres, periods(law).reshape(-1)) / scales, scales.argmin(0)[None], 0
+                )[0]
+                found += [residual - 8, residual + 8]
+        return jnp.concatenate(found)
+
+    return corners
+
+
+def expected_drop(log_values: Array, weights: Array, top: Array) -> Array:
+    """How far `log_values` lie below `top`, on average under the positive part of the weights."""
+    counted = jnp.where((weights > 0) & jnp.isfinite(log_values), weights, 0)
+    return jnp.where(counted > 0, counted * (top - log_values), 0).sum() / counted.sum()

@@ -1,0 +1,1 @@
+"""The forward algorithm, for a Markov chain of whole numbers."""

@@ -1,0 +1,1 @@
+"""The point-mass filter: one to three states on a lattice that follows the law."""

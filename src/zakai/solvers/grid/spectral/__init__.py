@@ -1,0 +1,1 @@
+"""Spectral elements, for one state."""

@@ -1,0 +1,1 @@
+"""The projection filter, on families of densities in one or two states."""

@@ -1,0 +1,1 @@
+"""How a model's terms carry a state, or many, across a gap."""
