@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 
-from zakai.numerics.xla import compiler_flags
+from zakai.numerics.xla_flags import compiler_flags
 
 # Small matrices gain nothing from threads, and parallel test workers would fight over them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -238,7 +238,7 @@ def test_a_fit_sends_its_rows_once_and_compiles_once(line, monkeypatch):
     assert found.loglik == pytest.approx(truth(data, found.parameters["a"].value)[0], abs=1e-8)
     assert found.parameters["a"].value == pytest.approx(zk.fit(line, data).parameters["a"].value, rel=1e-9)
     assert len(post.sizes) > 10 * pool.FEWEST and max(post.sizes[pool.FEWEST :]) < 1000
-    assert sum(isinstance(part, zk.methods.method.Method) for part in loaded) == 1
+    assert sum(isinstance(part, zk.core.kernel.Kernel) for part in loaded) == 1
 
 
 def test_a_worker_that_has_forgotten_is_sent_everything_again(line, monkeypatch):

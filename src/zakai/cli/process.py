@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from zakai.cli.cache import cache_compilations
 from zakai.errors import AccuracyError, ExecutorError, InputError
-from zakai.numerics.xla import compiler_flags
+from zakai.numerics.xla_flags import compiler_flags
 
 
 def main() -> NoReturn:

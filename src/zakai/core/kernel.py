@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.core.checkpoint import Checkpoint
+from zakai.errors import InputError
 from zakai.laws import Law
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
@@ -79,7 +80,7 @@ class Kernel(Generic[State, Snapshot]):
 
     def after_row(self, state: State, precomputed: PyTree, /) -> State:
         """Apply the model's `after_row` if the step has `applies_after_row`. Called only if the model has one."""
-        raise NotImplementedError
+        raise InputError("This method cannot apply after_row. Use another.")
 
     def info(self, snapshot: Snapshot, precomputed: PyTree, /) -> StepInfo:
         """Summarise a step. It is vectorised over steps, outside the loop."""

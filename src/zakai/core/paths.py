@@ -10,7 +10,7 @@ from jax import Array, lax
 from zakai.core.progress import progress
 from zakai.model.cache import compiled
 from zakai.model.table import Steps, pad
-from zakai.numerics.chunking import CHUNKS
+from zakai.numerics.chunking import CHUNKS, chunk_length
 from zakai.numerics.trees import join, take
 from zakai.transitions.simulate import PathSimulator
 
@@ -38,7 +38,7 @@ def draw_paths(simulator: PathSimulator, rows: Steps, count: int, seed: int, set
     steps, series = len(rows.t), np.cumsum(rows.starts_series) - 1
     block = next((size for size in (1, *CHUNKS[:3]) if size >= count), CHUNKS[3])
     most = min(2 * steps, ENTRIES // (block * (system.dim + len(system.columns))), CHUNKS[2])
-    size = max((size for size in CHUNKS if size <= most), default=CHUNKS[0])
+    size = chunk_length(most)
     blocks = []
     for first in range(0, count, block):
         paths, x, chunks = first + np.arange(block), np.zeros((block, system.dim)), []

@@ -96,7 +96,7 @@ class Plan:
             own = (abs(w) * getattr(part, field) for w, part in zip(self.value, found, strict=True) if w)
             return sum(own, getattr(joined, field))
 
-        return joined._replace(**{field: total(field) for field in ("loglik_error", "moment_error", "blame")})
+        return joined._replace(**{field: total(field) for field in ("loglik_error", "moment_error", "local_error")})
 
     def estimate(self, params: Values, wanted: Any = None) -> Estimate:
         """At every row, or at those `wanted`, each with the log-likelihood since the one before."""

@@ -8,9 +8,10 @@ import numpy as np
 from zakai.core.checkpoint import Checkpoint
 from zakai.core.error import ROUNDING, Estimate
 from zakai.core.hints import NO_HINTS, Hints
-from zakai.core.kernel import Kernel
+from zakai.core.kernel import Kernel, Smoother
 from zakai.core.run import Run
 from zakai.core.substeps import WHOLE, Substeps
+from zakai.errors import InputError
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps, Table
 from zakai.model.terms import Values
@@ -66,6 +67,8 @@ class Problem:
         self, kernel: Kernel, steps: Steps, longest: int = 4096, substeps: Substeps = WHOLE, kind: type[Run] = Run
     ) -> Run:
         """The kernel's run through these steps, at most `longest` in a call. `substeps` is for gaps yet to come."""
+        if self.smoothed and not isinstance(kernel, Smoother):
+            raise InputError("This method cannot smooth. Use another, or filter.")
         return kind(kernel, steps, longest, self.smoothed, self.checkpoint, substeps)
 
     def error_ratio(self, estimate: Estimate) -> float:

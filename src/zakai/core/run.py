@@ -20,7 +20,7 @@ from zakai.core.substeps import WHOLE, Substeps
 from zakai.model.continuous_observation import BRANCH
 from zakai.model.table import Steps, pad
 from zakai.model.terms import Values
-from zakai.numerics.chunking import CHUNKS
+from zakai.numerics.chunking import CHUNKS, chunk_for
 from zakai.numerics.trees import join, take
 
 worker_pool: ContextVar[Any] = ContextVar("crew", default=None)
@@ -178,7 +178,7 @@ class Run:
 
     @property
     def _size(self) -> int:
-        return min(max(size for size in CHUNKS if size <= max(64, 2 * len(self.rows.t))), self.longest)
+        return chunk_for(len(self.rows.t), self.longest)
 
     def _piece(self, start: int, size: int) -> tuple[slice, Steps]:
         steps = slice(start, min(start + size, len(self.rows.t)))

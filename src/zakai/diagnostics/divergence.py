@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-import zakai.methods.grid.density  # noqa: F401 (it registers the grids' laws)
+import zakai.laws.on_grid.density  # noqa: F401 (it registers the grids' laws)
 from zakai.errors import AccuracyError, InputError
 from zakai.inference.result import Result
 from zakai.laws import Law, MultiNormal, Point

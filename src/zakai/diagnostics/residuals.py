@@ -148,7 +148,8 @@ def diagnose(
             logs = np.where(continuous[:, None], Normal(0, 1).logcdf(scores * [1, 1, -1, -1]), logs)
         below, at_most, _, at_least = np.where(np.isnan(y), np.nan, np.moveaxis(logs, -1, 0))
         return Diagnosis(
-            **{name: fields[name] for name in ("model", "method", "loglik", "loglik_error")},
+            **{name: fields[name] for name in ("model", "loglik", "loglik_error")},
+            method=fields["solver"].name,
             table=table,
             row_loglik=row_loglik[::2] + row_loglik[1::2],
             pit=np.minimum(np.exp(below) + rng.random(y.shape) * (np.exp(at_most) - np.exp(below)), 1),

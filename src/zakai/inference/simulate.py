@@ -17,6 +17,7 @@ from zakai.io.schedule import continued, schedule
 from zakai.io.tables import read_table
 from zakai.laws import Stationary
 from zakai.model import continuous_observation
+from zakai.model.feynman_kac import bind
 from zakai.model.model import Model, located
 from zakai.model.table import Table
 from zakai.model.validation import check, explain, require_given_inputs
@@ -57,7 +58,7 @@ def simulate(
     if continuous_observation.columns(system, values).any():
         with located(model.source):
             system = continuous_observation.recording(system, values)
-    simulator = PathSimulator(model.fk, Scheme(scheme, substeps))
+    simulator = PathSimulator(bind(system, values), Scheme(scheme, substeps))
     check(model, table)
     try:
         found = draw_paths(simulator, table.rows, paths, seed, _settled(model, table, simulator, paths, seed))

@@ -16,7 +16,7 @@ from jax import Array
 
 from zakai.laws import Law
 from zakai.laws.moments import mean_and_cov
-from zakai.numerics.matrices import small_matmul
+from zakai.numerics.xla import small_matmul
 
 Values = Mapping[str, Any]
 """Parameters and inputs, by name."""

@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from zakai.numerics.autodiff import choice
 from zakai.numerics.lattice import SignedLog
-from zakai.numerics.matrices import factorise, small_matmul
+from zakai.numerics.matrices import factorise
+from zakai.numerics.xla import small_matmul
 
 _TILTS = np.array([0.55, 1.1, 3.0, 9.0])
 

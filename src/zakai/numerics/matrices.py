@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.numerics.xla import small_matmul
+
 EPS = float(np.finfo(float).eps)
-SMALL = 8
 
 
 class UDFactor(NamedTuple):
@@ -33,13 +34,6 @@ class UDFactor(NamedTuple):
     def map(self, A: Array) -> "UDFactor":
         """A P Aᵀ."""
         return self._replace(T=small_matmul(self.T, A.T))
-
-
-def small_matmul(a: Array, b: Array) -> Array:
-    """a @ b, for a matrix a. Small products are written out, so that a loop round them compiles to one kernel."""
-    if len(b) > SMALL:
-        return a @ b
-    return (a * b if b.ndim == 1 else a[:, :, None] * b).sum(1)
 
 
 def divide(a: Array, b: Array) -> Array:

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.numerics.xla import symmetric_draw_once
+
 
 def fold(key: Array, count: Any) -> Array:
     """An independent key for each count."""
@@ -42,8 +44,7 @@ def normal(key: Array, shape: tuple[int, ...]) -> Array:
     def draw(key: Array) -> Array:
         return 2**0.5 * lax.erf_inv(2 * uniform(key, shape) - 1)
 
-    # The branch keeps the compiler from making them again, and more slowly, in each loop that uses them.
-    return lax.cond(jax.random.key_data(key)[0] > 0, draw, lambda key: -draw(key), key).astype(float)
+    return symmetric_draw_once(draw, key).astype(float)
 
 
 def _bits(key: Array, shape: tuple[int, ...]) -> Array:

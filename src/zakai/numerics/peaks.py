@@ -13,8 +13,10 @@ import numpy as np
 from jax import Array, lax
 from numpy.polynomial.hermite_e import hermegauss
 
-from zakai.numerics.matrices import modified_cholesky, parts, small_matmul, substitute
+from zakai.numerics.matrices import modified_cholesky, substitute
+from zakai.numerics.newton import newton_mode
 from zakai.numerics.quadrature import crossings, panels
+from zakai.numerics.xla import small_matmul
 
 Function = Callable[[Array], Array]
 
@@ -23,7 +25,7 @@ SCAN = np.concatenate([-np.concatenate(_FAR)[::-1], np.linspace(-6, 6, 25) + 0.0
 """Off centre, so that the two modes of a symmetric g do not tie."""
 
 BULK = np.linspace(-9, 9, 7)
-CORNERS, RUNGS, ZOOMS, NEWTON = 4, 9, 40, 40
+CORNERS, RUNGS, ZOOMS = 4, 9, 40
 
 
 def line(log_g: Function, corners: Function, points: int, flat: bool = False) -> tuple[Array, Array, Array]:
@@ -85,7 +87,7 @@ def posterior_rule(log_g: Function, corners: Function, dim: int, points: int) ->
         value = log_g(u) - (u * u).sum() / 2
         return jnp.where(jnp.isnan(value), -jnp.inf, value)
 
-    mode, precision = _mode(log_f, dim)
+    mode, precision = newton_mode(log_f, dim)
     axes = _frame(precision - np.eye(dim), mode)
     T, D, _ = modified_cholesky(small_matmul(axes, small_matmul(precision, axes.T)))
     # With the first axis integrated out, Laplace's law of the others has these independent parts.
@@ -140,35 +142,6 @@ def _sorted(a: Array) -> Array:
     index = np.arange(len(a))
     ranks = ((a < a[:, None]) | ((a == a[:, None]) & (index < index[:, None]))).sum(1)
     return jnp.where(ranks == index[:, None], a, 0).sum(1)
-
-
-def _mode(log_f: Function, dim: int) -> tuple[Array, Array]:
-    """Newton's method from the best of a few starts: the mode, and the curvature there made positive."""
-    lengths = np.append(0, 2.0 ** np.arange(6, -24, -1.5))
-
-    def slopes(u: Array) -> tuple[Array, Array]:
-        hessian, gradient = lax.stop_gradient(jax.jacfwd(lambda u: (jax.jacfwd(log_f)(u),) * 2, has_aux=True)(u))
-        sound = jnp.isfinite(hessian).all() & jnp.isfinite(gradient).all()
-        return jnp.where(sound, gradient, 0), jnp.where(sound, -hessian, np.eye(dim))
-
-    def best(candidates: Array) -> tuple[Array, Array]:
-        logs = lax.stop_gradient(jax.vmap(log_f)(candidates))
-        return candidates[logs.argmax()], logs.max() - logs[0]
-
-    def climb(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, _, u, _ = state
-        gradient, curvature = slopes(u)
-        T, D, _ = modified_cholesky(curvature)
-        convex = (D > 0.1).all()
-        step = substitute(T, substitute(T, gradient[:, None], True) / jnp.where(convex, D, 1)[:, None])[:, 0]
-        step = jnp.where(convex, step, gradient * lax.rsqrt((gradient * gradient).sum() + 1e-200))
-        u, gain = best(u + lengths[:, None] * step)
-        return count + 1, gain, u, parts(T, jnp.maximum(D, 1)).cov
-
-    starts = np.concatenate([np.zeros((1, dim)), np.random.default_rng(0).normal(0, 1.5, (32, dim))])
-    start: tuple[Array, ...] = jnp.zeros((), int), jnp.array(np.inf), best(jnp.asarray(starts))[0], jnp.eye(dim)
-    *_, mode, curvature = lax.while_loop(lambda state: (state[0] < NEWTON) & (state[1] > 1e-6), climb, start)
-    return mode, curvature
 
 
 def _frame(curvature: Array, mode: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax._src.xla_bridge import backends_are_initialized
 
 from zakai.errors import ExecutorError
-from zakai.numerics.xla import WHOLE_LOOPS
+from zakai.numerics.xla_flags import WHOLE_LOOPS
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -16,6 +16,8 @@ from jax import Array, lax
 from jax.scipy.linalg import lu_factor, lu_solve
 from numpy.polynomial import chebyshev
 
+from zakai.numerics.xla import row_times_slice
+
 
 def _product(a: Array, b: Array) -> Array:
     # Rounding would otherwise make or lose mass, at a rate that doubles with each squaring.
@@ -78,12 +80,7 @@ def _times(masses: Array, ledger: Array, table: Array, index: tuple[Any, ...]) -
     """
     if not index or len(masses) > 80:
         return masses @ table[index], ledger
-    # XLA would copy the matrix out of the table first, which takes longer than a small product.
-    zero = jnp.zeros_like(index[1])
-    rows = (
-        lax.dynamic_slice(table, (*index, zero + k, zero), (1, 1, 1, len(masses))).ravel() for k in range(len(masses))
-    )
-    return sum((masses[k] * row for k, row in enumerate(rows)), 0 * masses), ledger
+    return row_times_slice(masses, table, index), ledger
 
 
 def _times_forward(masses: Array, ledger: Array, table: Array, index: tuple[Any, ...]) -> Any:

@@ -1,18 +1,67 @@
-"""XLA's flags, by its release. It reads them once in a process, and stops at any that it does not know."""
+"""Every trick that leans on how XLA compiles for a CPU. Its flags are in `xla_flags`, which does not import JAX.
 
-from jaxlib import __version__
+None changes a result. tests/test_xla.py checks in the compiled program that each still has its effect.
+"""
 
-RELEASE = ".".join(__version__.split(".")[:2])
+from collections.abc import Callable
+from typing import TypeVar
 
-WHOLE_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=65536" * (RELEASE == "0.10")
-"""Later releases make one kernel of a small filter's loop by themselves, which runs 4 to 20 times faster."""
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from zakai.numerics.precision import on_cpu
+from zakai.numerics.trees import PyTree
+
+T = TypeVar("T")
+
+WRITTEN_OUT = 8
+"""The most terms in a sum of `small_matmul`."""
+
+UNSPLIT_STACK = 512
+"""Given several cores, XLA splits the writing of longer stacks of matrices, and a scan is ten times slower."""
 
 
-def compiler_flags(cores: int) -> str:
-    """For a process that spends most of its time compiling."""
-    flags = [WHOLE_LOOPS]
-    if RELEASE in ("0.10", "0.11", "0.12"):
-        flags.append(f"--xla_cpu_parallel_codegen_split_count={min(cores, 32)}")  # each part has its overhead
-    if RELEASE == "0.10":
-        flags.append("--xla_cpu_use_fusion_emitters=false")  # a third less time to compile, and a tenth more to run
-    return " ".join(flags).strip()
+def small_matmul(a: Array, b: Array) -> Array:
+    """a @ b, for a matrix a. Small products are written out, so that a loop round them compiles to one kernel."""
+    if len(b) > WRITTEN_OUT:
+        return a @ b
+    return (a * b if b.ndim == 1 else a[:, :, None] * b).sum(1)
+
+
+def at_least_two(steps: PyTree) -> PyTree:
+    """The inputs of a scan, with a step of zeros after a lone one, so that XLA keeps the loop.
+
+    It makes one kernel of a whole scan, ten times faster, only if its body has a loop outside any `lax.cond`.
+    """
+    return jax.tree.map(lambda a: a if len(a) > 1 else jnp.concatenate([a, jnp.zeros_like(a)]), steps)
+
+
+def row_times_slice(row: Array, table: Array, index: tuple[Array, Array]) -> Array:
+    """row @ table[index], for a small matrix. XLA would copy that out of the table first, which takes longer."""
+    zero = jnp.zeros_like(index[1])
+    lines = (lax.dynamic_slice(table, (*index, zero + k, zero), (1, 1, 1, len(row))).ravel() for k in range(len(row)))
+    return sum((row[k] * line for k, line in enumerate(lines)), 0 * row)
+
+
+def symmetric_draw_once(draw: Callable[[Array], Array], key: Array) -> Array:
+    """`draw(key)` or its negative, for a law that is symmetric about 0.
+
+    The branch keeps XLA from making the draws again, and more slowly, in each loop that uses them.
+    """
+    return lax.cond(jax.random.key_data(key)[0] > 0, draw, lambda key: -draw(key), key)
+
+
+def hands_over_calls() -> bool:
+    """Whether JAX runs each call on another thread, which takes longer than a very small program does."""
+    return on_cpu() and jax.config.values.get("jax_cpu_enable_async_dispatch", True)
+
+
+def on_calling_thread(result: Array, never_negative: Array) -> Array:
+    """The result, from a program that JAX does not hand over, since it has a callback, which is never reached.
+
+    The price is that the program cannot be kept in the compilation cache.
+    """
+    return result + lax.cond(
+        never_negative < 0, lambda: jax.pure_callback(abs, never_negative, never_negative), lambda: 0.0
+    )

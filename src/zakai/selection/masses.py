@@ -24,6 +24,7 @@ from zakai.laws.on_grid.law import Atoms
 from zakai.laws.state_space import moments
 from zakai.model.table import Steps
 from zakai.numerics.lattice import SignedLog
+from zakai.numerics.runge_kutta import RK4_TIMES, rk4
 from zakai.numerics.trees import static
 from zakai.selection.fitness import Fitness, Population
 from zakai.selection.kernels import Mutation
@@ -109,12 +110,10 @@ class Masses(Kernel):
         if self.fitness.linear:
             return self._weighted(state, h * self._rates(state.masses, t))
 
-        def stage(sums: tuple[Array, Array], factors: Array) -> tuple[tuple[Array, Array], None]:
-            rates = self._rates(_tilted(state.masses, factors[0] * h * sums[0])[0], t)
-            return (rates, sums[1] + factors[1] * h * rates), None
+        def rates(logs: Array, _: Array) -> Array:
+            return self._rates(_tilted(state.masses, logs)[0], t)
 
-        tableau = jnp.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]])
-        return self._weighted(state, lax.scan(stage, (jnp.zeros(len(self.x)),) * 2, tableau)[0][1])
+        return self._weighted(state, rk4(rates, jnp.zeros(len(self.x)), RK4_TIMES, h, looped=True)[0])
 
     def _weighted(self, state: State, logs: Array) -> State:
         (masses, growth), size, signs = _tilted(state.masses, logs), abs(state.masses), state.signs

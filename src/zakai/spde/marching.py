@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from zakai.numerics.matrices import EPS
 from zakai.numerics.noise import fold
+from zakai.numerics.runge_kutta import equal_steps, step_factor
 from zakai.spde import steps
 from zakai.spde.dynamics import Dynamics
 
@@ -82,7 +83,7 @@ def controlled(pair: Dynamics, state: Any, clock: Array, course: Array) -> tuple
         error = steps.size(other - halves) / (jnp.maximum(norm, steps.size(c)) + _TINY) + 0 * norm
         forced = now.h <= plan.shortest
         taken = (error <= plan.aim) | forced
-        factor = jnp.clip(jnp.nan_to_num(0.85 * (plan.aim / error) ** 0.2, nan=0), 0.2, 5)
+        factor = step_factor(error / plan.aim, 5, 0.2, 5)
         state = jnp.where(taken, new, c), jnp.where(taken, other, rival)
         return state, taken, factor, jnp.where(taken, norm + steps.size(other), 0), jnp.where(taken & ~forced, error, 0)
 
@@ -147,7 +148,7 @@ def _march(step: Any, state: Any, clock: Array, plan: Course) -> tuple[Any, Arra
 
     def advance(carry: tuple[Any, Array]) -> tuple[Any, Array]:
         state, now = carry[0], Clock(*carry[1])
-        count = jnp.maximum(jnp.ceil(now.left / now.h * (1 - 1e-9)), 1)
+        count = equal_steps(now.left, now.h)
         h = now.left / count
         state, taken, factor, norm, worst = step(state, now, plan.end - now.left, h)
         # A step that was cut short to land on the end is no reason to shorten the next.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from zakai.core.kernel import Resumable, StepInfo
 from zakai.core.running_error import MOMENTS, VARIANCE, Found
@@ -17,8 +17,8 @@ from zakai.model.cache import cached
 from zakai.model.system import System
 from zakai.model.table import Steps
 from zakai.numerics.packing import Packing, pack
-from zakai.numerics.precision import on_cpu
 from zakai.numerics.trees import PyTree, take
+from zakai.numerics.xla import hands_over_calls, on_calling_thread
 
 SMALL = 4096
 """Each argument of a call takes time, so a method's arrays of fewer entries are passed as one."""
@@ -51,7 +51,7 @@ class Program:
         self.arguments = [jnp.asarray(pack(small)), *(a for a, b in zip(arrays, small, strict=True) if b is None)]
         self.first = pack(states).tobytes()
         self.line, self.found = Struct(f"{self.shapes.row.size}d"), Struct(f"{MOMENTS + 2 * kernels[0].fk.dim}d")
-        self.step = _compiled(kernels[0].fk.system, self.shapes, kernels[0].quick_steps and _handed_over())
+        self.step = _compiled(kernels[0].fk.system, self.shapes, kernels[0].quick_steps and hands_over_calls())
 
     def through(self, states: bytes, lines: Iterable[Any]) -> tuple[bytes, Found]:
         """Take a step for each line. Whatever is not finite is found as NaN."""
@@ -80,19 +80,10 @@ def _compiled(system: System, shapes: Shapes, inline: bool) -> Callable[..., Arr
             found.append((loglik, *diagnostics, info.mean, info.sd))
         packed = pack(found, jnp)
         if inline:
-            packed += lax.cond(row.dt < 0, lambda: jax.pure_callback(abs, row.dt, row.dt), lambda: 0.0)
+            packed = on_calling_thread(packed, row.dt)
         return pack((states, jnp.where(jnp.isfinite(packed), packed, jnp.nan)), jnp)
 
     return jax.jit(step)
-
-
-def _handed_over() -> bool:
-    """Whether JAX would run a mesh's step on another thread, and take longer over that than over the step.
-
-    It does not if the program could call back into Python, so one gets a callback that is never reached. The price is
-    that it cannot be kept in the compilation cache.
-    """
-    return on_cpu() and jax.config.values.get("jax_cpu_enable_async_dispatch", True)
 
 
 def advance(kernel: Resumable, state: PyTree, row: Steps, restarts: bool = False) -> tuple[PyTree, StepInfo, PyTree]:

@@ -20,9 +20,11 @@ from jax import Array, lax
 from zakai.laws.state_space import StateSpace
 from zakai.model.table import Steps
 from zakai.numerics import noise
-from zakai.numerics.matrices import psd_sqrt, small_matmul
+from zakai.numerics.matrices import psd_sqrt
+from zakai.numerics.runge_kutta import RK4_TIMES, equal_steps
+from zakai.numerics.xla import small_matmul
 from zakai.transitions import affine, proposals
-from zakai.transitions.sde import STAGES, STRIDE, Dynamics, diffusion_increment
+from zakai.transitions.sde import STRIDE, Dynamics, diffusion_increment
 from zakai.transitions.simulate import PathSimulator
 
 TYPICAL, FURTHEST = 0.4, 1.5
@@ -128,7 +130,7 @@ class ParticlePropagator:
         row, dynamics, euler, space = self.row, self.dynamics, self.simulator.euler, self.simulator.fk.space
         h = row.dt / count
         start, end = (h * jnp.clip(k + i - self.staggered / 2, 0, count) for i in (0, 1))
-        times = row.inside(row.dt - start - (end - start) * STAGES[:, 0])
+        times = row.inside(row.dt - start - (end - start) * RK4_TIMES)
         flowed, last = jax.vmap(lambda x: dynamics.flow(x, times, end - start, euler))(X)
 
         def shaken() -> tuple[Array, Array]:
@@ -216,7 +218,7 @@ class ParticlePropagator:
         def piece(state: tuple[Moved, Array, Array]) -> tuple[Moved, Array, Array]:
             moved, left, before = state
             longest = left if simulator.scheme.substeps else self._longest(moved.x, left, before)
-            count = jnp.maximum(jnp.ceil(left / longest - 1e-6), 1)
+            count = equal_steps(left, longest)
             h = left / count / substeps
 
             def cross(moved: Moved, key: Array) -> Moved:

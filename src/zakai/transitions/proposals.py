@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from zakai.numerics.matrices import small_matmul
+from zakai.numerics.xla import small_matmul
 
 ITERATIONS = 50
 

@@ -29,6 +29,7 @@ from zakai.laws.state_space import StateSpace
 from zakai.numerics import noise
 from zakai.numerics.loops import batch_max
 from zakai.numerics.precision import namespace
+from zakai.numerics.runge_kutta import rk4
 from zakai.transitions import affine
 
 STRIDE = 0.05
@@ -39,9 +40,6 @@ LAYER = 4.0
 
 FEW = 8
 """Sums of up to so many terms are written out."""
-
-STAGES = np.array([[0, 0.5, 0], [0.5, 0.5, 1 / 3], [0.5, 1, 2 / 3], [1, 1, 1 / 3]])
-"""For each of Runge and Kutta's stages: its time, how far it reaches, and the weight of the point that it reads."""
 
 
 @dataclass(frozen=True)
@@ -76,18 +74,11 @@ class Dynamics:
         return _rarely(near, lambda: self._confine(x, y, times.mean(), h, C, dW, noise.fold(key, 1)), y)
 
     def flow(self, x: Array, times: Array, h: Array, euler: bool) -> tuple[Array, Array]:
-        """The state a time h later by the drift alone, and h times the last velocity read. `times` are the STAGES'."""
+        """The state a time h later by the drift alone, and h times the last velocity read. `times` are as in `rk4`."""
         if euler:
             change = h * self.b(x, times[0])
             return x + change, change
-
-        # As a loop, each stage is computed once. Written out, a stencil's stages are fused into each other's reads.
-        def stage(carry: tuple[Array, Array], parts: Any) -> tuple[tuple[Array, Array], None]:
-            (y, total), (t, reach, weight) = carry, parts
-            return (x + reach * self.b(y, t), total + weight * (y - x)), None
-
-        (y, total), _ = lax.scan(stage, (x, x), (times, h * STAGES[:, 1], STAGES[:, 2]))
-        return total + (y - x) / 6, y - x
+        return rk4(self.b, x, times, h, looped=True)
 
     def shake(self, x: Array, t: Array, h: Array, z: Array, key: Array, euler: bool) -> tuple[Array, Array]:
         """The change by the noise alone, with Platen's correction along one random direction.

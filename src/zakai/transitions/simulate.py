@@ -21,6 +21,7 @@ from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
 from zakai.numerics.matrices import EPS, psd_sqrt
 from zakai.numerics.precision import traced
+from zakai.numerics.runge_kutta import equal_steps
 from zakai.numerics.trees import static
 from zakai.transitions import affine
 from zakai.transitions.prior_chart import prior_chart
@@ -182,7 +183,7 @@ class PathSimulator:
             if not self.scheme.substeps:
                 h = jnp.minimum(2 * before, longest)
                 h = jnp.minimum(h, dynamics.longest_step(x, row.inside(left), h, row.dt / WALL_STEPS))
-            pieces = jnp.maximum(jnp.ceil(left / h - 1e-6), 1)
+            pieces = equal_steps(left, h)
             step = left / pieces
             times = row.inside(jnp.stack([left, left - step]))
             first, second = jax.random.split(jax.random.fold_in(key, count))

@@ -23,7 +23,7 @@ from zakai.model.cache import compiled
 from zakai.model.system import System
 from zakai.model.table import Steps
 from zakai.model.terms import Diffusion, MarkovChain, Values, compact
-from zakai.numerics.chunking import CHUNKS
+from zakai.numerics.chunking import chunk_within
 from zakai.numerics.jaxprs import CONSTANT, degrees
 from zakai.numerics.trees import take
 from zakai.solvers.enkf.analysis import Reach
@@ -90,7 +90,7 @@ def _solutions(options: EnsembleKalman, problem: Problem) -> Iterator[Solution]:
     rows = problem.table.rows
     if system.dim <= SMALL and not options.substeps:  # step control could pass over a pulse in time
         rows = kernel.simulator.with_smooth_steps(rows, 1e-4)
-    longest = max((n for n in CHUNKS[:-1] if n * system.dim * kernel.size <= CHUNK_ENTRIES), default=CHUNKS[0])
+    longest = chunk_within(CHUNK_ENTRIES, system.dim * kernel.size)
     run = problem.run(kernel, rows, longest)
     info = run.infos(params)
     if kernel.together and np.isnan(info.loglik).any():

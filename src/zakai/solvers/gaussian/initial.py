@@ -16,9 +16,10 @@ from zakai.model.table import Steps
 from zakai.model.terms import Values
 from zakai.numerics.cubature import ladder
 from zakai.numerics.jaxprs import CONSTANT, degree
-from zakai.numerics.matrices import add, dense, factorise, modified_cholesky, parts, root, small_matmul
+from zakai.numerics.matrices import add, dense, factorise, modified_cholesky, parts, root
 from zakai.numerics.peaks import line
 from zakai.numerics.precision import traced
+from zakai.numerics.xla import small_matmul
 from zakai.solvers.gaussian.linearise import Normal, regress
 from zakai.solvers.gaussian.moment_ode import MomentODE
 from zakai.transitions import affine

@@ -17,8 +17,9 @@ from zakai.core.kernel import StepInfo
 from zakai.laws.moments import mean_and_cov
 from zakai.model.table import Steps
 from zakai.numerics.cubature import TANGENT, cloud
-from zakai.numerics.matrices import EPS, UDFactor, add, dense, modified_cholesky, parts, root, small_matmul, substitute
+from zakai.numerics.matrices import EPS, UDFactor, add, dense, modified_cholesky, parts, root, substitute
 from zakai.numerics.trees import static
+from zakai.numerics.xla import small_matmul
 from zakai.solvers.gaussian.initial import start
 from zakai.solvers.gaussian.linearise import Normal, regress
 from zakai.solvers.gaussian.moment_ode import Crossing, MomentODE

@@ -11,7 +11,8 @@ from jax import Array
 from zakai.laws.state_space import StateSpace
 from zakai.numerics.autodiff import where_defined
 from zakai.numerics.cubature import TANGENT, Rule
-from zakai.numerics.matrices import UDFactor, dense, divide, root, small_matmul, substitute
+from zakai.numerics.matrices import UDFactor, dense, divide, root, substitute
+from zakai.numerics.xla import small_matmul
 
 GRAIN = 1e-9
 """An sd below this fraction of its mean is too small for differences."""

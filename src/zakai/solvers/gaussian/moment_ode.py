@@ -28,7 +28,9 @@ from zakai.model.table import Steps
 from zakai.model.terms import Values
 from zakai.numerics.autodiff import until
 from zakai.numerics.cubature import TANGENT, Rule
-from zakai.numerics.matrices import EPS, UDFactor, divide, inverse, modified_cholesky, root, small_matmul
+from zakai.numerics.matrices import EPS, UDFactor, divide, inverse, modified_cholesky, root
+from zakai.numerics.runge_kutta import equal_steps, step_factor
+from zakai.numerics.xla import small_matmul
 from zakai.solvers.gaussian.linearise import Normal, average, on_nodes, regress
 
 CLASSICAL = np.array([[1 / 2, 0, 0, 0], [0, 1 / 2, 0, 0], [0, 0, 1, 0], [1 / 6, 1 / 3, 1 / 3, 1 / 6]])
@@ -164,13 +166,13 @@ class MomentODE:
 
         def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
             y, done, stride, steps, bound = state
-            pieces = jnp.maximum(jnp.ceil(lax.stop_gradient(gap - done) / stride), 1)
+            pieces = equal_steps(lax.stop_gradient(gap - done), stride)
             h = (gap - done) / pieces
             end, K, more = step(DORMAND_PRINCE, y, done, h)
             miss, length = lax.stop_gradient((_miss(end, h * average(ERROR, K), law.P, accuracy), h))
             shortest = length <= SHORTEST * gap
             good = (miss <= 1) | (shortest & (done < 1e-9 * gap) & jnp.isfinite(end).all())
-            factor = jnp.where(miss < np.inf, jnp.clip(0.85 * jnp.exp(-0.2 * jnp.log(miss + 1e-9)), 0.1, 5), 0.1)
+            factor = step_factor(miss, 5, 0.1, 5)
             # A gap too short to test the stride says nothing against it.
             stride = jnp.where(factor == 5, jnp.maximum(stride, 5 * length), factor * length)
             y = jnp.where(good, end, jnp.where(shortest, jnp.nan, y))

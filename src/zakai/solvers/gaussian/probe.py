@@ -17,8 +17,9 @@ from numpy.polynomial.hermite_e import hermegauss
 
 from zakai.core.progress import progress
 from zakai.model.cache import compiled
-from zakai.numerics.matrices import modified_cholesky, small_matmul
+from zakai.numerics.matrices import modified_cholesky
 from zakai.numerics.trees import take
+from zakai.numerics.xla import small_matmul
 from zakai.solvers.gaussian.kernel import GaussianFilter, Link
 from zakai.solvers.gaussian.linearise import Normal
 from zakai.solvers.gaussian.moment_ode import Linear

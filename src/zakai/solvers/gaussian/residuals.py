@@ -24,7 +24,7 @@ from zakai.core.run import Run
 from zakai.laws import Point, Stationary
 from zakai.model.cache import compiled
 from zakai.model.table import Steps
-from zakai.numerics.chunking import CHUNKS
+from zakai.numerics.chunking import chunk_for
 from zakai.numerics.jaxprs import jumps
 from zakai.numerics.trees import join, take
 from zakai.solvers.gaussian.kernel import GaussianFilter, Link
@@ -65,7 +65,7 @@ class Trace:
         kernel = own if isinstance(own, GaussianFilter) else gaussian_filter(solver, problem)
         kernel = replace(kernel, motion=replace(kernel.motion, substeps=None), accuracy=np.float64(kernel.accuracy))
         # Chunks of the run's own length, whose program is compiled already.
-        size = min(max(n for n in CHUNKS if n <= max(64, 2 * len(run.rows.t))), run.longest)
+        size = chunk_for(len(run.rows.t), run.longest)
         pieces = np.ones(len(run.rows.t))
         if not kernel.fk.discrete_time and not kernel.exact:
             steps = [chunk.snapshots.steps for chunk in Run(kernel, run.rows, size).chunks(laws.params, snapshots=True)]

@@ -29,7 +29,6 @@ from zakai.model.system import System
 from zakai.model.table import Steps, Table
 from zakai.model.terms import Diffusion, MarkovChain
 from zakai.numerics import cubature
-from zakai.numerics.chunking import CHUNKS
 from zakai.numerics.jaxprs import switches
 from zakai.numerics.trees import join, take
 from zakai.solvers.gaussian.kernel import GaussianFilter, ProjectedKalmanFilter
@@ -38,7 +37,7 @@ from zakai.solvers.gaussian.paths import draw_backwards
 from zakai.solvers.gaussian.update import MeasurementUpdate
 from zakai.solvers.kalman.kernel import KalmanFilter
 from zakai.solvers.kalman.paths import draw_forwards
-from zakai.solvers.kalman.solver import CHUNK_ENTRIES, Kalman
+from zakai.solvers.kalman.solver import Kalman, matrix_chunk
 from zakai.transitions.simulate import PathSimulator
 
 ACCURACY, ROUGH = 1e-6, 1e-3
@@ -146,8 +145,7 @@ class GaussianRefinement(Refinement[Resolution, Solution]):
     def _run(self, level: int, accuracy: float, checks: bool = False) -> Run:
         problem, size = self.problem, max(self.problem.fk.dim, len(self.problem.fk.columns))
         kernel = replace(gaussian_filter(self.solver, problem, level, checks), accuracy=np.float64(accuracy))
-        longest = max((n for n in CHUNKS[:-1] if n * size**2 <= CHUNK_ENTRIES), default=CHUNKS[0])
-        run = problem.run(kernel, self.steps, longest)
+        run = problem.run(kernel, self.steps, matrix_chunk(size))
         return _limited(run, problem.params) if problem.likelihood_only else run
 
 

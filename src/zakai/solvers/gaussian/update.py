@@ -26,18 +26,10 @@ from zakai.model.terms import Values
 from zakai.numerics.autodiff import where_defined
 from zakai.numerics.cubature import TANGENT, UNSCENTED, Rule
 from zakai.numerics.jaxprs import AFFINE, CONSTANT, degrees
-from zakai.numerics.matrices import (
-    add,
-    condition,
-    factorise,
-    inverse,
-    modified_cholesky,
-    parts,
-    small_matmul,
-    substitute,
-)
+from zakai.numerics.matrices import add, condition, factorise, inverse, modified_cholesky, parts, substitute
 from zakai.numerics.peaks import orthonormal, posterior_rule
 from zakai.numerics.precision import namespace
+from zakai.numerics.xla import small_matmul
 from zakai.solvers.gaussian.linearise import NEGLIGIBLE, Normal, regress
 from zakai.solvers.grid.common import corners_at
 

@@ -8,7 +8,8 @@ known states, noiseless ones and vague priors need no care, and the smoothed law
 import jax.numpy as jnp
 from jax import Array, lax
 
-from zakai.numerics.matrices import UDFactor, add, condition, small_matmul
+from zakai.numerics.matrices import UDFactor, add, condition
+from zakai.numerics.xla import small_matmul
 
 
 def backward_init(dim: int) -> UDFactor:

@@ -21,8 +21,9 @@ from jax import Array, lax
 from zakai.core.checkpoint import Checkpoint
 from zakai.core.kernel import StepInfo
 from zakai.model.table import Steps
-from zakai.numerics.matrices import EPS, UDFactor, add, condition, factorise, small_matmul
+from zakai.numerics.matrices import EPS, UDFactor, add, condition, factorise
 from zakai.numerics.trees import static
+from zakai.numerics.xla import at_least_two, small_matmul
 from zakai.solvers.kalman import information
 from zakai.solvers.kalman.gaussian_law import GaussianKernel
 from zakai.transitions import affine
@@ -178,8 +179,7 @@ class KalmanFilter(GaussianKernel[State, Snapshot]):
         readings = precomputed.readings.y, precomputed.readings.H, spread.gains
         count = len(spread.gains)
         if count == 1 and (self.settles or self.usual is not None):
-            # XLA makes one kernel of the whole sweep, ten times faster, only if a loop is left outside the conds.
-            readings = jax.tree.map(lambda a: jnp.concatenate([a, jnp.zeros_like(a)]), readings)
+            readings = at_least_two(readings)
         (mean, blur), found = lax.scan(absorb, (state.mean, state.mean_blur), readings)
         innovation, slip = (a[:count] for a in found)
         return State(mean, blur, spread, memory, age), Snapshot(

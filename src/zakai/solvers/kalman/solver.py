@@ -22,9 +22,10 @@ from zakai.model.cache import compiled
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps, Table
 from zakai.model.terms import Diffusion, MarkovChain
-from zakai.numerics.chunking import CHUNKS
+from zakai.numerics.chunking import CHUNKS, chunk_within
 from zakai.numerics.jaxprs import CONSTANT, degree
 from zakai.numerics.trees import take
+from zakai.numerics.xla import UNSPLIT_STACK
 from zakai.solvers.kalman.kernel import KalmanFilter
 from zakai.solvers.kalman.paths import draw_forwards
 from zakai.transitions import affine
@@ -131,13 +132,17 @@ class CollocationRefinement(Refinement[Steps, Solution]):
         return halved if len(halved.t) <= most_steps(self.problem.table.rows) else None
 
 
+def matrix_chunk(size: int) -> int:
+    """The steps in a chunk of a filter whose matrices have so many lines."""
+    longest = chunk_within(CHUNK_ENTRIES, size**2)
+    return min(longest, UNSPLIT_STACK) if size > 2 else longest
+
+
 def _chunk_length(kernel: KalmanFilter) -> int:
     size = max(kernel.fk.dim, len(kernel.fk.columns))
     if kernel.fk.structure.time_dependent:
         size *= kernel.stages
-    longest = max((n for n in CHUNKS[:-1] if n * size**2 <= CHUNK_ENTRIES), default=CHUNKS[0])
-    # Given several cores, XLA splits the writing of longer stacks of matrices, and a sweep is ten times slower.
-    return min(longest, CHUNKS[2]) if size > 2 else longest
+    return matrix_chunk(size)
 
 
 def _tabulated(kernel: KalmanFilter, rows: Steps) -> KalmanFilter:

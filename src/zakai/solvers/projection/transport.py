@@ -7,7 +7,6 @@ if it depends on the state. Walls reflect. The residual measures what the family
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from numpy.polynomial.hermite_e import hermegauss
 from zakai.model.table import Steps
 from zakai.numerics.autodiff import where_defined
 from zakai.numerics.matrices import divide, root
+from zakai.numerics.runge_kutta import RK4_TIMES, rk4
 from zakai.solvers.projection.window import stack
 from zakai.transitions.simulate import PathSimulator
 
@@ -125,22 +125,4 @@ class Transport:
 
     def _flow(self, x: list[Array], left: Array, span: Array, h: Array) -> list[Array]:
         """One Runge–Kutta step of length h, while the clock moves by `span`. Components stay apart, to vectorise."""
-        k, total = [jnp.zeros(())] * len(x), x
-        for reach, weight in ((0, 1 / 6), (0.5, 1 / 3), (0.5, 1 / 3), (1, 1 / 6)):
-            k = list(self.b(jnp.stack([y + reach * h * v for y, v in zip(x, k, strict=True)]), left - reach * span))
-            total = [y + weight * h * v for y, v in zip(total, k, strict=True)]
-        return total
-
-    def _kicks(self, x: Array, left: Array, h: Array, z: np.ndarray) -> Any:
-        """(states, branches) under dx = C dW."""
-        C = jnp.sqrt(h) * self.C(x, left)
-        if self.simulator.fk.structure.constant_noise:
-            return sum(C[:, j, None] * z[:, j] for j in range(z.shape[1]))
-        plus, minus = (jnp.sqrt(h) * jax.vmap(self.C, (0, None))(x + side * C.T, left) for side in (1, -1))
-        pairs = z[:, :, None] * z[:, None] - np.eye(z.shape[1])
-        level = C + (plus + minus - 2 * C).sum(0) / 4
-        return (level[:, None] * z).sum(2) + ((plus - minus).transpose(1, 0, 2)[:, None] * pairs).sum((2, 3)) / 4
-
-    def _reflect(self, i: int, y: Array) -> Array:
-        space = self.simulator.fk.space
-        return 2 * jnp.clip(y, space.low[i], space.high[i]) - y if space.bounded[i] else y
+        return rk4(lambda y, left: list(self.b(jnp.stack(y), left)), x, left - RK4_TIMES * span, h)[0]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from zakai.numerics.flow import Flowed
 from zakai.numerics.lattice import SignedLog
-from zakai.numerics.ode import Flowed
 
 
 class Losses(NamedTuple):

@@ -26,6 +26,7 @@ from zakai.model.cache import compiled
 from zakai.model.table import Steps
 from zakai.numerics.autodiff import where_defined
 from zakai.numerics.boxes import Box, covariance, reach, whiten
+from zakai.numerics.flow import Flowed
 from zakai.numerics.lattice import (
     Range,
     SignedLog,
@@ -37,7 +38,6 @@ from zakai.numerics.lattice import (
     outer_sum,
     spread,
 )
-from zakai.numerics.ode import Flowed
 from zakai.numerics.trees import static
 from zakai.solvers.grid.common import Diagnostics, corners_at, expected_drop
 from zakai.solvers.grid.kernel import GridFilter

@@ -13,7 +13,7 @@ from zakai.laws.state_space import moments
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
 from zakai.numerics.autodiff import where_defined
-from zakai.numerics.ode import Flowed, flow, rate_of
+from zakai.numerics.flow import Flowed, flow, rate_of
 from zakai.transitions import affine
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from zakai.numerics.autodiff import until
+from zakai.numerics.runge_kutta import RK4_TIMES, rk4
 
 MOST_STEPS = 1024
 
@@ -51,11 +52,7 @@ def flow(velocity: Callable[[Array, Array], Array], x: Array, start: Array, leng
         allowed = jnp.maximum(jnp.where(rate > 0, stride / rate, jnp.inf), 1e-14 * length)
         last = allowed >= length - done
         h = jnp.where(last, length - done, allowed)
-        k1 = f(x, done)
-        k2 = f(x + h / 2 * k1, done + h / 2)
-        k3 = f(x + h / 2 * k2, done + h / 2)
-        k4 = f(x + h * k3, done + h)
-        return x + h / 6 * (k1 + 2 * (k2 + k3) + k4), jnp.where(last, length, done + h)
+        return rk4(f, x, done + RK4_TIMES * h, h)[0], jnp.where(last, length, done + h)
 
     far = lax.stop_gradient(1e9 * (abs(x).max(0) + 1e-100))[:, None]
 
