@@ -93,7 +93,7 @@ def test_a_trimmed_plan_renormalises_a_prior_that_comes_to_cross_a_bound():
 
     exact = kalman(0, 0.3, 1, 0.09, 10, 100, gaps, y)[0] - stats.norm.logcdf(1)
     assert abs(loglik({"w": 10.0}) - exact) <= loglik.error
-    assert loglik.plan is plan and plan.runs[0].kernel.lean
+    assert loglik.plan is plan and plan.runs[0].kernel.collocated
 
 
 def test_far_from_its_plan_a_traced_call_gives_nan_and_a_plain_call_plans_anew():

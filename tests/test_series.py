@@ -30,7 +30,7 @@ from zakai.core.plan import Plan
 from zakai.core.run import Run
 from zakai.inference.panel import partition
 from zakai.io.tables import read_table
-from zakai.solvers.grid.spectral.pilot import telling
+from zakai.solvers.grid.spectral.pilot import extremes_first
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -190,7 +190,7 @@ def test_like_series_share_their_covariances(dynamics, monkeypatch):
 def test_a_pilot_has_the_extreme_series():
     data = panel(400)
     rows = read_table(data, zk.Layout(series="id"), ["y"]).rows
-    order = telling(rows, 256)
+    order = extremes_first(rows, 256)
     np.testing.assert_array_equal(np.sort(order), np.arange(len(data)))
     assert (np.diff(order)[~rows.starts_series[order][1:]] == 1).all()
     assert {data.y.idxmax(), data.y.idxmin(), data.y[rows.starts_series].idxmax()} <= set(order[:256])

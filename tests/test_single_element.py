@@ -35,7 +35,7 @@ class GaveWay(Exception):
 
 
 def stretched(result):
-    return getattr(result.laws.run.kernel, "lean", False)
+    return getattr(result.laws.run.kernel, "collocated", False)
 
 
 def well(rng):

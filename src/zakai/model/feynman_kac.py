@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from zakai.laws import Law, Point, Stationary
 from zakai.laws.state_space import StateSpace
 from zakai.model.cache import compiled
-from zakai.model.structure import Structure, structure
+from zakai.model.structure import Structure, structure, thresholds
 from zakai.model.system import System
 from zakai.model.table import Steps
 from zakai.model.terms import Blocks, Diffusion, MarkovChain, Term, Values, compact
@@ -185,6 +185,11 @@ class FeynmanKac:
     def linear_gaussian(self) -> bool:
         """Whether the Kalman filter is exact."""
         return self.structure.linear_gaussian and not (self.space.bounded | self.space.periodic).any()
+
+    @property
+    def thresholds(self) -> list[str]:
+        """The parameters that set where, in the state or in time, the dynamics or `after_row` may jump."""
+        return thresholds(self.system, self.params)
 
     @property
     def law_shapes(self) -> LawShapes:

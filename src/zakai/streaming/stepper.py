@@ -75,9 +75,9 @@ class Stepper:
 
         self.watch: Any = None
         if self.levels[0].auditor:
-            from zakai.solvers.audit.online import Watch  # it imports every kernel that it can audit
+            from zakai.solvers.audit.online import OnlineAudit  # it imports every kernel that it can audit
 
-            self.watch = Watch.of(self.levels[0].auditor, runs[0].kernel, self.readings)
+            self.watch = OnlineAudit.of(self.levels[0].auditor, runs[0].kernel, self.readings)
 
     @cached_property
     def signature(self) -> str:

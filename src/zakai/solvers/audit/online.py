@@ -35,7 +35,7 @@ NEAR = 12.0
 
 
 @dataclass(frozen=True)
-class Watch:
+class OnlineAudit:
     """What a stream's plan may come to overlook."""
 
     problem: Problem  # as the kernel sees it
@@ -47,7 +47,7 @@ class Watch:
     bumps_move: bool
 
     @classmethod
-    def of(cls, auditor: Any, kernel: Kernel, readings: Callable[[Table], tuple[Steps, float]]) -> "Watch | None":
+    def of(cls, auditor: Any, kernel: Kernel, readings: Callable[[Table], tuple[Steps, float]]) -> "OnlineAudit | None":
         """From the `Auditor` of the plan. None if there is nothing to watch for."""
         problem, bumps = auditor.problem, [feature.bump for feature in auditor.features]
         with np.errstate(all="ignore"):

@@ -27,7 +27,9 @@ class Diagnostics(NamedTuple):
 
 
 def corners_at(system: System, params: Values, row: Steps, spikes: bool) -> Callable[[Array], Array]:
-    """A vector function of one state that changes sign wherever the row's likelihood may jump or kink.
+    """TRANSITIONAL: use `zakai.model.breakpoints.breakpoints_at(fk, step, narrow_components)`.
+
+    A vector function of one state that changes sign wherever the row's likelihood may jump or kink.
 
     With `spikes`, also on either side of each mixture's narrowest part.
     """

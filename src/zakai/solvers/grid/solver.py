@@ -31,7 +31,7 @@ from zakai.solvers.grid.point_mass.refine import LatticeRefinement
 from zakai.solvers.grid.spectral import single_element
 from zakai.solvers.grid.spectral.coarsening import coarsen
 from zakai.solvers.grid.spectral.initial_mesh import InitialMesh
-from zakai.solvers.grid.spectral.pilot import telling
+from zakai.solvers.grid.spectral.pilot import extremes_first
 from zakai.solvers.grid.spectral.refine import Round, refine
 from zakai.solvers.grid.traits import counts
 
@@ -137,7 +137,7 @@ def _rounds(problem: Problem, corners: bool) -> Iterator[tuple[float, Solution |
         yield from refine(problem, rows, initial, start, hard=smooth)
 
     if len(rows.t) > LONG and not problem.fk.structure.inhomogeneous:
-        order = telling(rows, PILOT)
+        order = extremes_first(rows, PILOT)
         sample = replace(problem, table=replace(problem.table, rows=take(rows, order)))
         pilot = replace(sample, tol=problem.tol * (PILOT / len(rows.t)) ** 0.75)
         try:

@@ -50,7 +50,7 @@ def coarsen(problem: Problem, found: Round, rows: Steps, slack: float) -> Soluti
     meshing, estimate = Meshing(problem, rows), found.solution.estimate
     if (pair := _stretched(problem, found, slack)) and problem.optimised:
         size = pair[0].size
-        plan = _plan(problem, *(meshing.run(mesh, size, mesh is pair[1], watchful=False) for mesh in pair))
+        plan = _plan(problem, *(meshing.run(mesh, size, mesh is pair[1], diagnosed=False) for mesh in pair))
         return Solution(plan, plan.estimate(problem.params))
     if pair:
         plan = _plan(problem, _trimmed(meshing, pair[0], False), _trimmed(meshing, pair[1], True))
@@ -71,7 +71,7 @@ def _plan(problem: Problem, fine: Run, coarse: Run) -> Plan:
 
 def _trimmed(meshing: Meshing, mesh: Mesh, coarse: bool) -> Run:
     """A run with no idle nodes, and room for the generator to grow only about fourfold."""
-    run = meshing.run(mesh, mesh.size, coarse, watchful=False)
+    run = meshing.run(mesh, mesh.size, coarse, diagnosed=False)
     if isinstance(kernel := run.kernel, SpectralElementFilter) and (digits := kernel.digits):
         halvings = int(np.log2(8 * digits.unit * meshing.rate(kernel.mesh) / digits.reach + 1))
         return replace(run, kernel=replace(kernel, digits=replace(digits, halvings=halvings)))
@@ -124,7 +124,7 @@ def _stretched(problem: Problem, found: Round, slack: float) -> tuple[Mesh, Mesh
             return np.inf
         # Either way the program is one that is needed anyway: the fit's own, or that of the first glance.
         size = min(n for n in ROOMY if n >= count) if problem.optimised else NODES
-        run = meshing.run(tried, size, watchful=not problem.optimised)
+        run = meshing.run(tried, size, diagnosed=not problem.optimised)
         infos: list[StepInfo] = [reference, run.infos(problem.params)]
         return problem.error_ratio(Plan((run, run), (1, 0), [CHECK]).combine(infos))
 

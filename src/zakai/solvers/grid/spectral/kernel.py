@@ -67,8 +67,8 @@ class Snapshot(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class SpectralElementFilter(GridFilter):
-    lean: bool = static(default=False)  # densities are read at the nodes, and any trouble just gives NaN
-    watchful: bool = static(default=True)  # reports carry `Diagnostics`
+    collocated: bool = static(default=False)  # densities are read at the nodes, and any trouble just gives NaN
+    diagnosed: bool = static(default=True)  # reports carry `Diagnostics`
     mesh: Operators
     digits: Digits | None  # None if the dynamics change from row to row, or are a chain's
     spacing: float = 1.0  # of the panels on which laws are integrated; runs that check each other differ in it
@@ -89,7 +89,7 @@ class SpectralElementFilter(GridFilter):
     def precompute(self, row: Steps) -> Precomputed:
         digits = self.digits and self.digits.write(row.dt)
         log_likelihood = self._at_nodes(partial(self.fk.log_potential, row), self.mesh.x[:, None])
-        if self.lean:
+        if self.collocated:
             return Precomputed(row, log_likelihood, jnp.exp(log_likelihood), jnp.zeros(()), digits)
         defined = jnp.where(jnp.isnan(log_likelihood), -jnp.inf, log_likelihood)
         top = lax.stop_gradient(jnp.maximum(defined.max(), -1e300))
@@ -141,7 +141,7 @@ class SpectralElementFilter(GridFilter):
         # After an impossible row the prediction stands, so that only that row shows the trouble.
         posterior = (
             joint / evidence
-            if self.lean
+            if self.collocated
             else jnp.where(evidence == 0, state.masses, joint / jnp.where(evidence == 0, 1, evidence))
         )
         return state._replace(masses=posterior), Snapshot(state.masses, posterior, evidence, state.atom)
@@ -169,7 +169,7 @@ class SpectralElementFilter(GridFilter):
                 jnp.where(jnp.isnan(atom), mean, self.fk.space.wrap(atom[None])),
                 jnp.where(jnp.isnan(atom), sd, 0),
             )
-        if not self.watchful:
+        if not self.diagnosed:
             return StepInfo(jnp.log(evidence), mean, sd, self.rounding)
 
         # The mesh need not cover a prior that its first row cuts down at once.
@@ -177,11 +177,11 @@ class SpectralElementFilter(GridFilter):
         lost = jnp.where(cut, 0, abs(predicted) @ mesh.open) + abs(posterior) @ mesh.open
         log_density = jnp.log(jnp.where(mesh.weights > 0, abs(predicted) / mesh.weights, 0))
         peak = jnp.where(mesh.inward == 0, log_density, -jnp.inf).max()
-        best = precomputed.log_likelihood.max() if self.lean else precomputed.top
+        best = precomputed.log_likelihood.max() if self.collocated else precomputed.top
         surprise = expected_drop(precomputed.log_likelihood, posterior, best) + expected_drop(
             log_density, posterior, peak
         )
-        if self.lean:
+        if self.collocated:
             # A density that is read at the nodes may also have mass between them.
             lost += jnp.where(cut, 0, abs(predicted.sum() - 1))
             return StepInfo(
@@ -203,7 +203,7 @@ class SpectralElementFilter(GridFilter):
         return np.asarray(self.mesh.x)[:, None], snapshot.posterior
 
     def own_points(self, snapshots: Snapshot) -> tuple[np.ndarray, np.ndarray] | None:
-        if not (self.lean and snapshots.posterior.min() > -1e-6):
+        if not (self.collocated and snapshots.posterior.min() > -1e-6):
             return None
         x, weights = self.nodes(snapshots)
         ripple = -2 * np.minimum(weights.min(1, keepdims=True), 0)
@@ -243,12 +243,12 @@ class SpectralElementFilter(GridFilter):
     def stream_step(
         self, scan: Callable[..., tuple[Masses, StepInfo, Snapshot]], state: Masses
     ) -> tuple[Masses, StepInfo, Snapshot]:
-        state, info, snapshot = scan(replace(self, watchful=True), state._replace(ledger=self.matrices))
+        state, info, snapshot = scan(replace(self, diagnosed=True), state._replace(ledger=self.matrices))
         return state._replace(ledger=None), info, snapshot
 
     def monitor(self, step: Steps, info: StepInfo, snapshot: Snapshot) -> Monitor:
         alarm = 0.0 if self.fk.structure.gaussian_observations else self.surprise_alarm(info)
-        if self.watchful:
+        if self.diagnosed:
             return Monitor(info.error_floor, alarm)
         # Its check stands for lost mass. But an outlier magnifies the ripples of both runs, which may then agree.
         return Monitor(self.rounding, alarm, moment_error=STRAY * abs(snapshot.posterior) @ self.mesh.open)
@@ -268,7 +268,7 @@ class SpectralElementFilter(GridFilter):
         return jnp.where(diverges(1), jnp.inf, mean), jnp.where(diverges(2), jnp.inf, sd)
 
     def _at_nodes(self, f: Any, x: Array) -> Array:
-        return jax.vmap(f)(x) if self.lean else where_defined(f, x)
+        return jax.vmap(f)(x) if self.collocated else where_defined(f, x)
 
     def _onto_mesh(self, x: Array) -> Array:
         low, high = self.mesh.edges[0], self.mesh.edges[-1]
@@ -276,7 +276,7 @@ class SpectralElementFilter(GridFilter):
 
     def _measure(self, law: Law, keep: bool = False) -> Array:
         """A law's masses. What lies beyond the mesh is dropped or, with `keep`, put at its ends."""
-        if self.lean:
+        if self.collocated:
             return self.mesh.weights * jnp.exp(law.logpdf(self.mesh.x) - log_share(law, self.fk.space))
         x, masses = law_nodes(law, self.fk.space, self.mesh.edges, self.spacing)
         inside = keep | self.fk.space.periodic[0] | ((x >= self.mesh.edges[0]) & (x <= self.mesh.edges[-1]))
@@ -305,10 +305,10 @@ class SpectralElementFilter(GridFilter):
             absorbs = mesh.open & (8 * inflow * mesh.weights <= variance)
             drift = jnp.where(absorbs | ((inflow < 0) & (variance < -1e-6 * inflow * mesh.weights)), 0, drift)
             variance = jnp.where(absorbs, 0, variance)
-            finite = self.lean | jnp.isfinite(drift + variance)
+            finite = self.collocated | jnp.isfinite(drift + variance)
             drift, variance = (jnp.where(finite, part, 0)[:, None] for part in (drift, variance))
             return drift * mesh.first + variance / 2 * mesh.second, ~finite
-        finite = self.lean | jnp.isfinite(generator).all(1)
+        finite = self.collocated | jnp.isfinite(generator).all(1)
         return jnp.where((finite & (mesh.weights > 0))[:, None], generator, 0), ~finite
 
     def _broken(self, row: Steps) -> Array:

@@ -5,7 +5,7 @@ import numpy as np
 from zakai.model.table import Steps
 
 
-def telling(rows: Steps, size: int) -> np.ndarray | slice:
+def extremes_first(rows: Steps, size: int) -> np.ndarray | slice:
     """An order of the rows whose first `size` hold the short series with the most extreme values.
 
     The first row of a series meets the prior, so among many it takes the law further out than any other row does.

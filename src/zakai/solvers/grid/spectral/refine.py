@@ -99,24 +99,24 @@ class Meshing:
         """Whether every step has a generator of its own, and so an error in time."""
         return self.problem.fk.structure.inhomogeneous and not self.problem.fk.discrete_time
 
-    def run(self, mesh: Mesh, size: int, coarse: bool = False, watchful: bool = True) -> Run:
-        """Padded to `size` nodes. Only a stretched mesh can be less than `watchful`."""
+    def run(self, mesh: Mesh, size: int, coarse: bool = False, diagnosed: bool = True) -> Run:
+        """Padded to `size` nodes. Only a stretched mesh can be less than `diagnosed`."""
         problem, operators, digits = self.problem, mesh.operators(size, DEGREE), None
         if not (self.varies or problem.fk.discrete_time):
             digits = choose_digits(self.rows.dt, problem.tol, partial(self.rate, operators), coarse)
         kernel = SpectralElementFilter(
             fk=problem.fk,
-            lean=mesh.stretch is not None,
-            watchful=watchful,
+            collocated=mesh.stretch is not None,
+            diagnosed=diagnosed,
             mesh=operators,
             digits=digits,
             spacing=1.3 if coarse else 1.0,
             rounding=1e-13 + (digits.blur(self.rows.dt) if digits else 0),
         )
         longest = 64 if problem.fk.structure.inhomogeneous else 4096 if size <= 336 else 512
-        fitting = problem.optimised and not watchful and not problem.streaming
+        fitting = problem.optimised and not diagnosed and not problem.streaming
         cheap = fitting and len(self.rows.t) * size**2 * (digits.places if digits else 1) < SCORED
-        kind = Scored if cheap else Surveyed if watchful and len(self.rows.t) <= 4096 else Run
+        kind = Scored if cheap else Surveyed if diagnosed and len(self.rows.t) <= 4096 else Run
         return problem.run(kernel, self.rows, longest, self._substeps(digits), kind)
 
     def _substeps(self, digits: Digits | None) -> Substeps:
