@@ -49,10 +49,11 @@ def equal_steps(left: Array, longest: Array) -> Array:
     return jnp.maximum(jnp.ceil(left / longest - 1e-6), 1)
 
 
-def step_factor(error_ratio: Array, order: float, least: float, most: float) -> Array:
+def step_factor(error_ratio: Array, order: float, least: float, most: float, safety: float = SAFETY) -> Array:
     """By how much to multiply a step whose error, which goes as its length to this order, was so many times too large.
 
-    The factor lies between `least` and `most`. An error that is not a number gives the least.
+    The factor lies between `least` and `most`. An error that is not a number gives the least. Where no step is ever
+    rejected, `safety` can be 1.
     """
-    factor = SAFETY * jnp.exp(-jnp.log(error_ratio + 1e-30) / order)
+    factor = safety * jnp.exp(-jnp.log(error_ratio + 1e-30) / order)
     return jnp.where(error_ratio < np.inf, jnp.clip(factor, least, most), least)
