@@ -1,6 +1,5 @@
 """A linear flow as a filter whose one sensor is the fitness. That brings walls, kinks and heavy tails."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from zakai.core.failures import Undefined
 from zakai.core.laws import RunLaws
-from zakai.core.plan import Solution
 from zakai.core.problem import Problem
 from zakai.core.splitting import Solved, SplittingLevels
 from zakai.errors import AccuracyError
@@ -25,7 +23,7 @@ from zakai.selection.fitness import undefined
 from zakai.selection.landscape import CHUNK, directions, heights
 from zakai.selection.laws import Extrapolated, Independent
 from zakai.selection.task import Figures, Found, Task, fitness_moments, limit, worst
-from zakai.solvers.grid.solver import Grid, unaudited
+from zakai.solvers import FLOWS, solver_class
 
 PATIENCE = 32
 """Without a tol of the user's, the root of the aim is enough after so many pieces, and at a lethal place."""
@@ -40,13 +38,8 @@ class Level(NamedTuple):
     laws: RunLaws
 
 
-class _Unaudited(Grid):
-    def solutions(self, problem: Problem) -> Iterator[Solution]:
-        return unaudited(problem)
-
-
 def solve(task: Task) -> Found:
-    ladder = SplittingLevels(_Unaudited(), _problem(task))
+    ladder = SplittingLevels(solver_class(FLOWS)(audits=False), _problem(task))  # type: ignore[call-arg]
     try:
         with np.errstate(all="ignore"):
             done, best = [_level(task, ladder.solve(1, task.tol / 16))], None

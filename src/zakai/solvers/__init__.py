@@ -22,6 +22,9 @@ SURROGATE = "ukf"
 STATIONARY = "grid"
 """The method that finds a stationary law which has no closed form."""
 
+FLOWS = "grid"
+"""The method that follows a mutation–selection flow as a filter. It has a field `audits`."""
+
 
 def solver_class(name: str) -> type[Solver]:
     """The class of the method that has this name."""

@@ -54,6 +54,7 @@ class Grid(Solver):
 
     substeps: None = field(default=None, init=False)
     fallback: Solver | None = None  # for a feature that is too narrow for any grid
+    audits: bool = True  # it searches for mass that its grids never saw
 
     name = "grid"
     title = "grid filter"
@@ -69,7 +70,7 @@ class Grid(Solver):
         return f"the grid takes 1 to 3 states and the model has {fk.dim}; use {other}."
 
     def solutions(self, problem: Problem) -> Iterator[Solution]:
-        return audited(self, unaudited, problem, self.fallback)
+        return audited(self, unaudited, problem, self.fallback) if self.audits else unaudited(problem)
 
     def frozen_parameters(self, fk: FeynmanKac) -> list[str]:
         return thresholds(fk.system, fk.params)
