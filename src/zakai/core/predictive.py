@@ -11,6 +11,7 @@ from jax import Array
 from zakai.core.laws import RunLaws
 from zakai.laws import Custom, Law, Normal
 from zakai.laws.blend import Angles, Blend
+from zakai.laws.moments import mean_and_cov
 from zakai.laws.named import holds
 from zakai.model.cache import compiled
 from zakai.model.structure import linear_reading
@@ -21,7 +22,6 @@ from zakai.numerics.jaxprs import degrees
 from zakai.numerics.matrices import UDFactor
 from zakai.numerics.precision import float64
 from zakai.numerics.trees import take
-from zakai.transitions import affine
 
 Question = Callable[[Law, Array], Array]
 """From the law of a column and some numbers, to numbers. It is traced, so it should be one object on every call."""
@@ -42,8 +42,8 @@ class Linear(NamedTuple):
             if not linear_reading(degree):
                 found += [None] * len(names)
                 continue
-            H = jax.jacfwd(lambda x, law=law: affine.joint_moments([law(x, t, values)])[0])(self.mean)
-            means, R = affine.joint_moments([law(self.mean, t, values)])
+            H = jax.jacfwd(lambda x, law=law: mean_and_cov([law(x, t, values)], full=True)[0])(self.mean)
+            means, R = mean_and_cov([law(self.mean, t, values)], full=True)
             found += map(Normal, means, jnp.sqrt(self.P.map(H).var + jnp.diag(R)))
         return found
 

@@ -17,10 +17,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import block_diag
 from numpy.polynomial import legendre
 
-from zakai.laws import Law, MultiNormal, Normal, Point, Stationary
+from zakai.laws import Law, Stationary
+from zakai.laws.moments import mean_and_cov
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
 from zakai.model.terms import Values
@@ -123,13 +123,10 @@ def prior(fk: FeynmanKac, row: Steps) -> tuple[Array, Array, Array]:
 
 def _linear_law(laws: Callable[[Array], Sequence[Law]], dim: int) -> LinearGaussian:
     """Independent Gaussian laws with means affine in x, as one. A stationary marker counts as a point at 0."""
-    return LinearGaussian(linear_map(lambda x: joint_moments(laws(x))[0], dim)[0], *joint_moments(laws(jnp.zeros(dim))))
-
-
-def joint_moments(laws: Sequence[Law]) -> tuple[Array, Array]:
-    """The mean and covariance of independent Gaussian laws."""
-    blocks = [_moments(law) for law in laws]
-    return jnp.concatenate([mean for mean, _ in blocks]), block_diag(*(cov for _, cov in blocks))
+    return LinearGaussian(
+        linear_map(lambda x: mean_and_cov(laws(x), full=True)[0], dim)[0],
+        *mean_and_cov(laws(jnp.zeros(dim)), full=True),
+    )
 
 
 def linear_map(f: Callable[[Array], Array], dim: int) -> tuple[Array, Array]:
@@ -145,18 +142,6 @@ def rate(F: Array) -> Array:
     for _ in range(3):
         power = power @ power
     return size * power.sum(1).max() ** 0.125
-
-
-def _moments(law: Law) -> tuple[Array, Array]:
-    zeros = jnp.zeros(law.size)
-    match law:
-        case Normal(loc=mean, scale=sd):
-            return mean + zeros, jnp.diag(jnp.where(sd > 0, jnp.square(sd), jnp.nan) + zeros)
-        case MultiNormal(loc=mean, cov=cov):
-            return mean + zeros, cov + zeros
-        case Point(value=mean):
-            return mean + zeros, jnp.diag(zeros)
-    return zeros, jnp.diag(zeros)
 
 
 def _asked(priors: Sequence[Law]) -> np.ndarray:

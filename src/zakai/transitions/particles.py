@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from zakai.laws.moments import mean_and_cov
 from zakai.laws.state_space import StateSpace
 from zakai.model.table import Steps
 from zakai.numerics import noise
@@ -157,7 +158,7 @@ class ParticlePropagator:
         """Of a chain's next state. A law with no variance gives its width."""
         laws = self.simulator.fk.transition(self.row).laws(x)
         if self.simulator.fk.structure.gaussian_steps:
-            return affine.joint_moments(laws)
+            return mean_and_cov(laws, full=True)
         mean, sd = (
             jnp.concatenate([jnp.reshape(law.landmarks()[i], (-1, law.size))[0] for law in laws]) for i in (0, 1)
         )

@@ -16,6 +16,7 @@ import numpy as np
 
 from zakai.diagnostics.stability import likelihoods
 from zakai.diagnostics.stability.schedule import Schedule
+from zakai.laws.moments import mean_and_cov
 from zakai.model.structure import structure
 from zakai.model.system import System
 from zakai.model.terms import Values
@@ -23,7 +24,6 @@ from zakai.numerics.proofs.algebra import Expr, Unprovable, Variable, call, neve
 from zakai.numerics.proofs.exact import factorise, inverse, ranged
 from zakai.numerics.proofs.least import each, least
 from zakai.numerics.proofs.tracing import Reader, lift
-from zakai.transitions import affine
 
 MOST_STATES = 12
 VARYING = "the noise is not constant, even in the logs of the states or rescaled in time"
@@ -97,7 +97,7 @@ class Exact:
         space = self.system.space(self.params)
         if not structure(self.system, self.params).affine_transition or (space.bounded | space.periodic).any():
             raise Unprovable("the chain's step is not linear with Gaussian noise on all of space")
-        self.drift, noise = self.read(lambda *args: affine.joint_moments(chain(*args)))
+        self.drift, noise = self.read(lambda *args: mean_and_cov(chain(*args), full=True))
         return noise
 
     def _flatten(self) -> np.ndarray:

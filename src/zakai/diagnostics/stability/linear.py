@@ -11,6 +11,7 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from zakai.diagnostics.stability.schedule import Schedule
+from zakai.laws.moments import mean_and_cov
 from zakai.laws.paths import Signal
 from zakai.model.cache import compiled
 from zakai.model.feynman_kac import FeynmanKac, bind
@@ -74,14 +75,14 @@ def _matrices(system: System, continuous: bool, params: Values, t: Array, inputs
 
     def dynamics(x: Array) -> tuple[Array, Array]:
         if system.next is not None:
-            return affine.joint_moments(system.next(x, t, values))
+            return mean_and_cov(system.next(x, t, values), full=True)
         C = system.diffusion(x, t, values)
         return system.drift(x, t, values), C @ C.T
 
     def sensor(x: Array) -> tuple[Array, Array]:
         if continuous:
             return _path_sensor(system, params, x, t, inputs)
-        return affine.joint_moments([law(x, t, values) for _, law in system.observations])
+        return mean_and_cov([law(x, t, values) for _, law in system.observations], full=True)
 
     jump = jax.jacfwd(system.after_row)(zero, t, values) if system.after_row else jnp.eye(system.dim)
     return *jax.jacfwd(dynamics, has_aux=True)(zero), *jax.jacfwd(sensor, has_aux=True)(zero), jump

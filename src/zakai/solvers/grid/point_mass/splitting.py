@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.laws import Law
+from zakai.laws.moments import mean_and_cov
 from zakai.laws.state_space import moments
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
 from zakai.numerics.autodiff import where_defined
 from zakai.numerics.flow import Flowed, flow, rate_of
-from zakai.transitions import affine
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Motion:
         return [law.marginal(i) for law in self.fk.transition(row).laws(x) for i in range(law.size)]
 
     def _chain(self, x: Array, row: Steps) -> tuple[Array, Array]:
-        return affine.joint_moments(self.fk.transition(row).laws(x))
+        return mean_and_cov(self.fk.transition(row).laws(x), full=True)
 
     def _drift(self, x: Array, row: Steps, start: Any, end: Any) -> Flowed:
         """Follow the drift between two fractions of the gap."""
