@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 import zakai as zk
 from zakai import laws
-from zakai.diagnostics.approximation_error.combine import judge
-from zakai.diagnostics.approximation_error.supremum import ceilings
+from zakai.diagnostics.approximation_error.combine import combine
+from zakai.diagnostics.approximation_error.supremum import log_suprema
 from zakai.io.tables import read_table
 from zakai.solvers.gaussian.probe import Probed
 from zakai.solvers.particle.scout import Scouted
@@ -124,7 +124,7 @@ def test_the_ceiling_is_the_likelihoods_highest_value():
     model, y = zk.Model(1, prior=1.0, observations=sensors), np.where(np.eye(7), 3.0, np.nan)
     rows = read_table({"t": np.arange(7), **dict(zip(sensors, y.T, strict=True))}, model.layout, tuple(sensors)).rows
     with jax.enable_x64(True):
-        found, x = ceilings(model.system, {}, rows), np.linspace(0.1, 3.9, 3801)[:, None]
+        found, x = log_suprema(model.fk, rows), np.linspace(0.1, 3.9, 3801)[:, None]
         at = jax.jit(jax.vmap(lambda x, y: model.system.log_likelihood(x, 0.0, {}, y), (0, None)))
         assert_allclose(found[:6], [at(x, cells).max() for cells in y[:6]], atol=1e-6)
     assert found[6] == np.inf
@@ -139,12 +139,12 @@ def scouted(rng, shift, noise, rows=1000, dim=10):
 def test_the_scouts_noise_raises_no_alarm_and_does_not_swell_the_error():
     rng, truth = np.random.default_rng(0), np.full((1000, 10), 0.03)
     probed = Probed(np.arange(1000), truth, np.zeros(1000), np.ones(1000), 0.0, 0.0)
-    quiet = judge(probed, lambda more: scouted(rng, truth, 0.15 if more else 0.25), truth > 0)
+    quiet = combine(probed, lambda more: scouted(rng, truth, 0.15 if more else 0.25), truth > 0)
     assert set(quiet.status) == {"sharp"} and quiet.mean_error == pytest.approx(0.03)
-    alone = judge(None, lambda more: scouted(rng, 3 * truth, 0.25), truth > 0)
+    alone = combine(None, lambda more: scouted(rng, 3 * truth, 0.25), truth > 0)
     assert alone.mean_error == pytest.approx(0.09, rel=0.1)
     jump = truth + np.outer(np.arange(1000) == 500, np.eye(10)[3])
-    alarmed = judge(probed, lambda more: scouted(rng, jump, 0.15 if more else 0.25), truth > 0)
+    alarmed = combine(probed, lambda more: scouted(rng, jump, 0.15 if more else 0.25), truth > 0)
     assert np.flatnonzero(alarmed.status == "mass missing").tolist() == [500]
 
 

@@ -1,7 +1,7 @@
 """All that there is to say of a model and its data, as one web page."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
@@ -13,6 +13,7 @@ import numpy as np
 from zakai.arguments import one_of, whole
 from zakai.core.laws import RunLaws
 from zakai.core.progress import announce
+from zakai.core.solver import Solver
 from zakai.diagnostics.approximation_error.check import Check, check_of
 from zakai.diagnostics.residuals import Diagnosis, diagnose
 from zakai.diagnostics.stability.stability import Stability, stability, stability_of
@@ -29,8 +30,10 @@ from zakai.model.model import Model
 from zakai.model.names import suggest
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
-from zakai.solvers import APPROXIMATE
+from zakai.results.report import ReportData
+from zakai.solvers import CHEAPEST, SURROGATE
 from zakai.solvers.options import Options
+from zakai.solvers.references import require_approximate
 
 PARTS = ("smooth", "fit", "diagnose", "check", "stability")
 """What a report adds to the filter, each by the name of the function that gives it."""
@@ -39,20 +42,15 @@ PAGE_SUFFIXES = (".html", ".htm")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Report:
+class Report(ReportData):
     """The results behind the page. One that is None has its reason in `omitted`."""
 
-    title: str
-    fitted: bool  # whether the other results are at the fit's values, or else at the model's own
-    given: Model
     filter: Result
     smooth: Smoothed | None
     fit: Fit | None
     diagnose: Diagnosis | None
     check: Check | None
     stability: Stability | None
-    omitted: Mapping[str, str]
-    rows: np.ndarray  # those of the results that the pictures of the states may show
 
     @cached_property
     def findings(self) -> dict[str, Finding]:
@@ -66,7 +64,7 @@ class Report:
         from zakai.display.page import render
 
         announce("drawing")
-        return render(self)
+        return render(self, self.findings)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page to a .html file."""
@@ -84,7 +82,7 @@ class Report:
         }
 
     def __repr__(self) -> str:
-        return summarise_report(self)
+        return summarise_report(self, self.findings)
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" title="Report" style="width: 100%; height: 80vh; border: 0"'
@@ -98,7 +96,7 @@ def report(
     *,
     fitted: bool = False,
     skip: str | Iterable[str] = (),
-    compare: str = "ekf",
+    compare: str | Solver = CHEAPEST,
     title: str | None = None,
     rows: tuple[int, int] | None = None,
     series: Any = None,
@@ -112,7 +110,7 @@ def report(
     """
     asked, given = Options.of(**options), model
     skipped = [one_of("part to skip", name, PARTS) for name in ([skip] if isinstance(skip, str) else skip)]
-    one_of("approximate method", compare, APPROXIMATE)
+    require_approximate(compare)
     if fitted and "fit" in skipped:
         raise InputError("A report at the fitted values cannot skip the fit.")
     table = read_table(data, model.layout, model.system.columns)
@@ -133,19 +131,23 @@ def report(
     model = estimates.model if estimates else model
     announce("filter")
     result = filter(model, table, **options)
-    chosen = asked.method in ("auto", "kalman", "grid")
+    solver, automatic = result.solver, asked.method == "auto"
+    # An approximation that the user asked for is itself checked. Any other filter stands for the optimal one.
+    optimal = automatic or not (solver.approximate or solver.monte_carlo)
 
     def checked() -> Check:
-        own = Options(compare, seed=asked.seed) if chosen else asked
         known = result if isinstance(result.laws, RunLaws) else None  # a check needs one plan for all series
-        subject = known if known and not chosen else infer(Result, "filtered", model, table, own)
-        return check_of(subject, own, simulated=0, optimal=known if result.method == "grid" else None)
+        if not optimal:
+            return check_of(known or infer(Result, "filtered", model, table, asked), asked, simulated=0)
+        cheaper = Options(compare, seed=asked.seed)
+        subject = infer(Result, "filtered", model, table, cheaper)
+        return check_of(subject, cheaper, simulated=0, optimal=None if solver.monte_carlo else known)
 
     def forgetting() -> Stability:
-        return stability(model, table, method="ukf") if chosen and result.method == "particle" else stability_of(result)
+        return stability(model, table, method=SURROGATE) if automatic and solver.random else stability_of(result)
 
-    if result.method == "kalman":
-        omitted["check"] = "An approximation has nothing to offer where the Kalman filter is exact."
+    if solver.exact:
+        omitted["check"] = f"An approximation has nothing to offer where the {solver.title} is exact."
     files = Path(given.source), Path(table.source)
     return Report(
         title=title or (" on ".join(file.name for file in files) if all(file.suffix for file in files) else "Report"),

@@ -8,8 +8,10 @@ from typer import Option
 import zakai
 from zakai.cli.app import command
 from zakai.cli.options import FILTERING, DataPath, ModelPath
+from zakai.solvers import CHEAPEST
 
 SKIP = "Leave out smooth, fit, diagnose, check or stability. Repeatable."
+COMPARE = "Check: ekf, ukf, projection or enkf."
 
 
 @command(
@@ -21,7 +23,7 @@ def report(
     out: Annotated[Path, Option("--out", metavar="FILE", help="Write the page: .html.")],
     fitted: Annotated[bool, Option("--fitted", help="Compute the page at the fitted values.")] = False,
     skip: Annotated[list[str] | None, Option("--skip", metavar="PART", help=SKIP)] = None,
-    compare: Annotated[str, Option("--compare", metavar="NAME", help="Check: ekf, ukf, projection or enkf.")] = "ekf",
+    compare: Annotated[str, Option("--compare", metavar="NAME", help=COMPARE)] = CHEAPEST,
     title: Annotated[str | None, Option("--title", metavar="TEXT", help="The page's heading.")] = None,
     rows: Annotated[str | None, Option("--rows", metavar="FIRST:LAST", help="Draw the states on these rows.")] = None,
     series: Annotated[list[str] | None, Option("--series", metavar="NAME", help="Draw this one. Repeatable.")] = None,

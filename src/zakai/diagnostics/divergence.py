@@ -8,10 +8,10 @@ import numpy as np
 import zakai.laws.on_grid.density  # noqa: F401 (it registers the grids' laws)
 from zakai.errors import AccuracyError, InputError
 from zakai.inference.result import Result
-from zakai.laws import Law, MultiNormal, Point
+from zakai.laws import Law, MultiNormal
 from zakai.laws.divergences import Found, between, read_kind
+from zakai.laws.on_grid.law import Atoms
 from zakai.numerics.precision import float64
-from zakai.solvers.enkf.law import Members
 
 UNRESOLVED = (
     "depends on tails or features that cannot be resolved, such as mass of one law beyond the other's grid. "
@@ -72,13 +72,13 @@ def resolved(value: Any, error: Any, kind: Any) -> Any:
 
 def _plain(law: Law) -> Law:
     """An ensemble's density is the Gaussian of its members."""
-    if not isinstance(law, Members):
+    if not isinstance(law, Atoms) or law.discrete:
         return law
-    if (law.nodes == law.nodes[0]).all():
-        return Point(law.nodes[0])
-    if law.size >= len(law.nodes):
+    # Measured from one member, so that equal members have no spread at all, not even by rounding.
+    offsets = law.nodes - law.nodes[0]
+    if law.size >= len(law.nodes) and offsets.any():
         raise InputError("An ensemble has no density unless it has more members than states.")
-    return MultiNormal(np.ravel(law.mean), np.atleast_2d(np.cov(law.nodes.T)))
+    return MultiNormal(np.ravel(law.nodes[0] + offsets.mean(0)), np.atleast_2d(np.cov(offsets.T)))
 
 
 def _require_valid(law: Law) -> None:

@@ -1,9 +1,8 @@
 """Checks of the model: how each row compares with what the rows before it predicted."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from zakai.arguments import whole
 from zakai.core import predictive
 from zakai.core.laws import RunLaws
 from zakai.display.presented import Presented
-from zakai.display.summary import summarise_diagnosis, written
+from zakai.display.summary import summarise_diagnosis
 from zakai.inference.filter import infer
 from zakai.inference.result import by_row, defined
 from zakai.io.export import Export
@@ -22,79 +21,16 @@ from zakai.model import continuous_observation
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.precision import float64
+from zakai.results.diagnosis import DiagnosisData
 from zakai.solvers.options import Options
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Surprise(NamedTuple):
-    """A cell of the data, and how unlikely it was."""
-
-    row: int  # in the result, from 0
-    where: str  # in the source
-    time: str
-    column: str
-    value: float
-    tail: float
-    loglik: float
-
-
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Diagnosis(Presented):
+class Diagnosis(DiagnosisData, Presented):
     """Arrays of rows × columns are NaN at an empty cell, and for a law with no distribution function."""
-
-    model: Model
-    table: Table
-    method: str
-    loglik: float
-    loglik_error: float | None
-    row_loglik: np.ndarray  # (rows,) the log of each row's predictive density
-    pit: np.ndarray  # (rows, columns) the predictive distribution function at the value, uniform if the model is right
-    log_tail: np.ndarray  # (rows, columns) of twice the chance of a value as far out on its side, at most 1
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return self.model.system.columns
-
-    @property
-    def times(self) -> np.ndarray:
-        return self.table.times
-
-    @cached_property
-    def uniformity(self) -> dict[str, float]:
-        """For each column, the p-value of Kolmogorov and Smirnov's test that its PIT values are uniform."""
-        from scipy.stats import kstest
-
-        known = {name: pit[~np.isnan(pit)] for name, pit in zip(self.columns, self.pit.T, strict=True)}
-        return {name: float(kstest(pit, "uniform").pvalue) if pit.size else np.nan for name, pit in known.items()}
-
-    @cached_property
-    def innovations(self) -> np.ndarray:
-        """The PIT values as normal scores: white noise of sd 1 if the model is right."""
-        return Normal(0, 1).quantile(np.clip(self.pit, 1e-16, 1 - 1e-16))
-
-    @cached_property
-    def whiteness(self) -> dict[str, float]:
-        """For each column, the p-value of Ljung and Box's test that its innovations are uncorrelated."""
-        return {name: _ljung_box(z[~np.isnan(z)]) for name, z in zip(self.columns, self.innovations.T, strict=True)}
-
-    def surprising(self, count: int = 5) -> list[Surprise]:
-        """The rows furthest out in a tail of their prediction. Those whose tails are unknown follow, by density."""
-        y, table = self.table.rows.y, self.table
-        logs = np.where(np.isnan(y), np.inf, np.nan_to_num(self.log_tail, nan=1, neginf=-np.inf))
-        worst, column = logs.min(1), logs.argmin(1)
-        rows = np.lexsort((self.row_loglik, worst))[: min(whole("count", count), (worst < np.inf).sum())].tolist()
-        return [
-            Surprise(
-                row,
-                table.where(row),
-                written(table.times[[row]])[0],
-                self.columns[column[row]],
-                *map(float, (y[row, column[row]], np.exp(self.log_tail[row, column[row]]), self.row_loglik[row])),
-            )
-            for row in rows
-        ]
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints. What is undefined is None."""
@@ -176,13 +112,3 @@ def _innovations(model: Model, table: Table, laws: RunLaws) -> np.ndarray:
         return np.where(
             known, (continuous_observation.slopes(system, params, table) - mean) / np.sqrt(variance), np.nan
         )
-
-
-def _ljung_box(z: np.ndarray) -> float:
-    from scipy.stats import chi2
-
-    lags, z = np.arange(1, min(len(z) // 5, 10) + 1), z - z.sum() / max(len(z), 1)
-    if not lags.size or not z.any():
-        return np.nan
-    correlations = np.array([z[lag:] @ z[:-lag] for lag in lags]) / (z @ z)
-    return float(chi2.sf(len(z) * (len(z) + 2) * (correlations**2 / (len(z) - lags)).sum(), len(lags)))

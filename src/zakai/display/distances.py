@@ -1,25 +1,23 @@
 """The figure of a check: the filter beside the optimal mean, and each row's errors and bounds."""
 
 import textwrap
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, positions, style, titled
+from zakai.display.verdict import verdict
+from zakai.results.check import CheckData
 
-if TYPE_CHECKING:
-    from zakai.diagnostics.approximation_error.result import Check
 
-
-def draw_check(check: "Check") -> Figure:
+def draw_check(check: CheckData) -> Figure:
     """The top panel shows the state whose mean errs most. Several series follow each other, along their rows."""
     result, table = check.result, check.result.table
     several = table.rows.starts_series[1:].any()
     x = np.arange(len(table), dtype=float) if several else positions(table.times)
     worst = int(np.nan_to_num(check.shift**2).sum(0).argmax())
     mean, sd, shift = (a[:, worst] for a in (result.mean, result.sd, check.shift))
-    figure = titled(textwrap.fill(check.verdict, 125), 9, size=12)
+    figure = titled(textwrap.fill(verdict(check), 125), 9, size=12)
     axes = top, middle, lower, bottom = figure.subplots(4, height_ratios=(2, 1, 1.3, 1))
     dots = DOTS | {"markersize": 3 if len(x) < 500 else 2, "rasterized": True}
     top.fill_between(

@@ -1,7 +1,6 @@
 """The figure of a forecast: the filter's last stretch, then the predicted bands of each state and column."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,15 +20,13 @@ from zakai.display.plot import (
     titled,
 )
 from zakai.io.inserting import by_series
-
-if TYPE_CHECKING:
-    from zakai.inference.prediction import Forecast
+from zakai.results.forecast import ForecastData
 
 LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
 MOST_SERIES, MOST_PAST = 4, 1000
 
 
-def draw_forecast(forecast: "Forecast", rows: np.ndarray) -> Figure:
+def draw_forecast(forecast: ForecastData, rows: np.ndarray) -> Figure:
     """A column of panels for each series."""
     table, past = forecast.table, forecast.history
     states, columns = forecast.states[:MOST_STATES], forecast.columns[:MOST_COLUMNS]

@@ -3,16 +3,16 @@
 import math
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from zakai.display.summary import printable, to_error, written
-
-if TYPE_CHECKING:
-    from zakai.diagnostics.approximation_error.result import Check
-    from zakai.diagnostics.residuals import Diagnosis
-    from zakai.reporting import Report
+from zakai.display.summary import printable, short, to_error
+from zakai.io.export import times_as_text
+from zakai.results.check import CheckData
+from zakai.results.diagnosis import DiagnosisData
+from zakai.results.report import ReportData
+from zakai.solvers.references import REDUCE_TO_EXACT
 
 HEADINGS = {
     "states": "The hidden state",
@@ -20,15 +20,6 @@ HEADINGS = {
     "residuals": "Residual checks",
     "error": "Error report",
     "forgetting": "Forgetting",
-}
-FILTERS = {
-    "kalman": "Kalman filter",
-    "grid": "grid filter",
-    "particle": "particle filter",
-    "projection": "projection filter",
-    "ekf": "extended Kalman filter",
-    "ukf": "unscented Kalman filter",
-    "enkf": "ensemble Kalman filter",
 }
 LEVEL = 0.01
 """Of each section's tests, all together."""
@@ -42,7 +33,7 @@ class Finding(NamedTuple):
     text: str
 
 
-def findings(report: "Report") -> dict[str, Finding]:
+def findings(report: ReportData) -> dict[str, Finding]:
     def omitted(part: str) -> Finding:
         return Finding("omitted", reason(report, part))
 
@@ -55,25 +46,20 @@ def findings(report: "Report") -> dict[str, Finding]:
     }
 
 
-def summarise_report(report: "Report") -> str:
+def summarise_report(report: ReportData, found: dict[str, Finding]) -> str:
     lines = [report.title, f"Computed at the {'fitted' if report.fitted else 'given'} parameter values."]
-    for key, (status, text) in report.findings.items():
+    for key, (status, text) in found.items():
         heading = HEADINGS[key] + f" ({status})" * (status != "result")
         lines += ["", heading, *textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="  ")]
     return printable(lines)
 
 
-def reason(report: "Report", part: str) -> str:
+def reason(report: ReportData, part: str) -> str:
     """Why a part was omitted, without the folders of the user's files."""
     text = report.omitted[part]
     for source in sorted((report.given.source, report.filter.table.source), key=len, reverse=True):
         text = text.replace(source, Path(source).name)
     return text
-
-
-def short(name: object) -> str:
-    text = str(name)
-    return text if len(text) <= 60 else f"{text[:45]}…{text[-12:]}"
 
 
 def figure(value: float, digits: int = 2) -> str:
@@ -96,7 +82,7 @@ def _some(texts: list[str], most: int = 3) -> str:
     return "; ".join(texts[:most]) + f"; and {len(texts) - most:,} more" * (len(texts) > most)
 
 
-def _states(report: "Report") -> Finding:
+def _states(report: ReportData) -> Finding:
     result, table = report.filter, report.filter.table
     series = "" if table.series is None else f"{short(table.series_name)} {short(table.series[-1])}, "
     last = []
@@ -105,7 +91,7 @@ def _states(report: "Report") -> Finding:
             last.append(f"{name} is {to_error(mean, sd / 10)} " + (f"± {to_error(sd, sd / 10)}" if sd else "exactly"))
         else:
             last.append(f"{name} has tails too heavy for {'an sd' if math.isfinite(mean) else 'a mean'}")
-    text = f"At the last row ({series}{short(table.time_name)} = {written(table.times[-1:])[0]}), {_some(last)}."
+    text = f"At the last row ({series}{short(table.time_name)} = {times_as_text(table.times[-1:])[0]}), {_some(last)}."
     if report.smooth is None:
         return Finding("result", f"{text} There is no smoothed law. {reason(report, 'smooth')}")
     if (varies := (result.sd > 0) & np.isfinite(result.sd + report.smooth.sd)).any():
@@ -115,7 +101,7 @@ def _states(report: "Report") -> Finding:
     return Finding("result", text)
 
 
-def _fit(report: "Report") -> Finding:
+def _fit(report: ReportData) -> Finding:
     from scipy.special import chdtrc
 
     fit = report.fit
@@ -158,7 +144,7 @@ class Column(NamedTuple):
     white: float
 
 
-def tested(diagnosis: "Diagnosis") -> list[Column]:
+def tested(diagnosis: DiagnosisData) -> list[Column]:
     """Kolmogorov's test is slow to see a wrong scale, so the sum of squares is tested too."""
     from scipy.special import chdtr, chdtrc
 
@@ -171,7 +157,7 @@ def tested(diagnosis: "Diagnosis") -> list[Column]:
     return found
 
 
-def _residuals(diagnosis: "Diagnosis") -> Finding:
+def _residuals(diagnosis: DiagnosisData) -> Finding:
     if not (columns := tested(diagnosis)):
         return Finding("omitted", "There is no reading whose predicted law has a distribution function.")
     level, size, faults = LEVEL / (3 * len(columns) + 1), sum(column.size for column in columns), []
@@ -199,9 +185,9 @@ def _residuals(diagnosis: "Diagnosis") -> Finding:
     return Finding("good", f"{text}: no bias, wrong spread, outlier or pattern in time stands out.")
 
 
-def _error(report: "Report") -> Finding:
+def _error(report: ReportData) -> Finding:
     result, check = report.filter, report.check
-    name, loglik, moments = FILTERS[result.method], result.loglik_error, result.moment_error
+    name, loglik, moments = result.solver.title, result.loglik_error, result.moment_error
     if loglik is None or moments is None:
         text = f"These results come from the {name}, an approximation"
         if check is None:
@@ -210,13 +196,13 @@ def _error(report: "Report") -> Finding:
         biased = check.grade == "close" and check.loglik_error > 1
         return Finding("caution" if biased else grades.get(check.grade, "problem"), f"{text}. It {_graded(check)}")
     sizes = f"{figure(loglik, 1)} in the log-likelihood and {figure(max(moments, 1e-12), 1)} sd in any mean or sd"
-    if result.method == "kalman":
+    if result.solver.exact:
         return Finding(
             "good",
-            f"The model is linear and Gaussian, so the Kalman filter is exact: its error is about {figure(loglik, 1)} "
-            "in the log-likelihood. The extended and unscented Kalman filters reduce to it.",
+            f"The model is linear and Gaussian, so the {name} is exact: its error is about {figure(loglik, 1)} "
+            f"in the log-likelihood. {REDUCE_TO_EXACT}",
         )
-    sampled = result.method == "particle"
+    sampled = result.solver.monte_carlo
     text = f"The {name}'s own {'standard error is' if sampled else 'error is estimated at'} {sizes}"
     fine = max(loglik, moments) <= 0.1
     text += ", too little to matter." if fine else ", so read only the leading digits."
@@ -227,11 +213,11 @@ def _error(report: "Report") -> Finding:
             "good" if fine and check.grade in ("exact", "close") else "caution", f"{text} It {_graded(check)}"
         )
     else:
-        text += f" The cheaper {FILTERS[check.method]}, which these results do not use, {_graded(check)}"
+        text += f" The cheaper {check.result.solver.title}, which these results do not use, {_graded(check)}"
     return Finding("good" if fine else "caution", text)
 
 
-def _graded(check: "Check") -> str:
+def _graded(check: CheckData) -> str:
     if check.grade == "unresolved":
         return "could not be judged, as no reference is accurate enough here."
     how = {
@@ -247,14 +233,14 @@ def _graded(check: "Check") -> str:
     return f"{text}."
 
 
-def unit(report: "Report") -> str:
+def unit(report: ReportData) -> str:
     """Of time."""
     return report.given.layout.unit or "time unit"
 
 
-def _forgetting(report: "Report") -> Finding:
+def _forgetting(report: ReportData) -> Finding:
     found = report.stability
-    assert found is not None
+    assert found is not None and found.solver is not None
     rate, error, rows = found.measured_rate, found.measured_error, found.forgotten_after
     if rate is None or error is None:
         return Finding("omitted", "No time passes between the rows, or the state is known throughout.")
@@ -272,6 +258,6 @@ def _forgetting(report: "Report") -> Finding:
     else:
         end = f"the end{series.replace('each', 'some')}"
         left = f"Over 1% of a small change at the first row is left at {end}, so the choice of prior matters."
-    other = f" This is measured on the {FILTERS[str(found.method)]}." * (found.method != report.filter.method)
+    other = f" This is measured on the {found.solver.title}." * (found.method != report.filter.method)
     early = rows and 2 * rows <= len(report.filter.table) / report.filter.table.rows.starts_series.sum()
     return Finding("good" if early else "caution", f"{speed} {left}{other}")

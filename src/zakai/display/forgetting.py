@@ -1,7 +1,7 @@
 """The figure of `stability`: a perturbation's decay beside the rates, and the divergences between two filters."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,13 +11,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from zakai.display.plot import BAND, DATA_COLOURS, GREY, INK, MOST_SERIES, positions, style, titled
 from zakai.io.inserting import series_spans
 from zakai.model.table import Table
-
-if TYPE_CHECKING:
-    from zakai.diagnostics.stability.comparison import Comparison
-    from zakai.diagnostics.stability.stability import Stability
+from zakai.results.stability import ComparisonData, StabilityData
 
 
-def draw_stability(found: "Stability", table: Table) -> Figure:
+def draw_stability(found: StabilityData, table: Table) -> Figure:
     """All series share the panels."""
     pairs = {name: pair for name, pair in (("two priors", found.priors), ("wrong model", found.wrong)) if pair}
     accounts = found.wrong and found.wrong.accounts
@@ -68,7 +65,7 @@ def draw_stability(found: "Stability", table: Table) -> Figure:
     return figure
 
 
-def _divergences(pair: "Comparison") -> dict[str, tuple[Any, str, str]]:
+def _divergences(pair: ComparisonData) -> dict[str, tuple[Any, str, str]]:
     return {
         "Hellinger": (pair.hellinger, INK, "-"),
         "total variation": (pair.tv, BAND, "-"),

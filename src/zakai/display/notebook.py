@@ -5,8 +5,8 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from zakai.display.charts import Axis, Chart, numeric
-from zakai.display.findings import short
 from zakai.display.scene import extent_of
+from zakai.display.summary import short
 from zakai.display.templating import asset, fill
 from zakai.model.table import Table
 

@@ -7,7 +7,7 @@ import math
 import zlib
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -15,28 +15,27 @@ from scipy.stats import binom
 
 from zakai.display import findings
 from zakai.display.charts import Axis, Chart, numeric
-from zakai.display.findings import chance, figure, short
+from zakai.display.findings import chance, figure
 from zakai.display.rates import THEOREMS, floored
-from zakai.display.summary import describe, to_error
+from zakai.display.summary import describe, short, to_error
 from zakai.display.templating import asset, fill
 from zakai.display.timeline import timeline
 from zakai.io.inserting import series_spans
 from zakai.model.table import Table
 from zakai.model.written import Written
-
-if TYPE_CHECKING:
-    from zakai.diagnostics.approximation_error.result import Check
-    from zakai.diagnostics.residuals import Diagnosis
-    from zakai.diagnostics.stability.stability import Stability
-    from zakai.reporting import Report
+from zakai.results.check import CheckData
+from zakai.results.diagnosis import DiagnosisData
+from zakai.results.report import ReportData
+from zakai.results.stability import StabilityData
 
 MOST_COLUMNS, MOST_TESTS, MOST_SERIES, MOST_PARAMETERS, BINS = 4, 24, 12, 200, 10
 
 
-def render(report: "Report") -> str:
+def render(report: ReportData, found: dict[str, findings.Finding]) -> str:
+    """The page's HTML, with the finding of each section."""
     result, written = report.filter, Written(report.filter.model)
     surprising = report.diagnose.surprising() if report.diagnose else []
-    states = timeline([result, *filter(None, [report.smooth])], report.rows, [found.row for found in surprising])
+    states = timeline([result, *filter(None, [report.smooth])], report.rows, [cell.row for cell in surprising])
     records = json.dumps(states.records, separators=(",", ":"), allow_nan=False)
     style, script = asset("page.css", "chart.css"), asset("page.js")
     return fill(
@@ -65,7 +64,7 @@ def render(report: "Report") -> str:
             "base-uri 'none'; form-action 'none'"
         ),
         HEADINGS=findings.HEADINGS,
-        FILTERS=findings.FILTERS,
+        findings=found,
         figure=figure,
         chance=chance,
         short=short,
@@ -77,7 +76,7 @@ def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _parameter(report: "Report", name: str, written: Written) -> dict[str, Any]:
+def _parameter(report: ReportData, name: str, written: Written) -> dict[str, Any]:
     found = {"symbol": Markup(written.symbol(name)), "given": f"{report.given.values[name]:.10g}"}
     found["used"] = f"{report.filter.model.values[name]:.{6 if report.fitted else 10}g}"
     if report.fit is None:
@@ -92,7 +91,7 @@ def _over_time(title: str, table: Table, y: Axis) -> Chart:
     return Chart(title, Axis.along(table.times), y, short(table.time_name))
 
 
-def _residuals(diagnosis: "Diagnosis") -> list[tuple[Chart, Chart]]:
+def _residuals(diagnosis: DiagnosisData) -> list[tuple[Chart, Chart]]:
     """For each column, its normal scores over time and a histogram of its PIT values."""
     charts, x = [], numeric(diagnosis.times)
     for c in np.flatnonzero(~np.isnan(diagnosis.pit).all(0))[:MOST_COLUMNS]:
@@ -114,10 +113,10 @@ def _residuals(diagnosis: "Diagnosis") -> list[tuple[Chart, Chart]]:
     return charts
 
 
-def _distances(check: "Check") -> list[Chart]:
+def _distances(check: CheckData) -> list[Chart]:
     table, charts = check.result.table, []
     x, lost = numeric(table.times), np.isin(np.arange(len(table)), check.lost_rows)
-    name = findings.FILTERS[check.method]
+    name = check.result.solver.title
     curves = {
         f"the {name}'s error in the mean, in sds": np.fmax.reduce(abs(check.shift), 1),
         "Hellinger distance of its law from the optimal one": check.hellinger,
@@ -130,7 +129,7 @@ def _distances(check: "Check") -> list[Chart]:
     return charts
 
 
-def _decay(found: "Stability", table: Table, unit: str) -> Chart | None:
+def _decay(found: StabilityData, table: Table, unit: str) -> Chart | None:
     """Until a hundred millionth is left, in the first few series."""
     if found.measured_rate is None or found.log_perturbation is None:
         return None
@@ -151,7 +150,7 @@ def _decay(found: "Stability", table: Table, unit: str) -> Chart | None:
     return chart
 
 
-def _proven(found: "Stability") -> dict[str, str] | None:
+def _proven(found: StabilityData) -> dict[str, str] | None:
     proof = found.proof
     if proof.rate is None or proof.theorem is None:
         return None

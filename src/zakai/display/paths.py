@@ -1,19 +1,15 @@
 """The figure of a simulation: a panel for each state and each column."""
 
-from typing import TYPE_CHECKING
-
 from matplotlib.figure import Figure
 
 from zakai.display.plot import DATA_COLOURS, DOTS, INK, MOST_COLUMNS, MOST_STATES, Picture
 from zakai.io.inserting import series_spans
-
-if TYPE_CHECKING:
-    from zakai.inference.simulation import Simulation
+from zakai.results.simulation import SimulationData
 
 MOST_LINES = 30
 
 
-def draw_paths(simulation: "Simulation") -> Figure:
+def draw_paths(simulation: SimulationData) -> Figure:
     """Each series of each path is one line."""
     table, system = simulation.table, simulation.model.system
     spans = series_spans(table)[:MOST_LINES]

@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,9 +16,7 @@ from matplotlib.patches import Patch
 from zakai.display.scene import band, density_image, extent_of, extremes, overlays, sample_laws, spread
 from zakai.io.inserting import by_series
 from zakai.model.table import Table
-
-if TYPE_CHECKING:
-    from zakai.inference.result import Result
+from zakai.results.result import ResultData
 
 MOST_STATES, MOST_COLUMNS, MOST_SERIES = 6, 3, 12
 MOST_LAWS = 1200
@@ -51,7 +49,7 @@ def name_series(ax: Axes, table: Table, row: int) -> None:
         ax.set_title(f"{table.series_name} {table.series[row]}", loc="left", fontsize=9, color=GREY, parse_math=False)
 
 
-def draw(result: "Result", rows: np.ndarray) -> Figure:
+def draw(result: ResultData, rows: np.ndarray) -> Figure:
     """A panel for each state, and one for each column that measures no state directly; all repeated for each series."""
     table, system = result.table, result.model.system
     states = min(system.dim, MOST_STATES)

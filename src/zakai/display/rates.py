@@ -2,25 +2,20 @@
 
 import math
 import textwrap
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from zakai.display.summary import describe, printable
-
-if TYPE_CHECKING:
-    from zakai.diagnostics.stability.comparison import Comparison
-    from zakai.diagnostics.stability.stability import Stability
+from zakai.results.stability import ComparisonData, StabilityData
 
 THEOREMS = {
     "riccati": "exact, from the Riccati equation",
     "published": "κ/2, the published guarantee (Stannat)",
     "convexity": "by the manual's convexity theorem",
 }
-APPROXIMATE = ("ekf", "ukf", "projection")
 
 
-def summarise_stability(found: "Stability") -> str:
+def summarise_stability(found: StabilityData) -> str:
     facts = _proven(found) + _measured(found)
     if found.priors:
         facts += [("", ""), *_compared("two priors", found.priors)]
@@ -40,7 +35,7 @@ def floored(value: float) -> str:
     return f"{math.floor(value / unit + 1e-5) * unit:.4g}"
 
 
-def _proven(found: "Stability") -> list[tuple[str, str]]:
+def _proven(found: StabilityData) -> list[tuple[str, str]]:
     proof = found.proof
     if proof.rate is None or proof.theorem is None:
         facts = [("guaranteed rate", f"no conclusion. {proof.failed} The criteria are sufficient, not necessary.")]
@@ -67,15 +62,15 @@ def _proven(found: "Stability") -> list[tuple[str, str]]:
     return facts + [("" if k else "  hypotheses", text) for k, text in enumerate(checks)]
 
 
-def _measured(found: "Stability") -> list[tuple[str, str]]:
-    if found.table is None:
+def _measured(found: StabilityData) -> list[tuple[str, str]]:
+    if found.table is None or found.solver is None:
         return [("measured rate", "needs data")]
     facts = [("", ""), ("data", f"{found.table.source}: {describe(found.table)}")]
     rate, error = found.measured_rate, found.measured_error
     if rate is None or error is None:
         return [*facts, ("measured rate", "none: no time passes between the rows, or the state is known throughout")]
     size = f"{rate:.4g} ± {error:.2g}" if error < math.inf else f"at least {rate:.3g}, too fast to follow,"
-    whose = f"of the {found.method} filter" + ", which is approximate" * (found.method in APPROXIMATE)
+    whose = f"of the {found.method} filter" + ", which is approximate" * found.solver.approximate
     if found.forgotten_after:
         fades = f"from row {found.forgotten_after:,} on, under 1% of a small change at the first row is left"
     else:
@@ -87,7 +82,7 @@ def _number(value: float) -> str:
     return "unresolved" if math.isnan(value) else f"{value:.3g}"
 
 
-def _compared(label: str, pair: "Comparison") -> list[tuple[str, str]]:
+def _compared(label: str, pair: ComparisonData) -> list[tuple[str, str]]:
     first, second = pair.results
     hellinger, row = pair.hellinger, pair.merged_after
     most, last = _number(np.fmax.reduce(hellinger)), _number(hellinger[-1])
@@ -98,7 +93,7 @@ def _compared(label: str, pair: "Comparison") -> list[tuple[str, str]]:
     ]
 
 
-def _accounts(pair: "Comparison") -> list[tuple[str, str]]:
+def _accounts(pair: ComparisonData) -> list[tuple[str, str]]:
     accounts, (true, wrong) = pair.accounts, pair.results
     if accounts is None:
         return [("  bounds", f"none, as {pair.note}")]

@@ -1,7 +1,6 @@
 """The figure of a diagnosis: each row's log predictive density, and each column's PIT values."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,14 +9,12 @@ from scipy.stats import binom
 
 from zakai.display.plot import BAND, DATA_COLOURS, DOTS, GREY, INK, MOST_COLUMNS, positions, style, titled
 from zakai.display.scene import extremes
-
-if TYPE_CHECKING:
-    from zakai.diagnostics.residuals import Diagnosis
+from zakai.results.diagnosis import DiagnosisData
 
 BINS, MOST_DOTS = 10, 4000
 
 
-def draw_diagnosis(diagnosis: "Diagnosis") -> Figure:
+def draw_diagnosis(diagnosis: DiagnosisData) -> Figure:
     """All series share the panels."""
     table, columns = diagnosis.table, diagnosis.columns[:MOST_COLUMNS]
     x, dated = positions(table.times), table.times.dtype.kind == "M"

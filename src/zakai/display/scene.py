@@ -1,13 +1,10 @@
 """What a plot shows, as arrays: which data share a state's axis, and a picture of the density over time."""
 
-from typing import TYPE_CHECKING
-
 import jax
 import numpy as np
 from scipy.special import ndtr
 
-if TYPE_CHECKING:
-    from zakai.inference.result import Result
+from zakai.results.result import ResultData
 
 SCORES = np.linspace(-3.5, 3.5, 141)
 """Each drawn law is held as its quantiles at these normal scores, so that the tails get their share of points."""
@@ -18,7 +15,7 @@ MOST = 32
 """States and columns that are searched for overlays. A plot shows far fewer."""
 
 
-def overlays(result: "Result") -> dict[int, int]:
+def overlays(result: ResultData) -> dict[int, int]:
     """For each column that measures a state directly, that state.
 
     It does if its likelihood, as a function of the state, peaks near the observed value on most of a sample of rows.
@@ -51,7 +48,7 @@ def overlays(result: "Result") -> dict[int, int]:
     return {c: j for (c, j), share in zip(pairs, peaks, strict=True) if share > 0.65}
 
 
-def sample_laws(result: "Result", rows: np.ndarray, states: int) -> np.ndarray:
+def sample_laws(result: ResultData, rows: np.ndarray, states: int) -> np.ndarray:
     """States × rows × `LEVELS` of quantiles, for increasing rows."""
     with jax.enable_x64(True):
         laws = (result.law(row) for row in rows)

@@ -2,29 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zakai.io.export import dates_as_text
+from zakai.io.export import times_as_text
 from zakai.model.table import Table
-
-if TYPE_CHECKING:
-    from zakai.diagnostics.residuals import Diagnosis
-    from zakai.estimation.result import Estimates
-    from zakai.inference.prediction import Forecast
-    from zakai.inference.result import Result
+from zakai.results.diagnosis import DiagnosisData
+from zakai.results.estimates import EstimatesData
+from zakai.results.forecast import ForecastData
+from zakai.results.result import ResultData
 
 MOST_STATES = 12
 
 
-def summarise(result: "Result") -> str:
+def summarise(result: ResultData) -> str:
     """What was run, the log-likelihood with its error, and the state at the last row."""
     failed = {"failed": f"{len(result.failed):,} more series, so there is no total"} if result.failed else {}
     return printable([*_heading(result, failed), *_last(result)])
 
 
-def summarise_forecast(forecast: "Forecast") -> str:
+def summarise_forecast(forecast: ForecastData) -> str:
     """The same for the data, and then the states, the columns and any events at the last time."""
     columns = _moments("column", forecast.columns, forecast.observation_mean[-1], forecast.observation_sd[-1])
     lines = [
@@ -32,13 +29,13 @@ def summarise_forecast(forecast: "Forecast") -> str:
         *_last(forecast),
         *columns,
     ]
-    if chances := forecast.to_dict()["probabilities"]:
-        known = {event: "undefined" if chance is None else f"{chance:.4f}" for event, chance in chances.items()}
+    if chances := forecast.event_chances:
+        known = {event: f"{p[-1]:.4f}" if np.isfinite(p[-1]) else "undefined" for event, p in chances.items()}
         lines += aligned([("event", "probability"), *known.items()])
     return printable(lines)
 
 
-def summarise_diagnosis(diagnosis: "Diagnosis") -> str:
+def summarise_diagnosis(diagnosis: DiagnosisData) -> str:
     """Whether each column's PIT values look uniform, and the most surprising rows."""
     tests = [(name, _chance(p), _chance(diagnosis.whiteness[name])) for name, p in diagnosis.uniformity.items()]
     rows = [
@@ -56,7 +53,7 @@ def summarise_diagnosis(diagnosis: "Diagnosis") -> str:
     return printable(lines)
 
 
-def _last(result: "Result") -> list[str]:
+def _last(result: ResultData) -> list[str]:
     table = result.table
     series = "" if table.series is None else f"{table.series_name} {table.series[-1]}, "
     return [
@@ -78,7 +75,7 @@ def _chance(p: float) -> str:
     return "unknown" if math.isnan(p) else f"{p:.2g}"
 
 
-def summarise_fit(fit: "Estimates") -> str:
+def summarise_fit(fit: EstimatesData) -> str:
     """The estimates, their correlations, and whatever must be said about them."""
     rows = [("parameter", *fit.headings, f"{100 * fit.level:g}% interval" if fit.level else "")]
     for name, estimate in fit.parameters.items():
@@ -105,15 +102,10 @@ def describe(table: Table) -> str:
 
 def _times(table: Table) -> list[str]:
     """The earliest, the latest, and the last row's."""
-    return written(np.array([table.times.min(), table.times.max(), table.times[-1]]))
+    return times_as_text(np.array([table.times.min(), table.times.max(), table.times[-1]]))
 
 
-def written(times: np.ndarray) -> list[str]:
-    """Numbers or dates, as text."""
-    return list(dates_as_text(times)) if times.dtype.kind == "M" else [str(t).removesuffix(".0") for t in times]
-
-
-def _heading(result: "Result | Estimates | Diagnosis", more: dict[str, str]) -> list[str]:
+def _heading(result: ResultData | EstimatesData | DiagnosisData, more: dict[str, str]) -> list[str]:
     error = "unknown" if result.loglik_error is None else f"{result.loglik_error:.1e}"
     facts = {
         "data": f"{result.table.source}: {describe(result.table)}",
@@ -147,3 +139,8 @@ def to_error(value: float, error: float | None) -> str:
     size, place = (math.floor(math.log10(abs(x))) for x in (value, error))
     place = max(place, size - 11)
     return f"{value:.{max(-place, 0)}f}" if place >= -12 and size < 15 else f"{value:.{max(size - place, 0)}e}"
+
+
+def short(name: object) -> str:
+    text = str(name)
+    return text if len(text) <= 60 else f"{text[:45]}…{text[-12:]}"

@@ -3,27 +3,25 @@
 import base64
 import io
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 from scipy.special import ndtri
 
+from zakai.core.solver import Form
 from zakai.display.charts import WIDTH, Axis, Chart, numeric
-from zakai.display.findings import count, short
+from zakai.display.findings import count
 from zakai.display.outlines import TOP, bell, outline
 from zakai.display.scene import LEVELS, density_image, extent_of, overlays, spread
-from zakai.display.summary import to_error, written
+from zakai.display.summary import short, to_error
+from zakai.io.export import times_as_text
 from zakai.io.inserting import by_series
-
-if TYPE_CHECKING:
-    from zakai.inference.result import Result
+from zakai.results.result import ResultData
 
 MOST_STATES, MOST_COLUMNS, MOST_PANELS = 12, 4, 24
 MOST_LAWS = 6000
 """Densities in one page, of about 100 bytes each. Past that, rows are sampled evenly in time."""
-
-GAUSSIAN = ("kalman", "ekf", "ukf")
 
 SHADES = {"filtered": (62, 142, 222), "smoothed": (34, 168, 132)}
 """Between the colours that the style sheet gives each kind on a light and on a dark ground."""
@@ -53,7 +51,7 @@ class _Laws(NamedTuple):
     entries: np.ndarray
 
 
-def timeline(results: list["Result"], rows: np.ndarray, wanted: list[int]) -> Timeline:
+def timeline(results: list[ResultData], rows: np.ndarray, wanted: list[int]) -> Timeline:
     """`results` holds the filter's, and the smoother's if there is one. Any sample of `rows` keeps those `wanted`."""
     table, system = results[0].table, results[0].model.system
     states, x = min(system.dim, MOST_STATES), numeric(table.times)
@@ -76,7 +74,7 @@ def timeline(results: list["Result"], rows: np.ndarray, wanted: list[int]) -> Ti
                 for r, law in zip(results, laws, strict=True)
             }
             chart = _state(short(system.states[j]), axis, x[span], x[picked], curves, data, periods[j], pixels)
-            remark = _peaks(laws[0].entries[:, j]) if results[0].method in ("grid", "projection") else ""
+            remark = _peaks(laws[0].entries[:, j]) if results[0].solver.form is Form.DENSITY else ""
             own.append(Panel(chart, j, {c: short(system.columns[c]) for c in data}, remark))
         for c in apart:
             chart = Chart(short(system.columns[c]), axis, Axis.around(table.rows.y[span, c]))
@@ -88,7 +86,7 @@ def timeline(results: list["Result"], rows: np.ndarray, wanted: list[int]) -> Ti
         records.append(
             {
                 "rows": table.numbers[picked].tolist(),
-                "times": written(table.times[picked]),
+                "times": times_as_text(table.times[picked]),
                 "places": axis.share(x[picked]).round(5).tolist(),
                 "data": [
                     [f"{y:.10g}".replace("nan", "missing") for y in row] for row in table.rows.y[picked][:, columns]
@@ -103,7 +101,7 @@ def timeline(results: list["Result"], rows: np.ndarray, wanted: list[int]) -> Ti
     parts |= {"series": (len(shown), int(table.rows.starts_series.sum())), "rows": (drawn, len(table))}
     cuts = [f"{part:,} of the {whole:,} {name}" for name, (part, whole) in parts.items() if part < whole]
     notes = [f"The pictures show {', '.join(cuts)}. The numbers and tests use them all."] * bool(cuts)
-    if results[0].method in ("particle", "enkf"):
+    if results[0].solver.form is Form.SAMPLE:
         notes.append("The densities are coarse histograms of a sample, so their small bumps are noise.")
     if held < drawn:
         notes.append(
@@ -122,11 +120,11 @@ def _share(room: int, lengths: list[int]) -> int:
     return max(lengths)
 
 
-def _laws(result: "Result", rows: np.ndarray, states: int) -> _Laws:
+def _laws(result: ResultData, rows: np.ndarray, states: int) -> _Laws:
     """A Gaussian law is known from its moments, which saves a pass over the data."""
     quantiles, entries = np.empty((len(rows), states, len(LEVELS))), np.empty((len(rows), states), object)
     bands, levels = np.empty((len(rows), states, 2)), np.append(LEVELS, [0.05, 0.5, 0.95])
-    gaussian, scores = result.method in GAUSSIAN and np.isfinite(result.sd).all(), ndtri(levels)
+    gaussian, scores = result.solver.form is Form.GAUSSIAN and np.isfinite(result.sd).all(), ndtri(levels)
     for i, row in enumerate(rows):
         law = None if gaussian else result.law(row)
         for j, mean, sd in zip(range(states), result.mean[row].tolist(), result.sd[row].tolist(), strict=False):

@@ -1,23 +1,14 @@
 """A check in one line, and in a few."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from zakai.display.summary import aligned, describe, labelled, printable, to_error
-
-if TYPE_CHECKING:
-    from zakai.diagnostics.approximation_error.result import Check
-
-CONDITIONS = {
-    "hellinger_bound": "one gap alone: smooth coefficients, no wall within reach, and exact time steps",
-    "bayes_factor": "one row alone: an exact Bayes step, in total variation",
-    "budget": "on average over data drawn from the model, not on these data; three standard errors included",
-}
+from zakai.results.check import CONDITIONS, CheckData, spread_of
 
 
-def verdict(check: "Check") -> str:
+def verdict(check: CheckData) -> str:
     """The grade, the evidence, and what to use."""
     result, lost, method = check.result, check.lost_rows, check.method
     small = check.mean_error < check.resolution
@@ -29,12 +20,7 @@ def verdict(check: "Check") -> str:
         noise = 2 * np.nan_to_num(check.optimal_loglik_error)
         off += f" and its log-likelihood by {'under ' * bool(check.loglik_error < noise)}"
         off += f"{max(check.loglik_error, noise):.{2 if check.loglik_error < 99 else 3}g}"
-    if check.reference == "kalman":
-        better = "kalman, which is exact here"
-    elif check.reference in ("grid", "projection") or (len(result.states) <= 3 and not check.notes):
-        better = "the grid"
-    else:
-        better = "more particles" if method == "particle" else "the particle filter"
+    better = check.against.better
     if lost.size:
         first = result.table.numbers[lost[0]]
         where = f"{lost.size:,} of {len(check.status):,} rows, first at row {first}"
@@ -43,8 +29,8 @@ def verdict(check: "Check") -> str:
         shape = "" if check.mean_error > 0.1 else "the law has another shape than it can hold, although "
         return f"Poor: {method} is far from optimal: {shape}{off}. Use {better}."
     if check.grade == "unresolved":
-        blind = "the scout" if "scout" in check.reference else f"the {check.reference} filter"
-        more = "Raise scouts, or check a smaller model." if "scout" in check.reference else "Try the reference probe."
+        blind = f"the {check.reference} filter" if check.against.title else "the scout"
+        more = check.against.if_unresolved
         return f"Unresolved: {blind} is too inexact here to vouch for {method}, or to rule out a lost mode. {more}"
     biased = check.loglik_error > max(1, 2 * np.nan_to_num(check.optimal_loglik_error))
     advice = f"Keep it for the states; to compare likelihoods use {better}." if biased else "Keep it."
@@ -52,9 +38,9 @@ def verdict(check: "Check") -> str:
     return f"{check.grade.capitalize()}: {method} {how}: {off}. {advice}"
 
 
-def summarise_check(check: "Check") -> str:
+def summarise_check(check: CheckData) -> str:
     """The verdict, the estimates, and the bounds with their conditions."""
-    table, found = check.result.table, check.to_dict()["bounds"]
+    table = check.result.table
     kinds, counts = np.unique(check.status.astype(str), return_counts=True)
     optimal = to_error(check.optimal_loglik, max(np.nan_to_num(check.optimal_loglik_error), 1e-3))
     facts = {
@@ -68,21 +54,24 @@ def summarise_check(check: "Check") -> str:
         ("Hellinger distance, of at most 1.41 (RMS)", check.hellinger_error),
         ("error of the log-likelihood", check.loglik_error),
     ]
-    lines = [*labelled(facts), check.verdict, "", "Estimates, on these data:"]
+    lines = [*labelled(facts), verdict(check), "", "Estimates, on these data:"]
     lines += aligned([(name, f"{value:.3g}".replace("nan", "unknown")) for name, value in estimates])
     lines += ["", "Proven bounds:"]
 
-    def spans(name: str) -> str:
-        if (span := found[name]) is None:
+    def spans(values: np.ndarray) -> str:
+        if (span := spread_of(values)) is None:
             return "none"
         some = f", on {span['rows']:,} rows" * (span["rows"] < len(table))
         return f"median {span['median']:.3g}, at most {span['max']:.3g}{some}"
 
-    steps = found["time_step_error"]
+    steps = spread_of(check.time_step_error)
     stepping = f" (these moved a moment by up to {steps['max']:.1g} sd)" if steps else ""
-    lines += [f"  Hellinger distance added by a gap: {spans('hellinger_bound')}"]
+    lines += [f"  Hellinger distance added by a gap: {spans(check.hellinger_bound)}"]
     lines += [f"    {CONDITIONS['hellinger_bound']}{stepping}"]
-    lines += [f"  factor on an inherited error at a row: {spans('bayes_factor')}", f"    {CONDITIONS['bayes_factor']}"]
+    lines += [
+        f"  factor on an inherited error at a row: {spans(check.bayes_factor)}",
+        f"    {CONDITIONS['bayes_factor']}",
+    ]
     if (budget := check.budget) is None:
         lines += [f"  budget: none, as {check.no_budget}"]
     else:

@@ -9,12 +9,13 @@ from zakai.core.progress import announce
 from zakai.errors import AccuracyError
 from zakai.estimation.multistart import DISTINCT, climb, first_climb, off_flats
 from zakai.estimation.objective import LogLikelihood, fitted_names
-from zakai.estimation.result import Estimate, Fit, held
+from zakai.estimation.result import Fit, held
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.maximum import Maximum
 from zakai.numerics.profile import Higher, profile_end
 from zakai.numerics.trust_region import scales
+from zakai.results.estimates import Estimate
 from zakai.solvers.options import Options
 
 Starts = int | Sequence[Mapping[str, float]]

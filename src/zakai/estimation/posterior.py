@@ -11,11 +11,12 @@ import numpy as np
 import xarray as xr
 
 from zakai.estimation.objective import LogLikelihood
-from zakai.estimation.result import Estimate, Estimates, held
+from zakai.estimation.result import Estimates, held
 from zakai.io.export import FORMAT_VERSION
 from zakai.io.outputs import save_netcdf
 from zakai.model.model import Model
 from zakai.numerics.trust_region import Value
+from zakai.results.estimates import Estimate
 
 MIXED = 1.01
 """The greatest R-hat of chains that have mixed, and below, the least effective sample size (Vehtari et al., 2021)."""

@@ -1,10 +1,10 @@
 """What a fit found, and the forms that it can take."""
 
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -15,26 +15,7 @@ from zakai.io.export import Export
 from zakai.io.model_writer import write_values
 from zakai.io.outputs import FIT_SUFFIXES, check_output
 from zakai.model.model import Model
-from zakai.model.table import Table
-
-
-@dataclass(frozen=True)
-class Estimate(Mapping[str, Any]):
-    """One parameter. Its fields can be read as attributes or as keys."""
-
-    value: float
-    se: float | None
-    status: str  # estimated, fixed, on bound, unbounded or not identified
-    interval: tuple[float, float] | None = None
-
-    def __getitem__(self, key: str) -> Any:
-        return vars(self)[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return (field.name for field in fields(self))
-
-    def __len__(self) -> int:
-        return len(fields(self))
+from zakai.results.estimates import Estimate, EstimatesData
 
 
 def held(model: Model) -> tuple[dict[str, Estimate], list[str]]:
@@ -49,35 +30,12 @@ def held(model: Model) -> tuple[dict[str, Estimate], list[str]]:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Estimates(Tabulated):
+class Estimates(EstimatesData, Tabulated):
     """What both kinds of fit give. `model` has the fitted values, and `loglik` is the log-likelihood there."""
-
-    headings: ClassVar[tuple[str, str]]  # of `value` and `se`
-
-    model: Model
-    table: Table
-    method: str
-    loglik: float
-    loglik_error: float | None  # None for an approximate filter
-    parameters: Mapping[str, Estimate]
-    names: tuple[str, ...]  # the fitted parameters, along both axes of `covariance`
-    covariance: np.ndarray  # NaN for a parameter without a standard error
-    level: float | None  # of the intervals
-    notes: tuple[str, ...]
-
-    @property
-    def correlation(self) -> np.ndarray:
-        se = np.sqrt(np.diag(self.covariance))
-        return np.clip(self.covariance / se / se[:, None], -1, 1)
 
     @property
     def facts(self) -> dict[str, Any]:
         """What this kind of fit adds to `to_dict`."""
-        raise NotImplementedError
-
-    @property
-    def remarks(self) -> dict[str, str]:
-        """The same, for the summary."""
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:

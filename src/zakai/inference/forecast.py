@@ -9,7 +9,7 @@ import numpy as np
 from zakai.arguments import whole
 from zakai.errors import InputError
 from zakai.inference.filter import infer
-from zakai.inference.prediction import Event, Forecast
+from zakai.inference.prediction import Forecast
 from zakai.inference.result import Result
 from zakai.io.calendars import Calendar, Step
 from zakai.io.inserting import insert, pick, series_spans
@@ -19,6 +19,7 @@ from zakai.model.table import Table
 from zakai.model.validation import require_given_inputs
 from zakai.numerics.jaxprs import CONSTANT, degree
 from zakai.numerics.precision import float64
+from zakai.results.forecast import Event
 from zakai.solvers.options import Options
 
 MOST_USUAL_STEPS = 200

@@ -1,25 +1,22 @@
 """What a run over the data found, and the forms that it can take."""
 
 import math
-import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zakai.core.solver import Solver
 from zakai.display.presented import Presented
 from zakai.display.summary import summarise
 from zakai.errors import InputError
 from zakai.io.export import Export
-from zakai.laws import Law
-from zakai.model.model import Model
 from zakai.model.table import Table
+from zakai.results.result import ResultData
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,76 +24,12 @@ if TYPE_CHECKING:
 LEVELS = {"q05": 0.05, "q50": 0.5, "q95": 0.95}
 
 
-class Laws(Protocol):
-    """The whole law at each row, computed on demand."""
-
-    def __getitem__(self, row: int, /) -> Law:
-        """Cheap when rows are asked for in increasing order."""
-
-    def quantiles(self, levels: np.ndarray, /) -> np.ndarray:
-        """Rows × states × levels, at the cost of a pass over the data."""
-
-    def diagnostics(self) -> dict[str, np.ndarray]:
-        """Further figures for each row, by name."""
-
-
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Result(Presented):
+class Result(ResultData, Presented):
     """The law of the state at each row of the data, and the log-likelihood.
 
     Rows are in time order within each series. A moment that does not exist is NaN or infinite.
     """
-
-    model: Model
-    table: Table
-    solver: Solver
-    kind: str  # which rows each law is conditioned on: "filtered", "smoothed" or "predicted"
-    loglik: float
-    loglik_error: float | None
-    moment_error: float | None  # of the worst mean or sd, in its row's sd
-    row_loglik: np.ndarray  # (rows,) the log of each row's predictive density
-    mean: np.ndarray  # (rows, states)
-    sd: np.ndarray  # (rows, states)
-    laws: Laws
-    failed: Mapping[Any, str] = field(default_factory=dict)  # series that are left out, and why; then there is no total
-
-    @property
-    def method(self) -> str:
-        """The name of the method that gave it."""
-        return self.solver.name
-
-    @property
-    def states(self) -> tuple[str, ...]:
-        """The names along the last axis of `mean` and `sd`."""
-        return self.model.system.states
-
-    @property
-    def times(self) -> np.ndarray:
-        """Each row's time as the data gave it: a number or a datetime64, which is in UTC if it had a zone."""
-        return self.table.times
-
-    @property
-    def log_mass(self) -> np.ndarray:
-        """At each row, the log-likelihood of its series so far: the log of the unnormalised filter's integral."""
-        total, first = np.cumsum(self.row_loglik), self.table.rows.starts_series
-        return total - (total - self.row_loglik)[first][np.cumsum(first) - 1]
-
-    @cached_property
-    def diagnostics(self) -> dict[str, np.ndarray]:
-        """A method's own figures for each row: the projection filter's `residual` and `hellinger_bound`."""
-        return self.laws.diagnostics() if self.solver.measures_residual else {}
-
-    def law(self, row: int) -> Law:
-        """The whole law at a row, counted from 0, or from the end if negative."""
-        count = len(self.table)
-        if not -count <= operator.index(row) < count:
-            raise IndexError(f"there is no row {row}: the result has {count} rows, counted from 0")
-        return self.laws[int(row) % count]
-
-    def quantiles(self, levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
-        """Each state's quantiles at every row: rows × states × levels, or rows × states for one number."""
-        asked = read_levels(levels)
-        return np.asarray(self.laws.quantiles(asked.ravel())).reshape(self.mean.shape + asked.shape)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints. What is undefined is None."""
@@ -181,13 +114,6 @@ def statistics(names: Sequence[str], mean: np.ndarray, sd: np.ndarray, quantiles
         found = {"mean": mean[:, j], "sd": sd[:, j], **dict(zip(LEVELS, quantiles[:, j].T, strict=True))}
         values |= {f"{name}_{what}": np.where(np.isfinite(a), a, np.nan) for what, a in found.items()}
     return values
-
-
-def read_levels(levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
-    asked = np.asarray(levels, float)
-    if not asked.size or not ((asked > 0) & (asked < 1)).all():
-        raise InputError(f"levels must lie strictly between 0 and 1, not {levels}.")
-    return asked
 
 
 def defined(value: Any) -> float | None:

@@ -12,8 +12,7 @@ from zakai.display.presented import Presented
 from zakai.display.summary import describe
 from zakai.io.export import Export
 from zakai.io.schedule import time_columns
-from zakai.model.model import Model
-from zakai.model.table import Table
+from zakai.results.simulation import SimulationData
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,19 +24,8 @@ def unused(name: str, taken: Collection[str]) -> str:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Simulation(Presented):
+class Simulation(SimulationData, Presented):
     """States and observations at each row of a table."""
-
-    model: Model
-    table: Table
-    method: str  # "exact", or the scheme
-    seed: int
-    x: np.ndarray  # (paths, rows, states), before `after_row`
-    y: np.ndarray  # (paths, rows, observed columns)
-
-    @property
-    def times(self) -> np.ndarray:
-        return self.table.times
 
     @cached_property
     def export(self) -> Export:

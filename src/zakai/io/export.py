@@ -117,3 +117,8 @@ def _inert(name: str) -> str:
         return name
     name = re.sub(r"\r\n?", "\n", name)  # the csv module may not quote a lone carriage return
     return re.sub(r'(^|[;\t\n])(?=[ "]*[=+\-@＝＋－＠])', r"\1'", name)
+
+
+def times_as_text(times: np.ndarray) -> list[str]:
+    """Numbers or dates, as a person would write them."""
+    return list(dates_as_text(times)) if times.dtype.kind == "M" else [str(t).removesuffix(".0") for t in times]

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zakai.display.presented import Presented
-from zakai.inference.result import LEVELS, defined, read_levels, statistics
+from zakai.inference.result import LEVELS, defined, statistics
 from zakai.io.export import Export
 from zakai.laws import Law, Point
 from zakai.numerics.precision import float64
+from zakai.results.result import read_levels
 from zakai.selection.task import Figures, Found, Task
 
 if TYPE_CHECKING:

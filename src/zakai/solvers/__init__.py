@@ -1,8 +1,10 @@
 """The methods, a folder each. Only code in this package names one."""
 
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-from zakai.core.solver import Solver
+if TYPE_CHECKING:  # the command's help reads the names below, and must not wait for JAX
+    from zakai.core.solver import Solver
 
 SOLVERS = {
     "kalman": "kalman.solver:Kalman",
@@ -25,10 +27,13 @@ STATIONARY = "grid"
 FLOWS = "grid"
 """The method that follows a mutation–selection flow as a filter. It has a field `audits`."""
 
+PERTURBABLE = "grid, kalman, ekf or ukf"
+"""The methods through which `stability` can follow a small change, as its advice lists them."""
 
-def solver_class(name: str) -> type[Solver]:
+CHEAPEST = "ekf"
+"""The approximation that a report compares with the optimal filter, unless it is given another."""
+
+
+def solver_class(name: str) -> "type[Solver]":
     """The class of the method that has this name."""
     return resolve_name(f"{__name__}.{SOLVERS[name]}")
-
-
-APPROXIMATE = ("projection", "ekf", "ukf", "enkf")  # TRANSITIONAL

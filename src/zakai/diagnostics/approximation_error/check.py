@@ -1,18 +1,22 @@
-"""How far an approximate filter is from the optimal one, on the user's own data."""
+"""How far an approximate filter is from the optimal one, on the user's own data.
+
+The estimates compare it with a reference (`solvers.references`). docs/checking.md proves the bounds.
+"""
 
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from zakai.arguments import one_of, whole
+from zakai.arguments import whole
 from zakai.core.error import ROUNDING
 from zakai.core.laws import RunLaws
 from zakai.core.problem import Problem
-from zakai.diagnostics.approximation_error.combine import LOST, MISSING, SHARP, Errors, judge
-from zakai.diagnostics.approximation_error.result import Check, Proven
-from zakai.diagnostics.approximation_error.supremum import ceilings
+from zakai.core.solver import Solver
+from zakai.diagnostics.approximation_error.combine import LOST, combine
+from zakai.diagnostics.approximation_error.result import Check
+from zakai.diagnostics.approximation_error.supremum import log_suprema
 from zakai.diagnostics.divergence import by_row
 from zakai.errors import AccuracyError, InputError
 from zakai.inference.filter import infer
@@ -21,23 +25,16 @@ from zakai.io.tables import read_table
 from zakai.model import continuous_observation
 from zakai.model.model import Model
 from zakai.numerics.precision import float64
-from zakai.numerics.trees import take
-from zakai.solvers import APPROXIMATE
-from zakai.solvers.auto import choose
-from zakai.solvers.gaussian import bounds, probe
-from zakai.solvers.gaussian.kernel import GaussianFilter
-from zakai.solvers.gaussian.residuals import Trace
-from zakai.solvers.kalman.kernel import KalmanFilter
+from zakai.results.check import CLOSE, MISSING, SHARP, Errors, Proven
 from zakai.solvers.options import Options
-from zakai.solvers.particle.scout import Frame, scout
+from zakai.solvers.references import Subject, described, require_approximate, require_reference, spread_out
 
 __all__ = ["Check", "check"]
 
-GRID_TOL = {1: 1e-3, 2: 1e-2}
-"""Three states take the grid's default."""
+DISTANCES, DISTANCES_OTHERWISE = {1: 2000, 2: 100, 3: 20}, 1000
+"""Rows at which whole laws are compared, by the number of states. Past three they are Gaussian, and so cheap again."""
 
-DISTANCES = {1: 2000, 2: 100, 3: 20}
-"""Rows at which a grid's law is compared with the filter's as a whole."""
+FEWEST_SCOUTS = 256
 
 
 @float64
@@ -45,7 +42,7 @@ def check(
     model: Model,
     data: Any,
     *,
-    method: str,
+    method: str | Solver,
     tol: float | None = None,
     reference: str = "auto",
     probes: int | None = None,
@@ -53,19 +50,31 @@ def check(
     simulated: int | None = None,
     **options: Any,
 ) -> Check:
-    """Run an approximate filter, with `tol` and `options` as in `filter`, and measure its error.
+    """Run an approximate filter, and measure its distance from the optimal one.
 
-    The `reference` is the Kalman filter or the "grid" where one serves, and otherwise the "probe" with its scout;
-    "projection" is a projection filter of higher degree. Three numbers cap the cost: the rows that are probed, the
-    scout's particles, and the rows that are simulated for the budget. With `simulated=0` there is no budget.
+    Args:
+        model: The model, at its parameters' values.
+        data: The table, as in `filter`.
+        method: The filter to check: "ekf", "ukf", "projection", "enkf" or "particle".
+        tol: That filter's tolerance, as in `filter`.
+        reference: What stands in for the optimal filter. "auto" takes the Kalman filter or the "grid" where one serves,
+            and otherwise the "probe" with its scout, which are Monte Carlo estimates. "projection" is a projection
+            filter of higher degree.
+        probes: The most rows that are probed, or at which two whole laws are compared.
+        scouts: The most particles of the scout.
+        simulated: The rows that are simulated for the budget. With 0 there is no budget.
+        **options: The filter's, as in `filter`.
+
+    Returns:
+        The `verdict` and its evidence: the error of the means in `shift` (rows, states), the `hellinger` distances
+            (rows,), the `lost_rows`, and the bounds that can be proven.
     """
-    asked = Options.of(method=one_of("approximate method", method, (*APPROXIMATE, "particle")), tol=tol, **options)
-    one_of("reference", reference, ("auto", "grid", "probe", "projection"))
-    for name, value, least in (("probes", probes, 0), ("scouts", scouts, 256), ("simulated", simulated, 0)):
+    require_approximate(method, or_monte_carlo=True)
+    asked = Options.of(method=method, tol=tol, **options)
+    require_reference(model, asked, reference)
+    for name, value, least in (("probes", probes, 0), ("scouts", scouts, FEWEST_SCOUTS), ("simulated", simulated, 0)):
         if value is not None:
             whole(name, value, least)
-    if _referee(model, reference) == "projection" and (model.system.dim > 2 or (asked.degree or 0) >= 8):
-        raise InputError('The reference "projection" needs one or two states, and a filter of degree below 8.')
     table = read_table(data, model.layout, model.system.columns)
     return check_of(infer(Result, "filtered", model, table, asked), asked, reference, probes, scouts, simulated)
 
@@ -81,140 +90,116 @@ def check_of(
     optimal: Result | None = None,
 ) -> Check:
     """`check`, for a filter that has been run with these options. `optimal` is an exact filter's result, if at hand."""
-    model = result.model
+    model, dim = result.model, len(result.states)
     if (continuous_observation.last_samples(model.system, model.values, result.table.rows) >= 0).any():
         # The probe and the scout follow one line of steps, with no branches.
         table = continuous_observation.straightened(model.system, model.values, result.table)
-        result, optimal = infer(Result, "filtered", model, table, options), None
-    name = optimal.method if optimal else _referee(model, reference)
-    subject, errors, notes = _Subject(result, options), None, []
-    if name not in ("probe", "particle"):
+        result = infer(Result, "filtered", model, table, options)
+        optimal = None
+    # Samples of a known state differ by rounding, which is no yardstick.
+    rounding = (result.sd > 0) & (result.sd < ROUNDING * abs(result.mean))
+    if rounding.any():
+        result = replace(result, sd=np.where(rounding, 0, result.sd))
+    subject = _subject(result)
+
+    notes: tuple[str, ...] = ()
+    if optimal is None and (better := subject.better_filter(model, options, reference)):
+        name, its_options = better
         try:
-            errors = subject.compared(name, probes, optimal)
+            optimal = _reference_filter(result, its_options)
         except AccuracyError as error:
             if reference != "auto":
                 raise
-            notes.append(f"The {name} filter could not serve as the reference. {error}")
-    if errors is None:
-        name, errors = subject.probed(probes, scouts)
-    return Check(subject.result, name, errors, subject.proven(simulated), tuple(notes))
+            notes = (f"The {name} filter could not serve as the reference. {error}",)
+    if optimal is None:
+        name, errors = _against_monte_carlo(result, subject, probes, scouts)
+        against = described(name, result.solver, dim, grid_failed=bool(notes))
+    else:
+        errors = _against_filter(result, subject, optimal, probes, rounding)
+        against = described(optimal.method, result.solver, dim, own=optimal.solver)
+    return Check(result, against, errors, _proven(result, subject, simulated), notes)
 
 
-def _referee(model: Model, reference: str) -> str:
-    return choose(model, Options(reference)).name if reference in ("auto", "grid") else reference
+def _subject(result: Result) -> Subject:
+    laws = result.laws
+    assert isinstance(laws, RunLaws)
+    table, picked = laws.finer or (result.table, np.arange(len(result.table)))
+    return Subject(result.solver, laws, result.mean, result.sd, Problem(laws.run.kernel.fk, table, tol=1.0), picked)
 
 
-class _Subject:
-    """The filter under test. Its run may have more rows than the table, and a system of its own."""
+def _reference_filter(result: Result, options: Options) -> Result:
+    """It may miss its tol, as long as it can still tell a close filter from a poor one."""
+    try:
+        return infer(Result, "filtered", result.model, result.table, options)
+    except AccuracyError as error:
+        if error.result is None or not (error.result.moment_error or 0) < CLOSE:
+            raise
+        return error.result
 
-    picked: np.ndarray
 
-    def __init__(self, result: Result, options: Options) -> None:
-        assert isinstance(result.laws, RunLaws)
-        # Samples of a known state differ by rounding, which is no yardstick.
-        self.blurred = (result.sd > 0) & (result.sd < ROUNDING * abs(result.mean))
-        self.options, self.laws = options, result.laws
-        self.result = replace(result, sd=np.where(self.blurred, 0, result.sd)) if self.blurred.any() else result
-        table, self.picked = self.laws.finer or (result.table, np.arange(len(result.table)))
-        self.problem = Problem(self.laws.run.kernel.fk, table, 1.0)
+def _against_filter(result: Result, subject: Subject, optimal: Result, probes: int | None, known: np.ndarray) -> Errors:
+    """`known` (rows, states) marks where the filter has no spread but for rounding."""
+    assert isinstance(optimal.laws, RunLaws)
+    shift = subject.in_sds(optimal.mean)
+    varies = (result.sd > 0) & np.isfinite(shift)
+    outside = subject.mass_outside(optimal.laws)
+    if not subject.gaussian and (outside > LOST).any():
+        outside -= subject.mass_outside(subject.laws)  # the filter's own law may reach as far
+    lost = outside > LOST
+    return Errors(
+        shift=shift,
+        hellinger=np.where(known.any(1), np.nan, _hellinger(optimal, result, probes)),
+        outside=outside.clip(0, 1),
+        lost=lost,
+        status=np.where(lost, MISSING, SHARP).astype(object),
+        row_loglik=optimal.row_loglik,
+        loglik=optimal.loglik,
+        loglik_se=np.nan if optimal.loglik_error is None else optimal.loglik_error,
+        mean_error=float(np.sqrt(np.mean(shift[varies] ** 2))) if varies.any() else 0.0,
+        noise=optimal.moment_error or 0.0,
+    )
 
-    @cached_property
-    def evidence(self) -> np.ndarray:
-        """Each row's log-likelihood as the run has it, which for a continuous record is not a ratio against noise."""
-        if self.laws.finer is None:
-            return self.result.row_loglik
-        return np.diff(np.cumsum(self.laws.run.infos(self.laws.params).loglik)[self.laws.steps], prepend=0)
 
-    @cached_property
-    def trace(self) -> Trace | None:
-        return (
-            Trace.of(cast(Any, self.result.solver), self.problem, self.laws)
-            if isinstance(self.laws.run.kernel, GaussianFilter | KalmanFilter)
-            else None
-        )
+def _hellinger(optimal: Result, result: Result, most: int | None) -> np.ndarray:
+    """The distances at up to `most` rows. They are NaN at the others, and where they cannot be resolved."""
+    distances = np.full(len(result.table), np.nan)
+    if most is None:
+        most = DISTANCES.get(len(result.states), DISTANCES_OTHERWISE)
+    rows = spread_out(len(distances), most)
+    try:
+        values, errors = by_row(optimal, result, "hellinger", rows)
+    except InputError:  # particles and counts have no density, and nor has an ensemble with fewer members than states
+        return distances
+    distances[rows] = np.where(errors < CLOSE + values / 2, values, np.nan)
+    return distances
 
-    @cached_property
-    def frame(self) -> Frame:
-        whiten = None
-        if self.trace is not None:
-            T, D, _ = take(self.trace.nodes.after.P, self.trace.picked)
-            whiten = np.linalg.inv(T) / np.sqrt(np.where(D > 0, D, np.inf))[:, None]
-        return Frame(self.result.mean, self.result.sd, whiten, self.problem.fk.space)
 
-    def in_sds(self, mean: Any, rows: Any = slice(None)) -> np.ndarray:
-        own, sd = self.result.mean[rows], self.result.sd[rows]
-        return np.asarray(self.problem.fk.space.wrap(mean - own)) / np.where(sd > 0, sd, np.inf)
+def _against_monte_carlo(
+    result: Result, subject: Subject, probes: int | None, scouts: int | None
+) -> tuple[str, Errors]:
+    """The name of the reference, and the errors: by the probe where that applies, and by the scout."""
+    with np.errstate(all="ignore"):
+        probed = subject.probe(probes)
+        errors = combine(probed, partial(subject.scout, scouts), result.sd > 0)
+    errors = errors._replace(loglik=errors.loglik + float((result.row_loglik - _log_evidence(result, subject)).sum()))
+    if result.solver.monte_carlo:
+        errors = errors._replace(hellinger=np.full(len(result.table), np.nan))
+    return "scout" if probed is None else "probe and scout", errors
 
-    def compared(self, name: str, probes: int | None, optimal: Result | None) -> Errors:
-        """With a better filter."""
-        result, dim = self.result, len(self.result.states)
-        better = Options(name, GRID_TOL.get(dim) if name == "grid" else None)
-        if name == "projection":
-            # Both would share the error of their steps, unless the tol shortened these.
-            own = 2 if self.trace is not None or result.method != name else self.options.degree or 4
-            better = Options(name, 0.01 if own > 2 else None, degree=own + 2)
-        try:
-            best = optimal or infer(Result, "filtered", result.model, result.table, better)
-        except AccuracyError as error:
-            if error.result is None or not (error.result.moment_error or 0) < 0.1:
-                raise
-            best = error.result
-        assert isinstance(best.laws, RunLaws)
-        shift, hellinger = self.in_sds(best.mean), np.full(len(best.sd), np.nan)
-        if result.method != "particle":
-            rows = probe.spread_out(len(hellinger), DISTANCES.get(dim, 1000) if probes is None else probes)
-            try:
-                values, doubts = by_row(best, result, "hellinger", rows)
-                hellinger[rows] = np.where((doubts < 0.1 + values / 2) & ~self.blurred[rows].any(1), values, np.nan)
-            except InputError:
-                pass  # counts have no density, and nor has an ensemble with fewer members than states
-        outside = self.frame.mass_outside(best.laws)
-        if self.trace is None and (outside > LOST).any():
-            outside -= self.frame.mass_outside(self.laws)
-        varies = (result.sd > 0) & np.isfinite(shift)
-        rms = float(np.sqrt(np.mean(shift[varies] ** 2))) if varies.any() else 0.0
-        lost, se = outside > LOST, np.nan if best.loglik_error is None else best.loglik_error
-        status = np.where(lost, MISSING, SHARP).astype(object)
-        found = shift, hellinger, outside.clip(0, 1), lost, status, best.row_loglik, best.loglik, se, rms
-        return Errors(*found, noise=best.moment_error or 0.0)
 
-    def probed(self, probes: int | None, scouts: int | None) -> tuple[str, Errors]:
-        """By the probe, where that applies, and the scout."""
-        trace, found, seed, (rows, dim) = self.trace, None, self.options.seed, self.result.sd.shape
-        with np.errstate(all="ignore"):
-            if trace is not None and probes != 0 and probe.applies(trace):
-                found = probe.probe(trace, probes, seed)
-                shift = self.in_sds(trace.nodes.after.mean[trace.picked[found.rows]] + found.shift, found.rows)
-                found = found._replace(shift=shift, loglik=found.loglik + trace.nodes.loglik.sum())
-            most = scouts or 3 * 2 ** int(np.log2(np.clip(min(2048 * (1 + dim), 2e8 / (rows * dim)), 1024, 8192)))
+def _log_evidence(result: Result, subject: Subject) -> np.ndarray:
+    """Each row's log-likelihood as the run has it, which for a continuous record is not a ratio against noise."""
+    laws = subject.laws
+    if laws.finer is None:
+        return result.row_loglik
+    return np.diff(np.cumsum(laws.run.infos(laws.params).loglik)[laws.steps], prepend=0)
 
-            def send(confirm: bool) -> Any:
-                return scout(self.problem, self.picked, self.frame, most if confirm else most // 3, seed)
 
-            errors = judge(found, send, self.result.sd > 0)
-        errors = errors._replace(loglik=errors.loglik + float((self.result.row_loglik - self.evidence).sum()))
-        if self.result.method == "particle":
-            errors = errors._replace(hellinger=np.full(rows, np.nan))
-        return "scout" if found is None else "probe and scout", errors
-
-    def proven(self, simulated: int | None) -> Proven:
-        trace, result, system = self.trace, self.result, self.problem.fk.system
-        unknown = np.full(len(result.sd), np.nan)
-        local, stepping, evidence = unknown, unknown, self.evidence
-        budget: bounds.Budget | str = "it is proven only for Gaussian filters"
-        gaps = not system.discrete_time and self.laws.finer is None  # in which the law only diffuses
-        if trace is not None:
-            stepping, evidence = bounds.apart(trace, result.mean, result.sd), bounds.evidence(trace)
-            if gaps:
-                local = result.diagnostics["hellinger_bound"] if result.diagnostics else bounds.local(trace)
-                local = np.where(trace.by_row(~trace.smooth), np.nan, local)
-            effort = max(16_000 // system.dim, 800) if simulated is None else simulated
-            budget = bounds.budget(trace, effort, self.options.seed) if effort else "it was not asked for"
-        elif result.diagnostics and gaps and not self.problem.fk.space.bounded.any():
-            local = result.diagnostics["hellinger_bound"]
-        elif result.method == "enkf" and not self.problem.fk.structure.gaussian_observations:
-            evidence = unknown
-        tops = ceilings(system, self.laws.params, self.problem.table.rows)
-        with np.errstate(over="ignore"):
-            factor = np.maximum(np.exp(np.add.reduceat(tops, np.append(0, self.picked[:-1] + 1)) - evidence), 1)
-        return Proven(np.minimum(local, 2**0.5), stepping, factor, budget)
+def _proven(result: Result, subject: Subject, simulated: int | None) -> Proven:
+    """Bayes' rule multiplies an error in total variation by at most sup g / ∫ g q⁻."""
+    bounds = subject.bounds(_log_evidence(result, subject), result.diagnostics.get("hellinger_bound"), simulated)
+    by_step = log_suprema(subject.problem.fk.with_params(subject.laws.params), subject.problem.table.rows)
+    log_supremum = np.add.reduceat(by_step, np.append(0, subject.picked[:-1] + 1))
+    with np.errstate(over="ignore"):
+        factor = np.maximum(np.exp(log_supremum - bounds.log_evidence), 1)
+    return Proven(np.minimum(bounds.hellinger, 2**0.5), bounds.time_step_error, factor, bounds.budget)

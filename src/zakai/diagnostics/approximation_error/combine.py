@@ -2,14 +2,11 @@
 
 from collections.abc import Callable
 from statistics import NormalDist
-from typing import NamedTuple
 
 import numpy as np
 
-from zakai.solvers.gaussian.probe import Probed
-from zakai.solvers.particle.scout import RUNS, Scouted
-
-SHARP, COARSE, MISSING, UNRESOLVED, UNPROBED = "sharp", "coarse", "mass missing", "unresolved", "not probed"
+from zakai.results.check import COARSE, MISSING, SHARP, UNPROBED, UNRESOLVED, Errors
+from zakai.solvers.references import SCOUT_RUNS, Probed, Scouted
 
 LOST = 0.02
 """So much of the optimal law outside the filter's is a lost mode."""
@@ -21,22 +18,7 @@ FALSE_ALARMS = 0.01
 """The chance of any, over all rows and states."""
 
 
-class Errors(NamedTuple):
-    """Estimates of a filter's distance from the optimal one. What is unknown is NaN."""
-
-    shift: np.ndarray  # (rows, states) the optimal mean less the filter's, in the filter's sds
-    hellinger: np.ndarray
-    outside: np.ndarray  # the optimal law's mass outside the filter's
-    lost: np.ndarray
-    status: np.ndarray
-    row_loglik: np.ndarray  # the optimal filter's
-    loglik: float  # the optimal filter's
-    loglik_se: float
-    mean_error: float
-    noise: float  # the least mean_error that could be told from zero
-
-
-def judge(probed: Probed | None, scout: Callable[[bool], Scouted], varies: np.ndarray) -> Errors:
+def combine(probed: Probed | None, scout: Callable[[bool], Scouted], varies: np.ndarray) -> Errors:
     """`scout(True)` has more particles, and confirms an alarm. `varies` marks the rows and states that have an sd.
 
     The probe's shifts are in the filter's sds here, and its loglik is the optimal filter's.
@@ -56,7 +38,7 @@ def judge(probed: Probed | None, scout: Callable[[bool], Scouted], varies: np.nd
     def alarms(found: Scouted) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         # Few particles are biased towards the prediction, and may agree by chance.
         few = 1 / np.maximum(found.effective, 1)[:, None]
-        se = np.maximum(_steadied(found.shift_se), np.sqrt(few / RUNS))
+        se = np.maximum(_steadied(found.shift_se), np.sqrt(few / SCOUT_RUNS))
         limit = max(4, -NormalDist().inv_cdf(FALSE_ALARMS / (2 * varies.size))) * se + 2 * few
         differs = (abs(found.shift - guess) > np.maximum(GAP, limit) + slack[:, None]).any(1)
         lost = found.sound & (found.outside > np.maximum(LOST, 2.5 * found.outside_se) + 2 * few[:, 0])
@@ -78,7 +60,7 @@ def judge(probed: Probed | None, scout: Callable[[bool], Scouted], varies: np.nd
     squares = mean_square(guess**2, kept & sharp), mean_square(found.shift**2 - found.shift_se**2, scouted)
     noise = (shares[1] * mean_square(found.shift_se**2, scouted)) ** 0.5 / 2
     totals = found.loglik.sum(1)
-    loglik, se = np.logaddexp.reduce(totals) - np.log(RUNS), totals.std(ddof=1) / RUNS**0.5
+    loglik, se = np.logaddexp.reduce(totals) - np.log(SCOUT_RUNS), totals.std(ddof=1) / SCOUT_RUNS**0.5
     se = np.hypot(se, se**2) if found.sound.all() else np.inf
     if probed is not None and np.isfinite(probed.loglik) and not alarm.any() and probed.loglik_se < se:
         loglik, se = probed.loglik, probed.loglik_se

@@ -13,7 +13,7 @@ from zakai.laws.continuous import Symmetric
 from zakai.laws.multivariate import Elliptical
 from zakai.laws.wrapped import Wrapped
 from zakai.model.cache import compiled
-from zakai.model.system import System
+from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps, pad
 from zakai.model.terms import Values
 from zakai.numerics.chunking import CHUNKS
@@ -21,42 +21,44 @@ from zakai.numerics.jaxprs import CONSTANT, degrees
 from zakai.numerics.trees import take
 
 
-def ceilings(system: System, params: Values, rows: Steps) -> np.ndarray:
-    """The log of the bound at each step: infinite where none is known."""
-    size, count = CHUNKS[2], len(rows.t)
-    pieces = (pad(take(rows, slice(start, start + size)), size) for start in range(0, count, size))
-    return np.concatenate([_ceilings(system, params, piece) for piece in pieces])[:count]
+def log_suprema(fk: FeynmanKac, steps: Steps) -> np.ndarray:
+    """A bound on sup_x log p(y | x) at each step, (steps,). It is infinite where none is known."""
+    size, count = CHUNKS[2], len(steps.t)
+    pieces = (pad(take(steps, slice(start, start + size)), size) for start in range(0, count, size))
+    return np.concatenate([_log_suprema(fk, piece) for piece in pieces])[:count]
 
 
-@compiled(static_argnums=0)
-def _ceilings(system: System, params: Values, rows: Steps) -> Array:
-    def read(x: Array, t: Array, params: Values, inputs: Array) -> list[laws.Law]:
-        return [law(x, t, system.values(params, inputs)) for _, law in system.observations]
+@compiled()
+def _log_suprema(fk: FeynmanKac, steps: Steps) -> Array:
+    def observation_laws(x: Array, step: Steps, params: Values) -> list[laws.Law]:
+        return fk.with_params(params).observation_laws(step, x)
 
-    def at(row: Steps) -> Array:
-        args, total, start = (jnp.zeros(system.dim), row.t, params, row.inputs), jnp.zeros(()), 0
-        for law, found in zip(read(*args), degrees(read, *args), strict=True):
-            y = row.y[start : (start := start + law.size)]
-            total += jnp.where(jnp.isnan(y).all(), 0, _ceiling(law, found, y))
+    def at(step: Steps) -> Array:
+        args = jnp.zeros(fk.dim), step, fk.params
+        total, start = jnp.zeros(()), 0
+        for law, in_state in zip(observation_laws(*args), degrees(observation_laws, *args), strict=True):
+            y = step.y[start : start + law.size]
+            total += jnp.where(jnp.isnan(y).all(), 0, _log_supremum(law, in_state, y))
+            start += law.size
         return jnp.where(jnp.isnan(total), np.inf, total)
 
-    return jax.vmap(at)(rows)
+    return jax.vmap(at)(steps)
 
 
 def _reads(degrees: Any) -> bool:
     return any(np.max(degree) > CONSTANT for degree in jax.tree.leaves(degrees))
 
 
-def _ceiling(law: Any, degrees: Any, y: Array) -> Any:
+def _log_supremum(law: Any, degrees: Any, y: Array) -> Any:
     """Arguments that read the state are given the values that suit y best."""
     if isinstance(law, laws.Mixture):
-        each = [_ceiling(*pair, y) for pair in zip(law.parts, degrees.parts, strict=True)]
+        each = [_log_supremum(*pair, y) for pair in zip(law.parts, degrees.parts, strict=True)]
         if _reads(degrees.weights):
             return reduce(jnp.maximum, each)
         return jax.nn.logsumexp(jnp.stack(each), b=jnp.stack(law.weights) / sum(law.weights))
     if isinstance(law, laws.Censored) and not _reads((degrees.low, degrees.high)):
         within = jnp.where((y > law.low) & (y < law.high), y, jnp.nan)
-        return jnp.where(jnp.isnan(within).all(), 0, _ceiling(law.law, degrees.law, within))
+        return jnp.where(jnp.isnan(within).all(), 0, _log_supremum(law.law, degrees.law, within))
     if isinstance(law, Wrapped) and _reads(degrees):
         if _reads(vars(degrees.law) | {"loc": CONSTANT}):
             return jnp.array(np.inf)

@@ -1,7 +1,6 @@
 """Two filters of the same data: from different priors, or under a true and a wrong model."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.quadrature import gauss
 from zakai.numerics.trees import take
+from zakai.results.stability import Accounts, ComparisonData, running
 from zakai.solvers.auto import choose
 from zakai.solvers.options import Options
 
@@ -27,50 +27,16 @@ CLOSE = 0.01
 """The Hellinger distance within which two filters count as one: that of a shift by a fiftieth of an sd."""
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Accounts:
-    """Of the gap before each row. KL is KL(true‖wrong), and the bounds are proven for that gap on these data."""
-
-    before: np.ndarray  # KL at the gap's start
-    after: np.ndarray  # KL at its end, before any discrete reading
-    supplied: np.ndarray  # by the wrong coefficients: after - before = supplied - dissipated
-    dissipated: np.ndarray  # by the noise
-    bound: np.ndarray  # on after - before
-    reverse_bound: np.ndarray  # on the growth of KL(wrong‖true)
-    hellinger_bound: np.ndarray  # on the growth of the squared Hellinger distance
-    error: np.ndarray  # estimated, of the integrals over time
-    additive_bound: np.ndarray  # the priors' KL plus the bounds so far
-
-
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Comparison:
+class Comparison(ComparisonData):
     """Each divergence is of the first filter from the second, at each row, and NaN where a grid cannot resolve it."""
 
     results: tuple[Result, Result]
-    accounts: Accounts | None = None  # for a wrong drift or diffusion
-    note: str | None = None  # why there are no accounts
-
-    @cached_property
-    def hellinger(self) -> np.ndarray:
-        return self._divergence("hellinger")
-
-    @cached_property
-    def tv(self) -> np.ndarray:
-        return self._divergence("tv")
-
-    @cached_property
-    def kl(self) -> np.ndarray:
-        return self._divergence("kl")
 
     @property
     def merged_after(self) -> int | None:
         """The number of rows from which on the two stay within a Hellinger distance of 0.01."""
         return settled(self.hellinger, CLOSE, series_spans(self.results[0].table))
-
-    @property
-    def loglik_loss(self) -> np.ndarray:
-        """By how much the second filter's log-likelihood trails the first's, up to each row of its series."""
-        return running(self.results[0].row_loglik - self.results[1].row_loglik, self.results[0].table)
 
     def to_dict(self) -> dict[str, Any]:
         first, second = self.results
@@ -86,22 +52,12 @@ class Comparison:
             found |= {"additive_bound": defined(self.total_bound), "time_step_error": defined(accounts.error.sum())}
         return found
 
-    @property
-    def total_bound(self) -> float:
-        """The additive bound at the end of each series, summed."""
-        assert self.accounts is not None
-        return float(self.accounts.additive_bound[np.roll(self.results[0].table.rows.starts_series, -1)].sum())
-
     def __repr__(self) -> str:
         return f"<Comparison {self.to_dict()}>"
 
     def _divergence(self, kind: str) -> np.ndarray:
         values, errors = by_row(*self.results, kind)
         return np.where(resolved(values, errors, kind), values, np.nan)
-
-
-def running(values: np.ndarray, table: Table) -> np.ndarray:
-    return np.concatenate([np.cumsum(values[span]) for span in series_spans(table)])
 
 
 def compare_models(true: Model, wrong: Model, table: Table, options: Options, continuous: bool) -> Comparison:

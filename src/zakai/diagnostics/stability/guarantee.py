@@ -1,6 +1,6 @@
 """The proven rate: the Riccati equation's for a linear model, and otherwise what convexity gives."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,33 +13,7 @@ from zakai.model import continuous_observation
 from zakai.model.system import System
 from zakai.model.terms import Values
 from zakai.numerics.proofs.algebra import Unprovable
-from zakai.numerics.riccati import Steady
-
-ADMITTED = {
-    "riccati": "Gaussian priors of full rank and, if noise reaches every mode that grows, any within a bounded set",
-    "published": "any record, and priors whose ratio to the filter's limit on a flat record is bounded above and below",
-    "convexity": "any priors within a bounded set; or almost surely, priors that have a mean and cover the true one",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Guarantee:
-    """Rates are per unit of time. No `rate` means no conclusion, and never that the filter is unstable."""
-
-    rate: float | None = None
-    theorem: str | None = None  # "riccati", "published" or "convexity"
-    kappa_squared: float | None = None  # a proven lower bound on the Hessian of W, in units of the noise
-    sharper_rate: float | None = None  # κ/√2, where `rate` is κ/2
-    checks: dict[str, str] = field(default_factory=dict)  # each hypothesis, and what was found of it
-    failed: str | None = None  # what stands in the way of a conclusion
-    continuous: bool = False  # every observation is a path
-    steady: Steady | None = None  # of a linear model
-    contraction: Any = None  # (rows,) proven: the filters from two known starts are at most this times as far apart
-
-    @property
-    def priors(self) -> str | None:
-        """Those for which the rate holds."""
-        return self.theorem and ADMITTED[self.theorem]
+from zakai.results.stability import Guarantee
 
 
 def guarantee(system: System, params: Values, schedule: Schedule) -> Guarantee:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zakai.core.kernel import Perturbable
-from zakai.diagnostics.stability.guarantee import Guarantee, guarantee
+from zakai.diagnostics.stability.guarantee import guarantee
 from zakai.diagnostics.stability.schedule import Schedule
 from zakai.display.presented import Presented
 from zakai.display.rates import summarise_stability
@@ -21,7 +21,8 @@ from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.model.validation import check
 from zakai.numerics.precision import float64
-from zakai.solvers import SURROGATE
+from zakai.results.stability import StabilityData
+from zakai.solvers import PERTURBABLE, SURROGATE
 from zakai.solvers.options import Options
 
 if TYPE_CHECKING:
@@ -35,58 +36,11 @@ FADED = 0.01
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Stability(Presented):
+class Stability(StabilityData, Presented):
     """Rates are per unit of time: distances between filters fall as exp(-rate · t), and KL twice as fast."""
 
-    model: Model
-    proof: Guarantee
-    table: Table | None = None
-    method: str | None = None
-    measured_rate: float | None = None  # an estimate, on the data
-    measured_error: float | None = (
-        None  # infinite if the rate is too fast to follow, and only known to be at least that
-    )
-    forgotten_after: int | None = None  # rows of a series, after which a change at its first has shrunk to 1%
-    log_perturbation: np.ndarray | None = None  # (rows,) the log of what is left of that change
     priors: "Comparison | None" = None
     wrong: "Comparison | None" = None
-
-    @property
-    def guaranteed_rate(self) -> float | None:
-        """Proven. None means no conclusion, for the `reason` given."""
-        return self.proof.rate
-
-    @property
-    def sharper_rate(self) -> float | None:
-        """κ/√2, where the guaranteed rate is the published κ/2."""
-        return self.proof.sharper_rate
-
-    @property
-    def kappa_squared(self) -> float | None:
-        return self.proof.kappa_squared
-
-    @property
-    def theorem(self) -> str | None:
-        return self.proof.theorem
-
-    @property
-    def checks(self) -> dict[str, str]:
-        """Each hypothesis, and what was found of it."""
-        return self.proof.checks
-
-    @property
-    def reason(self) -> str | None:
-        return self.proof.failed
-
-    @property
-    def covariance(self) -> np.ndarray | None:
-        """The stationary covariance of a linear model's filter: just after a reading, if they are discrete."""
-        return self.proof.steady and self.proof.steady.covariance
-
-    @property
-    def gain(self) -> np.ndarray | None:
-        """The stationary Kalman gain, states × columns."""
-        return self.proof.steady and self.proof.steady.gain[:, : len(self.model.system.columns)]
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints. What is undefined or infinite is None."""
@@ -235,7 +189,7 @@ def stability_of(result: "Result") -> Stability:
         model=model,
         proof=guarantee(model.system, model.values, schedule),
         table=table,
-        method=result.method,
+        solver=result.solver,
         measured_rate=measured and measured.rate,
         measured_error=measured and measured.error + _inexact(measured.rate, result, decay.longest * continuous),
         forgotten_after=measured and settled(decay.log_size, np.log(FADED), spans),
@@ -246,7 +200,7 @@ def stability_of(result: "Result") -> Stability:
 def _drowned(method: str) -> InputError:
     return InputError(
         f"A small change cannot be followed through the {method} filter, whose sampling or refitting would drown it. "
-        "Use the grid, kalman, ekf or ukf."
+        f"Use the {PERTURBABLE}."
     )
 
 

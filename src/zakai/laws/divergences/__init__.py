@@ -12,6 +12,7 @@ from zakai.laws.divergences.kinds import Kind, read_kind
 from zakai.laws.divergences.sums import Found
 from zakai.laws.divergences.views import Wrapped, view
 from zakai.laws.law import Law
+from zakai.laws.multivariate import MultiNormal
 from zakai.laws.named import Scalar
 
 __all__ = ["Found", "between", "read_kind"]
@@ -32,8 +33,10 @@ def between(p: Law, q: Law, kind: Any, periods: Any = np.inf) -> Found:
 
 def _between(kind: Kind, p: Law, q: Law, periods: np.ndarray) -> Found:
     circles = bool(np.isfinite(periods).any())
-    if isinstance(p, Point) and isinstance(q, Point) and np.allclose(p.value, q.value, rtol=1e-12, atol=0):
-        return Found(0.0, 0.0)  # two filters may round a known state differently
+    p, q = _point_if_known(p), _point_if_known(q)
+    if isinstance(p, Point) and isinstance(q, Point):
+        same = np.allclose(p.value, q.value, rtol=1e-12, atol=0)  # two filters may round a known state differently
+        return Found(0.0 if same else kind.apart(), 0.0)
     if not circles and (standard := closed.standardised(p, q)):
         if standard is True:
             return Found(kind.apart(), 0.0)
@@ -63,6 +66,11 @@ def _between(kind: Kind, p: Law, q: Law, periods: np.ndarray) -> Found:
     if circles:
         views = [Wrapped(seen.law, seen, periods) if seen.period == np.inf else seen for seen in views]
     return (sums.on_line if p.size == 1 else sums.in_space)(kind, *views)
+
+
+def _point_if_known(law: Law) -> Law:
+    """A Gaussian of no spread is a point."""
+    return Point(law.loc) if isinstance(law, Normal | MultiNormal) and not np.any(law.sd) else law
 
 
 def _independent(name: str, values: np.ndarray, errors: np.ndarray) -> Found:
