@@ -126,3 +126,17 @@ class Transport:
     def _flow(self, x: list[Array], left: Array, span: Array, h: Array) -> list[Array]:
         """One Runge–Kutta step of length h, while the clock moves by `span`. Components stay apart, to vectorise."""
         return rk4(lambda y, left: list(self.b(jnp.stack(y), left)), x, left - RK4_TIMES * span, h)[0]
+
+    def _kicks(self, x: Array, left: Array, h: Array, z: np.ndarray) -> Array:
+        """(states, branches) under dx = C dW."""
+        C = jnp.sqrt(h) * self.C(x, left)
+        if self.simulator.fk.structure.constant_noise:
+            return sum((C[:, j, None] * z[:, j] for j in range(1, z.shape[1])), C[:, 0, None] * z[:, 0])
+        plus, minus = (jnp.sqrt(h) * jax.vmap(self.C, (0, None))(x + side * C.T, left) for side in (1, -1))
+        pairs = z[:, :, None] * z[:, None] - np.eye(z.shape[1])
+        level = C + (plus + minus - 2 * C).sum(0) / 4
+        return (level[:, None] * z).sum(2) + ((plus - minus).transpose(1, 0, 2)[:, None] * pairs).sum((2, 3)) / 4
+
+    def _reflect(self, i: int, y: Array) -> Array:
+        space = self.simulator.fk.space
+        return 2 * jnp.clip(y, space.low[i], space.high[i]) - y if space.bounded[i] else y
