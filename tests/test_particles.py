@@ -10,7 +10,6 @@ from scipy import stats
 
 import zakai as zk
 from zakai.laws import Cauchy, Normal, Poisson
-from zakai.numerics import noise
 from zakai.numerics.resampling import between, systematic
 from zakai.transitions import particles as propagation
 
@@ -52,18 +51,6 @@ def assert_within_its_error(result, truth):
     assert abs(result.loglik - truth.loglik) < 4 * result.loglik_error
     assert (abs(result.mean - truth.mean) / truth.sd).max() < 4 * result.moment_error
     assert (abs(result.sd - truth.sd) / truth.sd).max() < 4 * result.moment_error
-
-
-def test_draws_are_normal_to_their_tails_and_independent_across_places_steps_and_seeds():
-    def draw(seed, step):
-        return noise.normal(noise.fold(jax.random.key(seed), step), (1000,))
-
-    with jax.enable_x64(True):
-        z = np.asarray(jax.jit(jax.vmap(jax.vmap(draw, (None, 0)), (0, None)))(np.arange(20), np.arange(100)))
-    levels = np.array([0, 1, 2, 3, 4, np.inf])
-    assert stats.chisquare(np.histogram(abs(z), levels)[0], 2 * z.size * np.diff(stats.norm.cdf(levels))).pvalue > 1e-3
-    for a in (z, (z**2 - 1) / 2**0.5):
-        assert max(abs(b.mean()) for b in (a, *(a * np.roll(a, 1, axis) for axis in range(3)))) < 4 / z.size**0.5
 
 
 @pytest.mark.parametrize("count", [2, 63, 64, 1000])

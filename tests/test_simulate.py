@@ -65,11 +65,11 @@ def test_weak_order_with_noises_that_do_not_commute(euler, order, monkeypatch):
     nowhere = StateSpace((-np.inf,) * 2, (np.inf,) * 2, (np.inf,) * 2)
     dynamics = Dynamics(lambda x, t: F @ x, lambda x, t: (G @ x).T, nowhere, additive=False)
     nodes, weights = special.roots_hermitenorm(4)
-    draws = np.stack(np.meshgrid(nodes, nodes, [0.0, 1], [0.0, 1]), -1).reshape(-1, 4)
+    draws = np.stack(np.meshgrid(nodes, nodes, [-1.0, 1], [-1.0, 1]), -1).reshape(-1, 4)
     weights = np.repeat(np.outer(weights, weights).ravel(), 4) / (8 * np.pi)
 
     def step(draw, h):
-        monkeypatch.setattr(noise, "uniform", lambda *_: draw[2:])
+        monkeypatch.setattr(noise, "signs", lambda *_: draw[2:])
         y = dynamics.step(x, jnp.zeros(2), h, draw[:2], jax.random.key(0), euler)
         return jnp.kron(y, y)
 

@@ -44,12 +44,17 @@ def row_times_slice(row: Array, table: Array, index: tuple[Array, Array]) -> Arr
     return sum((row[k] * line for k, line in enumerate(lines)), 0 * row)
 
 
-def symmetric_draw_once(draw: Callable[[Array], Array], key: Array) -> Array:
-    """`draw(key)` or its negative, for a law that is symmetric about 0.
+def computed_once(compute: Callable[[], T]) -> T:
+    """`compute()`, written to memory. XLA would otherwise repeat it, and more slowly, in each loop that reads it.
 
-    The branch keeps XLA from making the draws again, and more slowly, in each loop that uses them.
+    It does not fuse across a branch, and the barrier hides from it that this one is always taken.
     """
-    return lax.cond(jax.random.key_data(key)[0] > 0, draw, lambda key: -draw(key), key)
+    compute = jax.jit(compute)  # so that it is traced once for its shapes and its values
+
+    def never() -> T:
+        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(compute))
+
+    return lax.cond(lax.optimization_barrier(jnp.bool_(True)), compute, never)
 
 
 def hands_over_calls() -> bool:

@@ -88,7 +88,7 @@ class Dynamics:
         C, root = self.loading(x, t), jnp.sqrt(h)
         if euler or self.additive:
             return diffusion_increment(C, root * z), jnp.zeros((2, len(x)))
-        signs = _signs(key, len(z))
+        signs = noise.signs(key, len(z))
         plus, minus = (self.loading(x + side * root * diffusion_increment(C, signs), t) for side in (1, -1))
         push = diffusion_increment(C / 2 + (plus + minus) / 4, z) + diffusion_increment(
             (plus - minus) / 4, signs * (z**2 - 1)
@@ -140,7 +140,7 @@ class Dynamics:
         if self.additive:
             return diffusion_increment(level, dW)
         # Products of random signs stand for Lévy's areas, whose first two moments they have.
-        signs, order = _signs(key, count), np.arange(count)
+        signs, order = noise.signs(key, count), np.arange(count)
 
         def bend(r: Any, push: Array) -> Array:
             plus, minus = (self.loading(ahead + side * root * push, t) for side in (1, -1))
@@ -182,10 +182,6 @@ class Dynamics:
 def diffusion_increment(C: Array, dW: Array) -> Array:
     """C dW, for a matrix or a diagonal."""
     return C * dW if C.ndim == 1 else _total(C.T * dW[:, None]) if len(dW) <= FEW else C @ dW
-
-
-def _signs(key: Array, count: int) -> Array:
-    return jnp.sign(noise.uniform(key, (count,)) - 0.5)
 
 
 def _columns(C: Array) -> Array:
