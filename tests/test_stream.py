@@ -22,7 +22,7 @@ from zakai.cli import streaming
 from zakai.cli.process import run
 from zakai.io import states
 from zakai.io.model_file import load_model
-from zakai.streaming import saving, track
+from zakai.streaming import saving, series_filter
 
 STORED = Path(__file__).parent / "stored"
 
@@ -486,7 +486,7 @@ def test_a_kill_at_any_stage_loses_no_line(command, monkeypatch, capsys):
 
         return call
 
-    for owner, name in ((track.Track, "take"), (zk.Stream, "save"), (streaming, "_emit")):
+    for owner, name in ((series_filter.SeriesFilter, "take"), (zk.Stream, "save"), (streaming, "_emit")):
         monkeypatch.setattr(owner, name, mortal(getattr(owner, name)))
     while True:
         try:

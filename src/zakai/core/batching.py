@@ -1,6 +1,6 @@
 """Series side by side, so that one step of the loop serves many of them.
 
-They are sorted by length and go in waves, one series to a lane. All lanes then start afresh at the same step, so a
+They are sorted by length and go in waves, a batch at a time. All of a batch then start afresh at the same step, so a
 restart stays a true branch under `jax.vmap`, and what the series' priors share is computed once for a wave.
 """
 
@@ -13,22 +13,23 @@ from jax.custom_batching import custom_vmap
 
 from zakai.model.table import Steps
 from zakai.numerics.precision import on_cpu
+from zakai.numerics.trees import PyTree
 
 
 class Backend(NamedTuple):
-    """What lanes are worth on one kind of device."""
+    """What batching is worth on one kind of device."""
 
-    counts: tuple[int, ...]  # of lanes, from a short ladder so that programs are reused
-    overhead: float  # of a step of the loop, in the work of one lane
+    counts: tuple[int, ...]  # of series in a batch, from a short ladder so that programs are reused
+    overhead: float  # of a step of the loop, in the work of one series
     least: int  # steps; a shorter run keeps to the program of one series
-    room: int  # a chunk may hold so many times the steps that its planner allows
+    room: int  # a chunk may hold so many times the steps that its solver allows
 
 
 CPU = Backend((32,), 0.5, 4096, 1)
 ACCELERATOR = Backend((8, 64, 512, 4096), 1000, 256, 32)
 
 AXES = Steps(*[1] * len(Steps._fields))._replace(starts_series=None)
-"""Packed rows are steps × lanes, but for `first`."""
+"""Packed rows are steps × series, but for `starts_series`."""
 
 
 def backend() -> Backend:
@@ -49,7 +50,7 @@ def lengths(first: np.ndarray) -> np.ndarray:
 
 
 def best_count(first: np.ndarray, blocks: list[slice], most: int) -> int:
-    """The number of lanes, up to `most`, that should be fastest through these blocks. Idle lanes cost as others do."""
+    """The size of batch, up to `most`, that should be fastest through these blocks. Idle places cost as others do."""
     device = backend()
     if len(first) < device.least:
         return 1
@@ -59,28 +60,28 @@ def best_count(first: np.ndarray, blocks: list[slice], most: int) -> int:
 
 
 def pack(rows: Steps, count: int) -> tuple[Steps, np.ndarray]:
-    """The steps in `count` lanes, and each one's place among steps × lanes. Idle places change nothing."""
+    """The steps in batches of `count` series, and each one's place among steps × series. Idle places change nothing."""
     sizes = lengths(rows.starts_series)
     order = np.argsort(-sizes, kind="stable")
     tops = np.append(0, np.cumsum(sizes[order[::count]]))
-    wave, lane = np.divmod(np.argsort(order), count)
-    starts = (tops[wave] - np.flatnonzero(rows.starts_series)) * count + lane
+    wave, column = np.divmod(np.argsort(order), count)
+    starts = (tops[wave] - np.flatnonzero(rows.starts_series)) * count + column
     places = np.repeat(starts, sizes) + count * np.arange(len(rows.t))
     source, idle, first = np.zeros(tops[-1] * count, int), np.ones((tops[-1], count), bool), np.zeros(tops[-1], bool)
     source[places], idle.ravel()[places], first[tops[:-1]] = np.arange(len(rows.t)), False, True
     packed = jax.tree.map(lambda a: a.take(source.reshape(idle.shape), 0), rows._replace(starts_series=None))
-    # An empty lane still needs a prior that is defined, so it keeps the gap of the step that it copies.
+    # An empty column still needs a prior that is defined, so it keeps the gap of the step that it copies.
     packed.dt[idle & ~first[:, None]], packed.is_row[idle], packed.y[idle] = 0, False, np.nan
     return packed._replace(starts_series=first), places
 
 
-def across(f: Callable[..., Any], rows: Steps, inputs: Any, outputs: Any) -> Callable[..., Any]:
-    """f(rows, ...) for each lane if the rows are packed. `inputs` and `outputs` are the lanes' axes in the rest."""
+def across(f: Callable[..., Any], rows: Steps, inputs: PyTree, outputs: PyTree) -> Callable[..., Any]:
+    """f(rows, ...) for each series if the rows are packed. `inputs` and `outputs` are its axes in the rest."""
     return f if rows.t.ndim == 1 else jax.vmap(f, (AXES, *inputs), outputs)
 
 
-def apart(tree: Any) -> tuple[Any, Any]:
-    """Under `jax.vmap`, the leaves that differ by lane and the tree of those that do not, so that none is copied."""
+def apart(tree: PyTree) -> tuple[list[PyTree], PyTree]:
+    """Under `jax.vmap`, the leaves that differ by series and the tree of those that do not, so that none is copied."""
     leaves, shape = jax.tree.flatten(tree)
     varies = [False] * len(leaves)
 
@@ -99,7 +100,7 @@ def apart(tree: Any) -> tuple[Any, Any]:
     return [leaf if own else None for leaf, own in pairs], shared
 
 
-def together(own: list[Any], shared: Any) -> Any:
+def together(own: list[PyTree], shared: PyTree) -> PyTree:
     """The tree that `apart` took."""
     leaves, shape = jax.tree.flatten(shared)
     return jax.tree.unflatten(shape, [same if leaf is None else leaf for leaf, same in zip(own, leaves, strict=True)])

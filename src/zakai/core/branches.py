@@ -1,6 +1,6 @@
 """Rows at which a sampled path has no sample yet.
 
-The path runs straight to its next sample, which the filter at such a row must not know. So the sweep reaches that row
+The path runs straight to its next sample, which the filter at such a row must not know. So the scan reaches that row
 by a branch, which leaves at the last sample and sees nothing of the path after it. It then goes back to where the
 branch left, and takes the same rows with the path.
 """
@@ -13,7 +13,7 @@ from zakai.core.error import Estimate
 
 
 class Branches(NamedTuple):
-    """The rows of a table in the order that the sweep takes them, some more than once."""
+    """The rows of a table in the order that the scan takes them, some more than once."""
 
     source: np.ndarray  # the table's row that each one is
     number: np.ndarray  # of its branch, from 1; 0 on the trunk
@@ -22,7 +22,7 @@ class Branches(NamedTuple):
 
     @classmethod
     def of(cls, waits: np.ndarray) -> "Branches":
-        """`waits` is `signals.last_samples`. Consecutive rows that wait on the same samples share a branch."""
+        """`waits` is `continuous_observation.last_samples`. Consecutive rows that wait on the same samples share a branch."""
         count, differs = len(waits), (np.diff(waits, axis=0, prepend=-1, append=-1) != 0).any(1)
         waiting = waits.max(1) >= 0
         starts, ends = np.flatnonzero(waiting & differs[:-1]), np.flatnonzero(waiting & differs[1:])

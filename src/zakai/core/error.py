@@ -1,6 +1,7 @@
 """What a plan found, and how large its error may be."""
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,25 +13,38 @@ ROUNDING = 1e-12
 
 
 class Estimate(NamedTuple):
-    """A plan's answer for each row of the data."""
+    """A plan's answer for each row of the data, with its errors."""
 
-    loglik: Any  # (rows,)
-    mean: Any  # (rows, states)
-    sd: Any  # (rows, states)
-    loglik_error: Any  # of the total
-    moment_error: Any  # (rows,) of the worst mean or sd, in that row's sd
-    local_error: Any  # (rows,) each row's part in loglik_error
+    loglik: Numbers  # (rows,) the log of each row's predictive density
+    mean: Numbers  # (rows, states)
+    sd: Numbers  # (rows, states)
+    loglik_error: Numbers  # of the total
+    moment_error: Numbers  # (rows,) of the worst mean or sd, in that row's sd
+    local_error: Numbers  # (rows,) each row's part in loglik_error
 
-    def gathered(self, wanted: np.ndarray, xp: Any = np) -> "Estimate":
-        """At the rows that `Problem.save_at` names, which end with the last. It may have only those already."""
-        if len(self.loglik) == len(wanted):
+    def gathered(self, rows: np.ndarray, xp: ModuleType = np) -> "Estimate":
+        """At these increasing rows, which end with the last, each with the log-likelihood since the one before.
+
+        An estimate that has only those rows already is returned as it is.
+        """
+        if len(self.loglik) == len(rows):
             return self
-        owner = np.repeat(np.arange(len(wanted)), np.diff(wanted, prepend=-1))
-        total: Any = (lambda a, owner, count: np.bincount(owner, a, count)) if xp is np else jax.ops.segment_sum
-        loglik, local_error = (total(a, owner, len(wanted)) for a in (self.loglik, self.local_error))
-        return Estimate(
-            loglik, self.mean[wanted], self.sd[wanted], self.loglik_error, self.moment_error[wanted], local_error
+        owner = np.repeat(np.arange(len(rows)), np.diff(rows, prepend=-1))
+
+        def summed(values: Numbers) -> Numbers:
+            return np.bincount(owner, values) if xp is np else jax.ops.segment_sum(values, owner, len(rows))
+
+        return self._replace(
+            loglik=summed(self.loglik),
+            mean=self.mean[rows],
+            sd=self.sd[rows],
+            moment_error=self.moment_error[rows],
+            local_error=summed(self.local_error),
         )
+
+    def of_rows(self, rows: slice) -> "Estimate":
+        """A stretch of its rows. `loglik_error` stays that of the whole."""
+        return Estimate(*(field[rows] if np.ndim(field) else field for field in self))
 
 
 class Noise(NamedTuple):
@@ -39,12 +53,13 @@ class Noise(NamedTuple):
     variance: Numbers = 0.0  # of the log-likelihood
     moments: Numbers = 0.0  # (rows,) the largest standard error of a mean or an sd, in sds
 
-    def at_least(self, other: "Noise", xp: Any = np) -> "Noise":
+    def at_least(self, other: "Noise", xp: ModuleType = np) -> "Noise":
         return Noise(*map(xp.maximum, self, other))
 
 
 SOUND = Noise(0.1, 0.125)
-"""The most that is taken on a run's own word. Its 32 tribes cannot show a moment's error much above 32^(-1/2)."""
+"""The most noise that a run can measure for itself. From 32 blocks of ancestors, a moment's error cannot much exceed
+32^(-1/2)."""
 
 
 class Trust(NamedTuple):

@@ -29,13 +29,13 @@ def score(plan: Plan, params: Values) -> dict[str, float]:
 
 
 class Scored(Run):
-    """A run whose reports come from its gradient's program, where compiling another would cost more than it saves."""
+    """A run whose infos come from its gradient's program, where compiling another would cost more than it saves."""
 
     def infos(self, params: Values, snapshots: bool = False) -> StepInfo:
         return self.at(params)[1]
 
     def at(self, params: Values) -> tuple[Values, Any]:
-        """The gradient and the reports. A search asks for one after the other, so the last pair is kept."""
+        """The gradient and the infos. A search asks for one after the other, so the last pair is kept."""
         if (key := tuple(params.items())) not in self._last:
             self._last.clear()
             self._last[key] = _evaluate(self, params)

@@ -2,30 +2,33 @@
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from zakai.core.checkpoint import Checkpoint, weighted
 from zakai.numerics.bumps import Bump
+from zakai.numerics.trees import Numbers
 from zakai.numerics.windows import Window
 
 
 @dataclass(frozen=True)
 class Hints:
-    """What an audit found that an earlier plan had missed. Each planner takes those that it has a use for."""
+    """What an audit found that an earlier plan had missed. Each solver takes those that it has a use for."""
 
     bumps: tuple[Bump, ...] = ()  # narrow features of a model with one state
     windows: tuple[Window, ...] = ()  # parts of the prior that need a lattice each
-    span: tuple[Any, Any] = (np.inf, -np.inf)  # the corners of a box that holds a far mode
+    span: tuple[Numbers, Numbers] = (np.inf, -np.inf)  # the corners of a box that holds a far mode
     depth: float = 0.0  # nats by which such a mode was once fainter than the tolerance
-    particles: float = 0.0
+    particles: float = 0.0  # that would see it all
 
     def joined(self, *others: "Hints") -> "Hints":
-        """Only the first partition of the prior counts."""
-        every, bumps = (self, *others), list[Bump]()
+        """All that these ask for. Only the first partition of the prior counts."""
+        every = self, *others
+        bumps: list[Bump] = []
         for bump in (bump for hints in every for bump in hints.bumps):
-            bumps += [] if any(known.holds(bump.centre) for known in bumps) else [bump]
+            if not any(known.holds(bump.centre) for known in bumps):
+                bumps.append(bump)
         lows, highs = zip(*(hints.span for hints in every), strict=True)
         return Hints(
             tuple(bumps),
@@ -43,6 +46,11 @@ class Hints:
         more = len(self.bumps) > len(other.bumps) or len(self.windows) > len(other.windows)
         return bool(wider or more or self.depth > other.depth + 1)
 
+    def are_within(self, checkpoint: Checkpoint) -> bool:
+        """Whether a stored law has any nodes in their `span`."""
+        x = weighted(checkpoint)[0][np.isfinite(checkpoint["logs"]).ravel()]
+        return bool(((x >= self.span[0]) & (x <= self.span[1])).all(1).any())
+
 
 NO_HINTS = Hints()
 
@@ -58,9 +66,3 @@ class Lookout(NamedTuple):
     rows: int = 0  # that it has taken
     awake: int = PATIENCE  # rows left until it may rest
     vetted: float = 0.0  # the greatest depth that a solver has been asked for
-
-
-def stored(checkpoint: Checkpoint, hints: Hints) -> bool:
-    """Whether a stored law has any nodes where the hints ask for some."""
-    x = weighted(checkpoint)[0][np.isfinite(checkpoint["logs"]).ravel()]
-    return bool(((x >= hints.span[0]) & (x <= hints.span[1])).all(1).any())

@@ -9,6 +9,7 @@ import numpy as np
 from zakai.core.plan import Plan
 from zakai.core.run import Chunk, Run
 from zakai.laws import Law
+from zakai.model.table import Table
 from zakai.model.terms import Values
 from zakai.numerics.precision import float64
 from zakai.numerics.trees import take
@@ -20,7 +21,13 @@ class RunLaws:
     `rows` picks some of the run's rows, in increasing order, and counts them from 0. `finer` is `Plan.finer`.
     """
 
-    def __init__(self, run: Run, params: Values, rows: Any = slice(None), finer: Any = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        params: Values,
+        rows: slice | np.ndarray = slice(None),
+        finer: tuple[Table, np.ndarray] | None = None,
+    ) -> None:
         self.run, self.params, self._rows, self.finer = run, params, rows, finer
         self.steps = run.row_steps[rows]
         self._opens = np.append(0, self.steps[:-1] + 1)  # the first step that leads to each row
@@ -32,7 +39,7 @@ class RunLaws:
         """At the rows of the table that the plan was made for."""
         return cls(plan.runs[0], params, slice(None) if plan.rows is None else plan.rows, plan.finer)
 
-    def pick(self, rows: Any) -> "RunLaws":
+    def pick(self, rows: slice | np.ndarray) -> "RunLaws":
         """Some of these rows."""
         some = RunLaws(self.run, self.params, np.arange(len(self.run.row_steps))[self._rows][rows])
         some._opens = self._opens[rows]
@@ -40,7 +47,7 @@ class RunLaws:
 
     @float64
     def diagnostics(self) -> dict[str, np.ndarray]:
-        """A projection filter's mean residual, Hellinger bound and least degree, over the gap before each row."""
+        """For a solver that `measures_residual`: its mean, the Hellinger bound and any least degree, in each gap."""
         found, gap = self.run.infos(self.params, snapshots=True).diagnostics, self.run.rows.dt
 
         def total(values: np.ndarray, how: np.ufunc = np.add) -> np.ndarray:
@@ -67,6 +74,7 @@ class RunLaws:
 
     @float64
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
+        """(rows, states, levels), at the cost of a run."""
         if shards := self.run.shared(partial(_quantiles, levels=levels), self.params):
             return np.concatenate([found for _, found in shards])[self._rows]
         found = np.empty((len(self.steps), self.run.kernel.fk.dim, len(levels)))

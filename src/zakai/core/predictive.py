@@ -1,6 +1,7 @@
 """The law of each observed column, given a run's law of the state: the column's own law, averaged over the state."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,18 +11,17 @@ from jax import Array
 
 from zakai.core.laws import RunLaws
 from zakai.laws import Custom, Law, Normal
-from zakai.laws.blend import Angles, Blend
+from zakai.laws.blend import Blend
 from zakai.laws.moments import mean_and_cov
 from zakai.laws.named import holds
 from zakai.model.cache import compiled
+from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.structure import linear_reading
-from zakai.model.system import System
 from zakai.model.table import Steps
-from zakai.model.terms import Values
 from zakai.numerics.jaxprs import degrees
 from zakai.numerics.matrices import UDFactor
 from zakai.numerics.precision import float64
-from zakai.numerics.trees import take
+from zakai.numerics.trees import Numbers, take
 
 Question = Callable[[Law, Array], Array]
 """From the law of a column and some numbers, to numbers. It is traced, so it should be one object on every call."""
@@ -33,46 +33,51 @@ class Linear(NamedTuple):
     mean: Array
     P: UDFactor
 
-    def columns(self, system: System, t: Array, values: Values) -> list[Law | None]:
-        def read(x: Array, t: Array, values: Values) -> list[Law]:
-            return [law(x, t, values) for _, law in system.observations]
+    def columns(self, fk: FeynmanKac, row: Steps) -> list[Law | None]:
+        """Each column's law, or None if it is not of that kind."""
 
+        def moments(index: int, x: Array) -> tuple[Array, Array]:
+            return mean_and_cov([fk.observation_law(index, row, x)], full=True)
+
+        kinds = degrees(lambda x, fk, row: fk.observation_laws(row, x), self.mean, fk, row)
         found: list[Law | None] = []
-        for (names, law), degree in zip(system.observations, degrees(read, self.mean, t, dict(values)), strict=True):
-            if not linear_reading(degree):
+        for index, (names, kind) in enumerate(zip(fk.column_groups, kinds, strict=True)):
+            if not linear_reading(kind):
                 found += [None] * len(names)
                 continue
-            H = jax.jacfwd(lambda x, law=law: mean_and_cov([law(x, t, values)], full=True)[0])(self.mean)
-            means, R = mean_and_cov([law(self.mean, t, values)], full=True)
+            H, _ = jax.jacfwd(partial(moments, index), has_aux=True)(self.mean)
+            means, R = moments(index, self.mean)
             found += map(Normal, means, jnp.sqrt(self.P.map(H).var + jnp.diag(R)))
         return found
 
 
 class Points(NamedTuple):
-    x: Any
-    weights: Any
+    """A quadrature rule for a law."""
 
-    def columns(self, system: System, t: Array, values: Values) -> list[Law | None]:
-        """None for a law that is known only by its density."""
+    x: Numbers  # (n, states)
+    weights: Numbers  # (n,)
+
+    def columns(self, fk: FeynmanKac, row: Steps) -> list[Law | None]:
+        """Each column's law, or None for one that is known only by its density."""
 
         def laws(x: Array) -> list[Law | None]:
-            joint = [law(x, t, values) for _, law in system.observations]
+            joint = fk.observation_laws(row, x)
             return [None if holds(law, Custom) else law.marginal(i) for law in joint for i in range(law.size)]
 
         return [None if parts is None else Blend.of(self.weights, parts) for parts in jax.vmap(laws)(self.x)]
 
 
 @float64
-def ask(laws: RunLaws, question: Question, numbers: Any, observed: bool = False) -> np.ndarray:
+def ask(laws: RunLaws, question: Question, numbers: Numbers, observed: bool = False) -> np.ndarray:
     """Put the question to each column at each row. `numbers` broadcasts to rows × columns × any length.
 
     If they are the values `observed`, the run has had to resolve their likelihood, and fewer points may do.
     The answers are rows × columns × their length, and NaN for a column whose law has no distribution function.
     """
-    system, answers = laws.run.kernel.system, []
-    numbers = np.broadcast_to(numbers, (len(laws.steps), len(system.columns), np.shape(numbers)[-1]))
+    fk, answers = laws.run.kernel.fk.with_params(laws.params), []
+    numbers = np.broadcast_to(numbers, (len(laws.steps), len(fk.columns), np.shape(numbers)[-1]))
     for rows, count, states in _batches(laws, observed):
-        found = _answer(system, question, laws.params, states, take(laws.run.rows, laws.steps[rows]), numbers[rows])
+        found = _answer(fk, question, states, take(laws.run.rows, laws.steps[rows]), numbers[rows])
         answers.append(np.asarray(found)[:count])
     return np.concatenate(answers)
 
@@ -98,10 +103,10 @@ def _batches(laws: RunLaws, observed: bool) -> Iterator[tuple[np.ndarray, int, l
             yield rows, count, forms
 
 
-@compiled(static_argnums=(0, 1))
-def _answer(system: System, question: Question, params: Values, states: Any, rows: Steps, numbers: Array) -> Array:
+@compiled(static_argnums=1)
+def _answer(fk: FeynmanKac, question: Question, states: list[Linear | Points], rows: Steps, numbers: Array) -> Array:
     def at(forms: list[Linear | Points], row: Steps, numbers: Array) -> Array:
-        each = zip(*(form.columns(system, row.t, system.values(params, row.inputs)) for form in forms), strict=True)
+        each = zip(*(form.columns(fk, row) for form in forms), strict=True)
         laws = [next(filter(None, known), Normal(np.nan, 1.0)) for known in each]
         return jnp.stack([question(law, numbers[i]) for i, law in enumerate(laws)])
 
@@ -116,7 +121,7 @@ def chances(law: Any, y: Array) -> Array:
 
 def met(law: Law, y: Array) -> Array:
     """`chances` of an observed value. One past the end of a censored law stands for that end."""
-    return chances(law, law.turned(y) if isinstance(law, Angles) else jnp.clip(y, *law.support))
+    return chances(law, law.placed(y))
 
 
 def just_below(y: Any) -> Any:

@@ -12,6 +12,7 @@ from zakai.core.kernel import Kernel, Smoother
 from zakai.core.run import Run
 from zakai.core.substeps import WHOLE, Substeps
 from zakai.errors import InputError
+from zakai.model import continuous_observation
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps, Table
 from zakai.model.terms import Values
@@ -45,6 +46,11 @@ class Problem:
     @property
     def params(self) -> Values:
         return self.fk.params
+
+    @property
+    def continuous(self) -> bool:
+        """Whether some column is observed continuously. A solver is then asked for the levels of `core.splitting`."""
+        return bool(continuous_observation.columns(self.fk.system, self.params).any())
 
     @property
     def smoothed(self) -> bool:

@@ -1,22 +1,26 @@
-"""`Plan.combine`, one row at a time. It is plain Python, since NumPy is slower on so few numbers."""
+"""`Plan.combine`, one row at a time, for a stream. It is plain Python, since NumPy is slower on so few numbers."""
 
 import math
+from collections.abc import Sequence
 from operator import add, sub
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from zakai.core.error import ROUNDING, Trust
 from zakai.core.plan import Plan
-from zakai.core.splitting import SplitPlan
+from zakai.core.split_plan import SplitPlan
 from zakai.laws.state_space import StateSpace
 
-LOGLIK, DOUBT, ALARM, ODD, VARIANCE, NOISE, MOMENTS = range(7)
-"""What a step finds. The first four add up over steps. Means and then sds start at MOMENTS."""
-
+LOGLIK, ERROR_FLOOR, ALARM, SUSPECT, VARIANCE, MOMENT_ERROR, MOMENTS = range(7)
+"""The places of what a step finds: its log-likelihood, the fields of its `Monitor`, and whether its cells need
+checking. The first four add up over steps. Means and then sds start at MOMENTS."""
 
 Found = list[list[float]]
-"""Those fields for each run. Of a program's runs, only the first has those from DOUBT to NOISE."""
+"""Those numbers for each run. Of runs that share a program, only the first has a `Monitor`."""
+
+Weights = list[tuple[int, float]]
+"""Runs by their index, each with its weight."""
 
 
 class Sums(NamedTuple):
@@ -38,19 +42,19 @@ class Sums(NamedTuple):
         return Sums(self[0] - other[0], self[1] - other[1], self[2] - other[2], self[3] - other[3])
 
 
-class Tally(NamedTuple):
+class RunningError(NamedTuple):
     """The account of a block of rows."""
 
     sums: Sums = Sums()
     error_floor: float = 0.0
-    alarm: float = 0.0  # its greatest sum over a stretch of rows that ends here
-    variance: float = 0.0  # the particles' own count of it, unscaled
-    earlier: float = 0.0  # and that when the block began
+    alarm: float = 0.0  # its greatest sum over a stretch of rows that ends here (Page's CUSUM)
+    variance: float = 0.0  # a Monte Carlo run's own count of it, unscaled
+    earlier_variance: float = 0.0  # and that when the block began
     checks: tuple[float, ...] = ()  # for each: its sum, the largest of its partial sums, and its sum of squares
 
-    def renewed(self) -> "Tally":
+    def renewed(self) -> "RunningError":
         """For the next block."""
-        return Tally(alarm=self.alarm, variance=self.variance, earlier=self.variance)
+        return RunningError(alarm=self.alarm, variance=self.variance, earlier_variance=self.variance)
 
 
 class Answer(NamedTuple):
@@ -62,87 +66,117 @@ class Answer(NamedTuple):
     error: float  # of the worst mean or sd, in sds
 
 
-class Mix(NamedTuple):
-    """How the runs of a plan give its answer and its checks."""
+class Combination(NamedTuple):
+    """How the runs of a plan give its answer and its checks. Weights are of differences from the first run."""
 
-    weights: list[list[tuple[int, float]]]  # the answer's, then each check's: of later runs' differences from the first
-    doubts: list[tuple[int, float]]  # the runs whose doubt counts, and how much
-    trust: Trust | None  # in the first run's own noise, if it has particles
-    circles: list[tuple[int, float]]  # the fields that are means of angles, and their periods
+    value: Weights
+    checks: list[Weights]
+    floors: Weights  # the runs whose error floor counts, and how much
+    trust: Trust | None  # in the first run's own noise, if it is a Monte Carlo one
+    periods: list[tuple[int, float]]  # the places of the means of periodic states, and their periods
 
     @classmethod
-    def of(cls, plan: Plan, space: StateSpace, echo: bool, trust: Trust | None) -> "Mix":
-        """An `echo` is one more run, which should agree with the first."""
-        weights, doubts = list[Any]([plan.value, *plan.checks]), [(0, 1.0)]
-        if isinstance(plan, SplitPlan):
-            inner, doubts = [level.plan for level in plan.levels], []
-            weights += [
-                np.concatenate([w * np.array(p.value) for w, p in zip(check, inner, strict=True)])
-                for check in plan.outer.checks
-            ]
-            ends = np.cumsum([0, *(len(level.runs) for level in inner)]).tolist()
-            for level, weight, start, end in zip(inner, plan.outer.value, ends, ends[1:], strict=False):
-                if weight:
-                    weights += [weight * np.pad(check, (start, ends[-1] - end)) for check in level.checks]
-                    doubts.append((start, abs(float(weight))))
-        sparse = [[(k, float(weight)) for k, weight in enumerate(line) if k and weight] for line in weights]
-        sparse += [[(len(plan.runs), 1.0)]] * echo
-        circles = [(MOMENTS + i, period) for i, period in enumerate(space.period) if period < math.inf]
-        return cls(sparse, doubts, trust, circles)
+    def of(cls, plan: Plan, space: StateSpace, repeats_first: bool, trust: Trust | None) -> "Combination":
+        """If `repeats_first`, there is one more run than the plan's, which should agree with the first."""
+        checks, floors = _of_levels(plan) if isinstance(plan, SplitPlan) else (list(plan.checks), [(0, 1.0)])
+        sparse = [_sparse(check) for check in checks]
+        if repeats_first:
+            sparse.append([(len(plan.runs), 1.0)])
+        periods = [(MOMENTS + i, period) for i, period in enumerate(space.period) if period < math.inf]
+        return cls(_sparse(plan.value), sparse, floors, trust, periods)
+
+    def added(self, account: RunningError, found: Found, error_floor: float) -> tuple[RunningError, Answer]:
+        """Add a row, with a further floor to its error. If a run broke down, an error is NaN or infinite."""
+        first = value = found[0]
+        dim = (len(first) - MOMENTS) // 2
+        if self.value:
+            value = list(map(add, first, self._weighted(self.value, found)))
+        checks = [self._weighted(weights, found) for weights in self.checks]
+        for k, weight in self.floors:
+            error_floor += weight * found[k][ERROR_FLOOR]
+        error_floor += account.error_floor
+
+        totals, bound, bias = _accumulated(account.checks, checks)
+        moment_error = _moment_error(first, value, checks, dim) if checks else 0.0
+        loglik, variance = account.sums.loglik + value[LOGLIK], first[VARIANCE]
+        if self.trust:
+            own = self.trust.factor.variance * max(variance - account.earlier_variance, 0)
+            # The log of an unbiased estimate is too low by half its variance.
+            sums = Sums(loglik, error_floor, own, bias + own / 2)
+            moment_error = math.hypot(moment_error, self.trust.factor.moments * first[MOMENT_ERROR])
+        else:
+            sums = Sums(loglik, error_floor + bound)
+            moment_error += first[MOMENT_ERROR]
+        alarm = max(0.0, account.alarm + first[ALARM])
+        account = RunningError(sums, error_floor, alarm, variance, account.earlier_variance, totals)
+        return account, Answer(value[LOGLIK], value[MOMENTS : MOMENTS + dim], value[MOMENTS + dim :], moment_error)
+
+    def beyond_trust(self, account: RunningError, found: Found) -> bool:
+        """Whether the Monte Carlo noise has grown too large for the run to measure it."""
+        if self.trust is None:
+            return False
+        most = self.trust.most
+        return account.variance - account.earlier_variance > most.variance or found[0][MOMENT_ERROR] > most.moments
 
     def furthest(self, found: Found) -> int:
         """The run whose moments differ most from the first's, or else the last."""
         sd = np.tile(np.reshape(found[0][MOMENTS:], (2, -1))[1], 2)
-        changes = np.array([self._mixed([(k, 1.0)], found)[MOMENTS:] for k in range(len(found))])
-        return len(found) - 1 - int(np.nan_to_num(abs(changes) / np.where(sd > 0, sd, np.inf)).max(1)[::-1].argmax())
+        changes = np.array([self._weighted([(k, 1.0)], found)[MOMENTS:] for k in range(len(found))])
+        distances = np.nan_to_num(abs(changes) / np.where(sd > 0, sd, np.inf)).max(1)
+        return len(found) - 1 - int(distances[::-1].argmax())
 
-    def doubted(self, tally: Tally, found: Found) -> bool:
-        """Whether the particles' noise has grown too large to be taken on their word."""
-        if self.trust is None:
-            return False
-        return tally.variance - tally.earlier > self.trust.most.variance or found[0][NOISE] > self.trust.most.moments
-
-    def added(self, tally: Tally, found: Found, error_floor: float) -> tuple[Tally, Answer]:
-        """Add a row. If a run broke down, an error is NaN or infinite."""
-        lead = value = found[0]
-        checks, dim = [self._mixed(weights, found) for weights in self.weights[1:]], (len(lead) - MOMENTS) // 2
-        if self.weights[0]:
-            value = list(map(add, lead, self._mixed(self.weights[0], found)))
-        for k, weight in self.doubts:
-            error_floor += weight * found[k][DOUBT]
-        error_floor += tally.error_floor
-
-        kept, spread, bias = list(tally.checks or [0.0] * 3 * len(checks)), 0.0, 0.0
-        for k, check in enumerate(checks):
-            total = kept[3 * k] + check[0]
-            kept[3 * k : 3 * k + 3] = total, max(abs(total), kept[3 * k + 1]), kept[3 * k + 2] + check[0] * check[0]
-            spread, bias = spread + max(math.sqrt(kept[3 * k + 2]), kept[3 * k + 1]), bias + abs(total)
-        worst = 0.0
-        for i in range(MOMENTS, MOMENTS + dim) if checks else ():
-            if lead[i + dim] == lead[i + dim]:
-                excess = sum([max(abs(c[i + dim]), abs(c[i])) for c in checks]) - ROUNDING * abs(value[i])
-                if not excess <= 0:
-                    worst = max(worst, excess / value[i + dim] if value[i + dim] > 0 < excess else math.inf)
-
-        loglik, variance = tally.sums.loglik + value[0], lead[VARIANCE]
-        if self.trust:
-            own, noise = (
-                self.trust.factor.variance * max(variance - tally.earlier, 0),
-                self.trust.factor.moments * lead[NOISE],
-            )
-            # The log of an unbiased estimate is too low by half its variance.
-            sums, worst = Sums(loglik, error_floor, own, bias + own / 2), math.hypot(worst, noise)
-        else:
-            sums, worst = Sums(loglik, error_floor + spread), worst + lead[NOISE]
-        tally = Tally(sums, error_floor, max(0.0, tally.alarm + lead[ALARM]), variance, tally.earlier, tuple(kept))
-        return tally, Answer(value[0], value[MOMENTS : MOMENTS + dim], value[MOMENTS + dim :], worst)
-
-    def _mixed(self, weights: list[tuple[int, float]], found: Found) -> list[float]:
+    def _weighted(self, weights: Weights, found: Found) -> list[float]:
         """Of differences from the first run, so that a large common part adds no rounding."""
         total = [0.0] * len(found[0])
         for k, weight in weights:
             change = list(map(sub, found[k], found[0]))
-            for i, period in self.circles:
+            for i, period in self.periods:
                 change[i] = math.remainder(change[i], period)
             total = [part + weight * more for part, more in zip(total, change, strict=True)]
         return total
+
+
+def _sparse(weights: Sequence[float]) -> Weights:
+    return [(k, float(weight)) for k, weight in enumerate(weights) if k and weight]
+
+
+def _of_levels(plan: SplitPlan) -> tuple[list[Sequence[float]], Weights]:
+    """The checks across the levels and within them, over all the runs; and the runs whose error floor counts."""
+    levels = [level.plan for level in plan.levels]
+    checks: list[Sequence[float]] = [
+        [weight * part for weight, level in zip(check, levels, strict=True) for part in level.value]
+        for check in plan.outer.checks
+    ]
+    floors, start = [], 0
+    for level, weight in zip(levels, plan.outer.value, strict=True):
+        if weight:
+            checks += [[0.0] * start + [weight * part for part in check] for check in level.checks]
+            floors.append((start, abs(float(weight))))
+        start += len(level.runs)
+    return checks, floors
+
+
+def _accumulated(totals: tuple[float, ...], checks: list[list[float]]) -> tuple[tuple[float, ...], float, float]:
+    """`RunningError.checks` with one more row, the bound on the error that they give, and their sum as a bias."""
+    kept, bound, bias = list(totals or [0.0] * 3 * len(checks)), 0.0, 0.0
+    for k, check in enumerate(checks):
+        shift = check[LOGLIK]
+        total = kept[3 * k] + shift
+        largest, squares = max(abs(total), kept[3 * k + 1]), kept[3 * k + 2] + shift * shift
+        kept[3 * k : 3 * k + 3] = total, largest, squares
+        bound += max(math.sqrt(squares), largest)
+        bias += abs(total)
+    return tuple(kept), bound, bias
+
+
+def _moment_error(first: list[float], value: list[float], checks: list[list[float]], dim: int) -> float:
+    """Of the worst mean or sd that exists, in sds."""
+    worst = 0.0
+    for i in range(MOMENTS, MOMENTS + dim):
+        if math.isnan(first[i + dim]):
+            continue
+        excess = sum([max(abs(check[i + dim]), abs(check[i])) for check in checks]) - ROUNDING * abs(value[i])
+        if not excess <= 0:
+            sd = value[i + dim]
+            worst = max(worst, excess / sd if sd > 0 and excess > 0 else math.inf)
+    return worst

@@ -1,12 +1,14 @@
-"""The one loop over rows that every method shares, and the programs that are compiled from it.
+"""The one loop over steps that every method shares, and the programs that are compiled from it.
 
-Their rows are steps, or steps × lanes as `batch_size.pack` gives them. A state then has the lanes along its first axis.
+The programs take steps along a first axis, or steps × series as `batching.pack` gives them. A state then has the
+series along its first axis.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from zakai.core import batching
 from zakai.core.kernel import Kernel, Smoother, StepInfo
@@ -15,17 +17,54 @@ from zakai.model.continuous_observation import BRANCH
 from zakai.model.table import Steps
 from zakai.model.terms import Values
 from zakai.numerics.autodiff import KEEP_CHOICES
-from zakai.numerics.trees import take
+from zakai.numerics.trees import Numbers, PyTree, take
+
+
+def scan(
+    kernel: Kernel,
+    state: PyTree,
+    steps: Steps,
+    restarts: bool,
+    tilt: Callable[[PyTree, Array], PyTree] | None = None,
+    tilts: Array | None = None,
+) -> tuple[PyTree, StepInfo, PyTree]:
+    """Carry a prepared kernel's state through the steps. Returns it with each step's info and snapshot.
+
+    With `restarts`, each series begins from the prior. Without, `state` already is the prior. If given,
+    `tilt(state, tilts[k])` changes the predicted law of step k.
+    """
+
+    def one_step(state: PyTree, inputs: tuple[Steps, PyTree, Array]) -> tuple[PyTree, PyTree]:
+        step, precomputed, factors = inputs
+        if restarts:
+            state = kernel.restart(state, step)
+        state = kernel.predict(state, precomputed)
+        if tilt:
+            state = tilt(state, factors)
+        state, snapshot = kernel.update(state, precomputed)
+        if kernel.fk.has_after_row:
+            state = kernel.after_row(state, precomputed)
+        return state, snapshot
+
+    def forked_step(fork: Forked, inputs: tuple[Steps, PyTree, Array]) -> tuple[Forked, PyTree]:
+        fork = fork.onto(inputs[0].inputs_during[kernel.fk.inputs.index(BRANCH)])
+        state, snapshot = one_step(fork.state, inputs)
+        return fork._replace(state=state), snapshot
+
+    precomputed = jax.vmap(kernel.precompute)(steps)
+    body: Callable = forked_step if isinstance(state, Forked) else one_step
+    state, snapshots = lax.scan(body, state, (steps, precomputed, tilts))
+    return state, jax.vmap(kernel.info)(snapshots, precomputed), snapshots
 
 
 class Forked(NamedTuple):
-    """The state of a sweep that may be on a branch: see `core.branches`."""
+    """The state of a scan that may be on a branch: see `core.branches`."""
 
-    state: Any
-    trunk: Any  # the state where the branch left
-    branch: Any  # its number, or 0
+    state: PyTree
+    trunk: PyTree  # the state where the branch left
+    branch: Numbers  # its number, or 0
 
-    def onto(self, branch: Any) -> "Forked":
+    def onto(self, branch: Array) -> "Forked":
         """Before a step of that branch."""
 
         def switch() -> Forked:
@@ -35,88 +74,77 @@ class Forked(NamedTuple):
         return lax.cond(branch == self.branch, lambda: self, switch)
 
 
-def scan(
-    kernel: Kernel, state: Any, rows: Steps, restarts: bool, tilt: Any = None, tilts: Any = None
-) -> tuple[Any, StepInfo, Any]:
-    """Carry `state` through `rows`; returns it with each step's report and note.
-
-    With `restarts`, every `first` step begins from the prior. Without, `state` already is the prior. If given,
-    `tilt(state, tilts[k])` changes each predicted law.
-    """
-
-    def step(state: Any, inputs: tuple[Steps, Any, Any]) -> tuple[Any, Any]:
-        row, precomputed, factors = inputs
-        if restarts:
-            state = kernel.restart(state, row)
-        state = kernel.predict(state, precomputed)
-        state, snapshot = kernel.update(tilt(state, factors) if tilt else state, precomputed)
-        return (state if not kernel.fk.has_after_row else kernel.after_row(state, precomputed)), snapshot
-
-    def forked_step(fork: Forked, inputs: tuple[Steps, Any, Any]) -> tuple[Forked, Any]:
-        fork = fork.onto(inputs[0].inputs_during[kernel.fk.inputs.index(BRANCH)])
-        state, snapshot = step(fork.state, inputs)
-        return fork._replace(state=state), snapshot
-
-    precomputed = jax.vmap(kernel.precompute)(rows)
-    state, snapshots = lax.scan(forked_step if isinstance(state, Forked) else step, state, (rows, precomputed, tilts))
-    return state, jax.vmap(kernel.info)(snapshots, precomputed), snapshots
-
-
-def through(kernel: Kernel, params: Values, rows: Steps, restarts: bool) -> StepInfo:
-    """Every report from `Run.stacked` rows, traced. Its gradient recomputes each chunk rather than store them all."""
-    head = take(rows, (0, 0))
-    count = head.t.size
-    row = head if count == 1 else take(head._replace(starts_series=None), 0)._replace(starts_series=head.starts_series)
-    kernel, state = _started(kernel, params, row, count)
-
-    def sweep(state: Any, rows: Steps) -> tuple[Any, StepInfo]:
-        return _scan(kernel, state, rows, restarts)[:2]
-
-    if len(rows.t) == 1:
-        return jax.tree.map(lambda a: lax.collapse(a, 0, rows.t.ndim - 1), sweep(state, take(rows, 0))[1])
-    _, infos = lax.scan(jax.checkpoint(sweep, policy=KEEP_CHOICES), state, rows)
-    return jax.tree.map(lambda a: lax.collapse(a, 0, rows.t.ndim), infos)
-
-
-def _started(kernel: Kernel, params: Values, row: Steps, count: int = 1) -> tuple[Kernel, Any]:
+def _started(kernel: Kernel, params: Values, step: Steps, width: int = 1) -> tuple[Kernel, PyTree]:
+    """The prepared kernel, and its first state for a batch of so many series."""
     kernel = kernel.prepare(params)
-    state = kernel.init(row)
-    return kernel, state if count == 1 else jax.vmap(lambda: kernel.for_batch(state), axis_size=count)()
+    state = kernel.init(step)
+    return kernel, state if width == 1 else jax.vmap(lambda: kernel.for_batch(state), axis_size=width)()
 
 
-begin = compiled(static_argnames="count")(_started)
-
-
-def _scan(kernel: Kernel, state: Any, rows: Steps, restarts: bool) -> tuple[Any, StepInfo, Any]:
-    return batching.across(lambda rows, state: scan(kernel, state, rows, restarts), rows, (0,), (0, 1, 1))(rows, state)
+begin = compiled(static_argnames="width")(_started)
 
 
 @compiled(static_argnames=("restarts", "snapshots"))
-def advance(kernel: Kernel, state: Any, rows: Steps, restarts: bool, snapshots: bool) -> tuple[Any, StepInfo, Any]:
-    state, infos, kept = _scan(kernel, state, rows, restarts)
+def advance(
+    kernel: Kernel, state: PyTree, steps: Steps, restarts: bool, snapshots: bool
+) -> tuple[PyTree, StepInfo, PyTree]:
+    """`scan` through one chunk. Its snapshots are None unless they are asked for."""
+    state, infos, kept = _batched_scan(kernel, state, steps, restarts)
     return state, infos, kept if snapshots else None
 
 
-@compiled(static_argnames="restarts")
-def forward_store(kernel: Smoother, state: Any, rows: Steps, restarts: bool) -> tuple[Any, list[Any]]:
-    def lane(own: Steps, state: Any) -> tuple[Any, list[Any]]:
-        state, *found, memo = kernel.forward_store(
-            lambda at, *tilts: scan(kernel, at, own, restarts, *tilts), state, own
-        )
-        return state, [*found, memo if rows.t.ndim == 1 else batching.apart(memo)]
+def through(kernel: Kernel, params: Values, chunks: Steps, restarts: bool) -> StepInfo:
+    """Every step's info from `Run.stacked` chunks, traced. Its gradient recomputes each chunk rather than store all."""
+    first = take(chunks, (0, 0))
+    width = first.t.size
+    if width > 1:  # the first series' step. The series of a batch share their `starts_series`
+        first = take(first._replace(starts_series=None), 0)._replace(starts_series=first.starts_series)
+    kernel, state = _started(kernel, params, first, width)
 
-    return batching.across(lane, rows, (0,), (0, [1, 1, (0, None)]))(rows, state)
+    def one_chunk(state: PyTree, steps: Steps) -> tuple[PyTree, StepInfo]:
+        return _batched_scan(kernel, state, steps, restarts)[:2]
+
+    if len(chunks.t) == 1:
+        _, infos = one_chunk(state, take(chunks, 0))
+        return jax.tree.map(lambda a: lax.collapse(a, 0, chunks.t.ndim - 1), infos)
+    _, infos = lax.scan(jax.checkpoint(one_chunk, policy=KEEP_CHOICES), state, chunks)
+    return jax.tree.map(lambda a: lax.collapse(a, 0, chunks.t.ndim), infos)
+
+
+@compiled(static_argnames="restarts")
+def forward_store(kernel: Smoother, state: PyTree, steps: Steps, restarts: bool) -> tuple[PyTree, list[PyTree]]:
+    """A smoother's way forwards through a chunk. Returns the state, and the last three arguments of `backward`."""
+
+    def one_series(own: Steps, state: PyTree) -> tuple[PyTree, list[PyTree]]:
+        def forward(state: PyTree, *tilts: PyTree) -> tuple[PyTree, StepInfo, PyTree]:
+            return scan(kernel, state, own, restarts, *tilts)
+
+        state, info, snapshots, stored = kernel.forward_store(forward, state, own)
+        return state, [info, snapshots, stored if steps.t.ndim == 1 else batching.apart(stored)]
+
+    return batching.across(one_series, steps, (0,), (0, [1, 1, (0, None)]))(steps, state)
 
 
 @compiled()
 def backward(
-    kernel: Smoother, later: Any, rows: Steps, info: StepInfo, snapshots: Any, memo: Any
-) -> tuple[Any, StepInfo, Any]:
-    def lane(own: Steps, later: Any, info: StepInfo, snapshots: Any, memo: Any) -> tuple[Any, StepInfo, Any]:
-        earlier, smoothed = kernel.backward(
-            later, snapshots, memo if rows.t.ndim == 1 else batching.together(*memo), own
-        )
-        found = jax.vmap(lambda snapshot, row: kernel.info(snapshot, kernel.precompute(row)))(smoothed, own)
-        return earlier, kernel.smoothed_info(info, found), smoothed
+    kernel: Smoother, message: PyTree, steps: Steps, info: StepInfo, snapshots: PyTree, stored: PyTree
+) -> tuple[PyTree, StepInfo, PyTree]:
+    """Its way back. Returns the message for the chunk before, and the smoothed infos and snapshots."""
 
-    return batching.across(lane, rows, (0, 1, 1, (0, None)), (0, 1, 1))(rows, later, info, snapshots, memo)
+    def one_series(
+        own: Steps, message: PyTree, info: StepInfo, snapshots: PyTree, stored: PyTree
+    ) -> tuple[PyTree, StepInfo, PyTree]:
+        stored = stored if steps.t.ndim == 1 else batching.together(*stored)
+        message, smoothed = kernel.backward(message, snapshots, stored, own)
+        found = jax.vmap(lambda snapshot, step: kernel.info(snapshot, kernel.precompute(step)))(smoothed, own)
+        return message, kernel.smoothed_info(info, found), smoothed
+
+    batched = batching.across(one_series, steps, (0, 1, 1, (0, None)), (0, 1, 1))
+    return batched(steps, message, info, snapshots, stored)
+
+
+def _batched_scan(kernel: Kernel, state: PyTree, steps: Steps, restarts: bool) -> tuple[PyTree, StepInfo, PyTree]:
+    def one_series(own: Steps, state: PyTree) -> tuple[PyTree, StepInfo, PyTree]:
+        return scan(kernel, state, own, restarts)
+
+    return batching.across(one_series, steps, (0,), (0, 1, 1))(steps, state)

@@ -1,4 +1,4 @@
-"""Independent jobs on threads. Compiled code releases Python's lock, and one sweep seldom fills more than a core."""
+"""Independent jobs on threads. Compiled code releases Python's lock, and one run seldom fills more than a core."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ def cores() -> int:
 
 
 def thread_map(job: Callable[[S], T], items: Sequence[S]) -> list[T]:
-    """`job` on each item. The first shows its progress. After an error or an interrupt, sweeps stop early."""
+    """`job` on each item. The first shows its progress. After an error or an interrupt, runs stop early."""
     if min(cores(), len(items)) <= 1:
         return [job(item) for item in items]
     ended, tell, device = Event(), progress.get(), jax.config.jax_default_device  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
 """Share out a run's series among the workers of a `concurrent.futures.Executor`.
 
-The plan is made here, and only its sweeps travel. So the plan, the draws and the result are those of one machine,
+The plan is made here, and only its runs travel. So the plan, the draws and the result are those of one machine,
 however many workers there are. A worker keeps what it has been sent under the hash of its bytes: the equations stay one
 object there and compile once, and a task that names rows which the worker lacks comes back to be sent with them.
 """
@@ -48,7 +48,7 @@ KEPT = 2**30
 
 @contextmanager
 def sharing(executor: Any, rows: int) -> Iterator[None]:
-    """Inside the block, sweeps over a table of so many rows go to an executor or a Dask client, if there is one."""
+    """Inside the block, runs over a table of so many rows go to an executor or a Dask client, if there is one."""
     token = worker_pool.set(None if executor is None else WorkerPool(executor, rows))
     try:
         yield
@@ -84,7 +84,7 @@ class Shard:
         self.steps, self.run = steps, run
 
     def parcels(self) -> list[bytes]:
-        """The method's equations, its arrays and the rows, which each change more seldom than a task."""
+        """The kernel's equations, its arrays and the rows, which each change more seldom than a task."""
         leaves, shape = jax.tree.flatten(self.run.kernel)
         return [_equations(shape), pickle.dumps(jax.device_get(leaves)), pickle.dumps(self.run.rows)]
 
@@ -106,7 +106,7 @@ class WorkerPool:
         self._shards: WeakKeyDictionary[Run, list[Shard]] = WeakKeyDictionary()
 
     def map(self, job: Job, run: Run, params: Values) -> list[tuple[slice, Any]] | None:
-        """`Run.shared`. A planner's trials on a few of the rows are quicker here."""
+        """`Run.shared`. A solver's trials on a few of the rows are quicker here."""
         if len(run.rows.t) <= min(run.longest, self.rows / FEWEST):
             return None
         if run not in self._shards:
@@ -147,7 +147,8 @@ class WorkerPool:
         pairs = () if known.issuperset(shard.names) else zip(shard.names, shard.parcels(), strict=True)
         parcels = {name: parcel for name, parcel in pairs if name not in known}
         # Dask would look inside any other argument, and take two equal tasks for one.
-        order = job, params, (run.longest, run.smoothed, None, run.like), shard.names, parcels, uuid.uuid4()
+        settings = {name: getattr(run, name) for name in ("longest", "smoothed", "padded_as")}
+        order = job, params, settings, shard.names, parcels, uuid.uuid4()
         return self.executor.submit(_serve, pickle.dumps(order))
 
     def _finished(self, waiting: Any) -> set[Future[Any]]:
@@ -178,8 +179,8 @@ def _split(run: Run) -> list[Shard]:
     kernel, shards, longest = run.kernel, [], max(piece.stop - piece.start for piece in pieces)
     for piece in pieces:
         rows = take(run.rows, piece)
-        like = longest if longest <= 4 * len(rows.t) else len(rows.t)
-        shards.append(Shard(piece, Run(kernel, rows, run.longest, run.smoothed, like=like)))
+        padded_as = longest if longest <= 4 * len(rows.t) else len(rows.t)
+        shards.append(Shard(piece, Run(kernel, rows, run.longest, run.smoothed, padded_as=padded_as)))
         kernel = kernel.after(rows)
     return shards
 
@@ -195,7 +196,7 @@ def _dask_client(executor: Any) -> Any:
 
 @lru_cache(maxsize=64)
 def _equations(shape: Any) -> bytes:
-    """A method without its arrays. Pickling it again might give other bytes, and then workers would compile again."""
+    """A kernel without its arrays. Pickling it again might give other bytes, and then workers would compile again."""
     import cloudpickle
 
     try:
@@ -235,4 +236,4 @@ def _serve(order: bytes) -> Any:
             _kept.move_to_end(name)
         while len(_kept) > len(names) and sum(size for _, size in _kept.values()) > KEPT:
             _kept.popitem(last=False)
-    return _do(job, Run(jax.tree.unflatten(jax.tree.structure(equations), leaves), rows, *settings), params)
+    return _do(job, Run(jax.tree.unflatten(jax.tree.structure(equations), leaves), rows, **settings), params)

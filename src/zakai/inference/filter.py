@@ -75,6 +75,7 @@ def infer(finish: Callable[..., T], kind: str, model: Model, table: Table, optio
 
 def _fields(kind: str, model: Model, table: Table, solution: Solution) -> dict[str, Any]:
     plan, estimate, _, solver = solution
+    assert solver is not None
     known = not solver.approximate
     return dict(
         model=model,

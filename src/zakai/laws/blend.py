@@ -104,7 +104,7 @@ class Angles(Blend):
     def sd(self) -> Any:
         return self._round(self._radius * jnp.sqrt(-2 * jnp.log(abs(self._resultant))), super().sd)
 
-    def turned(self, y: Any) -> Array:
+    def placed(self, y: Any) -> Array:
         """The same angle within the support."""
         return self._round(self.mean + shortest(y - self.mean, self.period), y)
 

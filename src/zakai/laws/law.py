@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from zakai.errors import ModelError
 from zakai.numerics.precision import namespace
@@ -117,6 +119,10 @@ class Law:
         low, high = self.support
         yield Fault(f"is below the least value that {type(self).__name__} allows", y < low)
         yield Fault(f"is above the greatest value that {type(self).__name__} allows", y > high)
+
+    def placed(self, y: Array) -> Array:
+        """The value within the support that an observed one stands for: one past a censored end stands for that end."""
+        return jnp.clip(y, *self.support)
 
     def _lacks(self, what: str) -> ModelError:
         return ModelError(f"a {type(self).__name__} law has no {what}")

@@ -13,7 +13,7 @@ import numpy as np
 
 from zakai.errors import ModelError
 from zakai.laws import Law
-from zakai.model import equations
+from zakai.model import continuous_observation, equations
 from zakai.model.angles import with_angles
 from zakai.model.cache import Cache, CacheLink
 from zakai.model.feynman_kac import FeynmanKac, bind
@@ -161,6 +161,13 @@ class Model:
         model = copy.copy(self)
         vars(model)["system"] = system
         return model
+
+    def observed_at_rows(self) -> "Model":
+        """The model with each continuous column as an ordinary one, which is how a solver will see it."""
+        if not continuous_observation.columns(self.system, self.values).any():
+            return self
+        with located(self.source):
+            return self.with_system(continuous_observation.as_readings(self.system, self.values))
 
     def with_equations(self, **equations: Any) -> "Model":
         """A model of its own, with other functions for these fields of its `system`."""

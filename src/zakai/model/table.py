@@ -12,10 +12,10 @@ from zakai.numerics.trees import take
 
 
 class Steps(NamedTuple):
-    """Steps of a sweep, along the first axis of every field (or one step, without that axis).
+    """Steps of a scan, along the first axis of every field (or one step, without that axis).
 
-    A step moves the law from `t - gap` to `t`, then weights it by `y`. Planners insert steps between the rows of the
-    data, and the sweep pads with steps of no length: neither kind is `real`, and their `y` is missing.
+    A step moves the law from `t - dt` to `t`, then weights it by `y`. Solvers insert steps between the rows of the
+    data, and the scan pads with steps of no length: neither kind has `is_row`, and their `y` is missing.
     """
 
     t: Any  # the time, as formulas see it

@@ -1,12 +1,11 @@
 """From a model and the user's keywords to a solver and its problem."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
+from typing import Any
 
 from zakai.core.problem import Problem, Purpose
-from zakai.core.solve import observed_at_rows
 from zakai.core.solver import Solver
 from zakai.errors import ModelError
-from zakai.model import continuous_observation
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.model import Model
 from zakai.model.table import Table
@@ -15,16 +14,16 @@ from zakai.solvers import solver_class
 from zakai.solvers.options import Options
 
 
-def configured(name: str, options: Options) -> Solver:
-    """The named method, with those of the options that it has a use for."""
+def configured(name: str, options: Options, **more: Any) -> Solver:
+    """The named method, with those of the options that it has a use for, and any `more` of its fields."""
     kind = solver_class(name)
     own = {field.name for field in fields(kind) if field.init} & vars(options).keys()
-    return kind(**{key: getattr(options, key) for key in own})
+    return kind(**{key: getattr(options, key) for key in own} | more)
 
 
 def choose(model: Model, options: Options, exacting: bool = False) -> Solver:
     """The solver to run. A `ModelError` says why the one asked for cannot. An `exacting` caller would rather a grid."""
-    fk, solver = observed_at_rows(model).fk, options.method
+    fk, solver = model.observed_at_rows().fk, options.method
     if not isinstance(solver, Solver):
         solver = configured(_best(fk, exacting or options.exacting) if solver == "auto" else solver, options)
     if reason := solver.refusal(fk):
@@ -44,11 +43,11 @@ def _best(fk: FeynmanKac, exacting: bool) -> str:
 
 def pose(model: Model, table: Table, options: Options, purpose: Purpose = Purpose.FILTER) -> tuple[Solver, Problem]:
     """Choose the solver, check the data against the model, and state them as its problem."""
-    repeated = purpose in (Purpose.LIKELIHOOD, Purpose.OPTIMISE)
-    solver, fk = choose(model, options, exacting=repeated), model.fk
+    solver = choose(model, options, exacting=purpose in (Purpose.LIKELIHOOD, Purpose.OPTIMISE))
     check(model, table)
-    free = options.method == "auto" and options.tol is None and not repeated
-    if free and solver.name == "grid" and not continuous_observation.columns(model.system, model.values).any():
-        solver = replace(solver, fallback=configured("particle", options))  # type: ignore[call-arg]
-    tol = solver.default_tol(fk) if options.tol is None else float(options.tol)
-    return solver, Problem(fk, table, tol, purpose, strict=options.tol is not None)
+    tol = solver.default_tol(model.fk) if options.tol is None else float(options.tol)
+    problem = Problem(model.fk, table, tol, purpose, strict=options.tol is not None)
+    free = options.method == "auto" and not (problem.strict or problem.likelihood_only or problem.continuous)
+    if free and solver.name == "grid":
+        solver = configured("grid", options, fallback=configured("particle", options))
+    return solver, problem

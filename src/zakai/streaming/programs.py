@@ -1,4 +1,4 @@
-"""One step of the sweep as a program with one array in and one out, which is what makes a call cheap."""
+"""One step of the scan as a program with one array in and one out, which is what makes a call cheap."""
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import add
@@ -21,7 +21,7 @@ from zakai.numerics.trees import PyTree, take
 from zakai.numerics.xla import hands_over_calls, on_calling_thread
 
 SMALL = 4096
-"""Each argument of a call takes time, so a method's arrays of fewer entries are passed as one."""
+"""Each argument of a call takes time, so a kernel's arrays of fewer entries are passed as one."""
 
 
 def pack_steps(rows: Steps) -> np.ndarray:
@@ -74,7 +74,7 @@ def _compiled(system: System, shapes: Shapes, inline: bool) -> Callable[..., Arr
         row, states, found = shapes.row.unpack(vector[shapes.states.size :]), [], list[Any]()
         for kernel, state in zip(jax.tree.unflatten(shapes.kernels, arrays), shapes.states.unpack(vector), strict=True):
             state, info, snapshot = advance(kernel, state, row, shapes.restarts)
-            diagnostics = (0.0,) * (MOMENTS - 1) if found else _signs(kernel, row, info, snapshot)
+            diagnostics = (0.0,) * (MOMENTS - 1) if found else _monitored(kernel, row, info, snapshot)
             loglik = jnp.where(jnp.isnan(info.mean + info.sd).any(), jnp.nan, jnp.where(row.is_row, info.loglik, 0))
             states.append(state)
             found.append((loglik, *diagnostics, info.mean, info.sd))
@@ -96,11 +96,11 @@ def advance(kernel: Resumable, state: PyTree, row: Steps, restarts: bool = False
     return state, *take((info, snapshot), 0)
 
 
-def _signs(kernel: Resumable, row: Steps, info: StepInfo, snapshot: PyTree) -> tuple[Array, ...]:
-    """The fields from DOUBT to NOISE."""
+def _monitored(kernel: Resumable, row: Steps, info: StepInfo, snapshot: PyTree) -> tuple[Array, ...]:
+    """The fields from ERROR_FLOOR to MOMENT_ERROR."""
     fk, found = kernel.fk, kernel.monitor(row, info, snapshot)
     # A cell or an input that no state allows is not finite at the mean either, though a filter may not notice.
-    odd = ~jnp.isfinite(fk.log_potential(row, info.mean))
+    suspect = ~jnp.isfinite(fk.log_potential(row, info.mean))
     for law in fk.transition(row).laws(info.mean) if fk.discrete_time else ():
-        odd |= jnp.isnan(law.logpdf(jnp.zeros(law.shape))).any()
-    return found.error_floor, found.alarm, odd, found.variance, found.moment_error
+        suspect |= jnp.isnan(law.logpdf(jnp.zeros(law.shape))).any()
+    return found.error_floor, found.alarm, suspect, found.variance, found.moment_error

@@ -36,7 +36,7 @@ class Replay:
 
     def __init__(self, series: Series, shown: Callable[[float], Any]) -> None:
         self.series, self.shown, self.remarks = series, shown, list[str]()
-        history, resumed = series.track.entries(), bool(series.track.checkpoints)
+        history, resumed = series.filter.entries(), bool(series.filter.checkpoints)
         self.numbers, self.t, self.gaps = history[:, 0].astype(int), history[:, 2], history[:, 3]
         self.at_last = range(max(len(history) - series.count, 0), len(history))
         self.hidden = series.count - len(self.at_last)  # rows at the last time that are older than the history
@@ -77,7 +77,7 @@ class Replay:
 
     def _is_older(self, stamp: Decimal, t: float, values: list[float]) -> bool:
         series = self.series
-        if self.places or not series.track.checkpoints or stamp > series.last:
+        if self.places or not series.filter.checkpoints or stamp > series.last:
             return False
         if stamp < series.last:
             return bool(t < self.t[0] or t == self.t[0] and (self.edge or not self.at_last.start))
@@ -94,11 +94,11 @@ class Replay:
 
     def _compare_older(self) -> None:
         """Once the feed has reached the history."""
-        track, sent = self.series.track, self.older
-        if track.dropped is None:
+        own, sent = self.series.filter, self.older
+        if own.dropped is None:
             return
-        tied = track.entries()[: self.edge]
-        used = track.dropped.added(tied[:, 2], tied[:, 4:])
+        tied = own.entries()[: self.edge]
+        used = own.dropped.added(tied[:, 2], tied[:, 4:])
         if sent.total == used.total:
             return
         if sent.opens > used.opens:
@@ -132,7 +132,7 @@ class Replay:
             self._require_none_skipped(max(places), group.start, stamp >= series.last)
             places = [group.start]
 
-        cells = series.track.cells
+        cells = series.filter.cells
         if same := [place for place in places if place in group and alike(cells(place), values)]:
             if not (self.sure or self.sent):
                 self.remarks.append(_PASSED)
@@ -153,15 +153,15 @@ class Replay:
 
     def _corrected(self, places: list[int], group: range, values: list[float]) -> int:
         """The place of a row whose cells are not those that were used there."""
-        track, place = self.series.track, places[0]
-        if not (self.sure or self.series.count == 1 and _fills_in(values, track.cells(place))):
+        own, place = self.series.filter, places[0]
+        if not (self.sure or self.series.count == 1 and _fills_in(values, own.cells(place))):
             raise Mismatch(f"is the last that was used, so this row may be new or may correct a used one. {EITHER}")
-        if len(places) > 1 or any(alike(track.cells(later), values) for later in range(place + 1, group.stop)):
+        if len(places) > 1 or any(alike(own.cells(later), values) for later in range(place + 1, group.stop)):
             raise Mismatch(
                 f"has several rows that were used. Row {self.numbers[place]} differs from this one, and may have been "
                 f"corrected or left out. Undo the change, or {AFRESH}."
             )
-        if track.checkpoints and not place:
+        if own.checkpoints and not place:
             raise Mismatch(
                 f"is that of row {self.numbers[0]}, which has changed. That is before the stream's history, so undo "
                 f"the change or {AFRESH}."

@@ -15,7 +15,7 @@ import numpy as np
 
 from zakai.arguments import one_of
 from zakai.core.hints import Hints, Lookout
-from zakai.core.running_error import Sums, Tally
+from zakai.core.running_error import RunningError, Sums
 from zakai.errors import InputError
 from zakai.io.feed import Spelling
 from zakai.io.states import read_state, unless_damaged
@@ -24,9 +24,9 @@ from zakai.numerics.precision import float64
 from zakai.solvers import SOLVERS
 from zakai.solvers.auto import configured
 from zakai.streaming.checksum import Checksum
+from zakai.streaming.planning import Planning, Setup
 from zakai.streaming.series import Series
-from zakai.streaming.task import Basis, Task
-from zakai.streaming.track import Pace, Track
+from zakai.streaming.series_filter import PlanInUse, SeriesFilter
 
 if TYPE_CHECKING:
     from zakai.streaming.stream import Stream
@@ -38,12 +38,14 @@ LAYOUT = 1
 @float64
 def contents(stream: "Stream") -> dict[str, Any]:
     """Later rows leave them as they are."""
-    tracks = [series.track for series in stream.each.values()]
-    bases = {basis: k for k, basis in enumerate(dict.fromkeys(track.pace.basis for track in tracks if track.pace))}
+    filters = [series.filter for series in stream.each.values()]
+    plannings = {
+        planning: k for k, planning in enumerate(dict.fromkeys(own.current.planning for own in filters if own.current))
+    }
     return {
-        "model": stream.task.identity,
-        "options": _options(stream.task),
-        "auto": stream.task.options.method == "auto",
+        "model": stream.setup.identity,
+        "options": _options(stream.setup),
+        "auto": stream.setup.options.method == "auto",
         "rows": stream.rows,
         "sums": stream.sums,
         "moment_error": stream.worst,
@@ -56,34 +58,37 @@ def contents(stream: "Stream") -> dict[str, Any]:
                 "last": str(series.last),
                 "count": series.count,
                 "opener": None if series.opener is None else np.array(series.opener),
-                "history": track.entries(),
-                "dropped": track.dropped,
-                "start": track.start,
-                "anchors": track.checkpoints,
-                "closed": track.closed,
-                "sums": track.sums,
+                "history": own.entries(),
+                "dropped": own.dropped,
+                "start": own.start,
+                "anchors": own.checkpoints,
+                "closed": own.closed,
+                "sums": own.sums,
             }
-            for (label, series), track in zip(stream.each.items(), tracks, strict=True)
+            for (label, series), own in zip(stream.each.items(), filters, strict=True)
         ],
         "shortcut": {
             "layout": LAYOUT,
-            "bases": [(b.entries, b.checkpoints, b.aim, b.roomy, b.routine, b.signature) for b in bases],
-            "paces": [track.pace and (track.marks, bases[track.pace.basis], *_pace(track.pace)) for track in tracks],
-            "hints": [(basis.hints.span, basis.hints.depth) for basis in bases],
-            "lookouts": [track.lookout for track in tracks],
+            "bases": [(b.entries, b.checkpoints, b.aim, b.lasting, b.routine, b.signature) for b in plannings],
+            "paces": [
+                own.current and (own.next_checkpoints, plannings[own.current.planning], *_in_use(own.current))
+                for own in filters
+            ],
+            "hints": [(planning.hints.span, planning.hints.depth) for planning in plannings],
+            "lookouts": [own.lookout for own in filters],
         },
     }
 
 
 def restore(stream: "Stream", path: Path) -> None:
-    state, task = read_state(path), stream.task
+    state, setup = read_state(path), stream.setup
     with unless_damaged(path):
-        cause = difference(state["model"], task.identity)
-        if state["auto"] and task.options.method == "auto" and not cause:
+        cause = difference(state["model"], setup.identity)
+        if state["auto"] and setup.options.method == "auto" and not cause:
             # The release that began the stream made the choice.
             stream.method = one_of("method", state["options"]["method"], tuple(SOLVERS))
-            vars(task)["solver"] = configured(stream.method, task.options)
-        asked = _options(task)
+            vars(setup)["solver"] = configured(stream.method, setup.options)
+        asked = _options(setup)
         for name in sorted(state["options"].keys() | asked.keys(), key=lambda name: (name != "method", name)):
             if not cause and state["options"].get(name) != asked.get(name):
                 was, now = (given.get(name, "its default") for given in (state["options"], asked))
@@ -94,35 +99,37 @@ def restore(stream: "Stream", path: Path) -> None:
         stream.rows, stream.sums, stream.worst = int(state["rows"]), Sums(*state["sums"]), float(state["moment_error"])
         stream.feed.spelling, stream.notes = Spelling(**state["spelling"]), dict(state["notes"])
         for saved in state["series"]:
-            track = Track(task, array("d", saved["history"].ravel()), int(saved["start"]), list(saved["anchors"]))
-            track.closed, track.sums = Sums(*saved["closed"]), Sums(*saved["sums"])
-            if track.checkpoints:
-                track.dropped = Checksum(*saved["dropped"]) if saved.get("dropped") else None
+            own = SeriesFilter(setup, array("d", saved["history"].ravel()), int(saved["start"]), list(saved["anchors"]))
+            own.closed, own.sums = Sums(*saved["closed"]), Sums(*saved["sums"])
+            if own.checkpoints:
+                own.dropped = Checksum(*saved["dropped"]) if saved.get("dropped") else None
             stamps = Decimal(saved["first"]), Decimal(saved["last"])
-            stream.each[saved["label"]] = Series(track, *stamps, int(saved["count"]), saved.get("opener"))
+            stream.each[saved["label"]] = Series(own, *stamps, int(saved["count"]), saved.get("opener"))
 
         if (shortcut := state["shortcut"])["layout"] == LAYOUT:
-            bases = [Basis(task, *saved) for saved in shortcut["bases"]]
-            for basis, (span, depth) in zip(bases, shortcut.get("hints", ()), strict=False):
-                basis.hints = Hints(span=tuple(span), depth=depth)
+            plannings = [Planning(setup, *saved) for saved in shortcut["bases"]]
+            for planning, (span, depth) in zip(plannings, shortcut.get("hints", ()), strict=False):
+                planning.hints = Hints(span=tuple(span), depth=depth)
             for series, saved in zip(stream.each.values(), shortcut.get("lookouts", ()), strict=False):
-                series.track.lookout = Lookout(*saved)
+                series.filter.lookout = Lookout(*saved)
             for series, saved in zip(stream.each.values(), shortcut["paces"], strict=True):
                 if saved:
-                    series.track.marks, k, states, (sums, *tally, checks), *rest = saved
-                    account = Tally._make([Sums(*sums), *tally, tuple(checks)])
-                    series.track.pace = Pace(bases[k], [state.tobytes() for state in states], account, *rest)
+                    series.filter.next_checkpoints, k, states, (sums, *account, checks), *rest = saved
+                    account = RunningError._make([Sums(*sums), *account, tuple(checks)])
+                    series.filter.current = PlanInUse(
+                        plannings[k], [state.tobytes() for state in states], account, *rest
+                    )
 
 
-def _pace(pace: Pace) -> tuple[Any, ...]:
-    return [np.frombuffer(state) for state in pace.states], *pace[2:]
+def _in_use(current: PlanInUse) -> tuple[Any, ...]:
+    return [np.frombuffer(state) for state in current.states], *current[2:]
 
 
-def _options(task: Task) -> dict[str, Any]:
+def _options(setup: Setup) -> dict[str, Any]:
     """Those that are not at their default, so that a later release may add more."""
-    given = ((field, _plain(getattr(task.options, field.name))) for field in fields(task.options))
+    given = ((field, _plain(getattr(setup.options, field.name))) for field in fields(setup.options))
     changed = {field.name: value for field, value in given if value != field.default}
-    return changed | {"method": task.solver.name, "history": task.block}
+    return changed | {"method": setup.solver.name, "history": setup.block}
 
 
 def _plain(option: Any) -> Any:

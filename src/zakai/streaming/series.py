@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from zakai.streaming.track import Track
+from zakai.streaming.series_filter import SeriesFilter
 
 
 @dataclass(eq=False)
 class Series:
-    track: Track
+    filter: SeriesFilter
     first: Decimal  # stamps, as in `Reading`
     last: Decimal
     count: int = 0  # of the rows at the last time

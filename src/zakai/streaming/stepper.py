@@ -1,10 +1,10 @@
-"""A plan made ready to take one row after another."""
+"""A plan made ready to take one row after another, by its solver's rules and the same scan as a whole table."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,9 +15,11 @@ from zakai.core.lost_modes import particles_needed
 from zakai.core.plan import Plan
 from zakai.core.problem import Problem
 from zakai.core.run import Run
-from zakai.core.running_error import LOGLIK, MOMENTS, Found, Mix
+from zakai.core.running_error import LOGLIK, MOMENTS, Combination, Found
 from zakai.core.solver import Solver
-from zakai.core.splitting import SplitPlan, SplittingLevels
+from zakai.core.split_plan import SplitPlan
+from zakai.core.split_table import SplitTable
+from zakai.core.splitting import is_symmetric
 from zakai.core.substeps import Unfit
 from zakai.errors import InputError
 from zakai.laws import Law
@@ -29,66 +31,80 @@ from zakai.streaming.programs import Program, advance, pack_steps
 from zakai.streaming.substeps import Line, Stepping
 from zakai.transitions.simulate import PathSimulator, Scheme
 
+if TYPE_CHECKING:
+    from zakai.solvers.audit.online import OnlineAudit
+
 States = Sequence[bytes]
 """Each program's, packed."""
 
 
 class Route(NamedTuple):
-    """The way to one row."""
+    """The steps to one row."""
 
-    lines: Sequence[Any]  # for each program, a line for each step
-    offsets: Any = None  # to take from each run's log-likelihood
+    lines: Sequence[Sequence[Line] | np.ndarray]  # for each program, a line for each step
+    offsets: list[float] | None = None  # to take from each run's log-likelihood
     error_floor: float = 0.0
 
 
 class Stepper:
     """The runs of a plan, with the programs that take their steps.
 
-    Given two anchors, the last run starts from the second, so that the checks go on showing the error of the first.
-    In an extrapolation the last run counts for too little, so an echo of the first run is added to do that.
+    Given two checkpoints, the last run starts from the second, so that the checks go on showing the error of the first.
+    In an extrapolation the last run counts for too little, so the first run is repeated to do that.
     """
 
     def __init__(
         self, solver: Solver, problem: Problem, plan: Plan, checkpoints: Sequence[Checkpoint], restarts: bool
     ) -> None:
-        echo = len(checkpoints) > 1 and not solver.monte_carlo and (any(plan.value[1:]) or len(plan.runs) == 1)
-        self.solver, self.problem, self.plan, self.echo = solver, problem, plan, int(echo)
+        self.solver, self.problem, self.plan = solver, problem, plan
         self.levels = [level.plan for level in plan.levels] if isinstance(plan, SplitPlan) else [plan]
-        self.mix = Mix.of(plan, problem.fk.space, echo, self.levels[0].trust(problem.params))
-        runs = solver.for_stream((*plan.runs, *plan.runs[:echo]))
-        starts = [checkpoints[-(0 < k == len(runs) - 1)] if checkpoints else None for k in range(len(runs))]
+        last_counts_little = any(plan.value[1:]) or len(plan.runs) == 1
+        self.repeats_first = len(checkpoints) > 1 and last_counts_little and not solver.monte_carlo
+        trust = self.levels[0].trust(problem.params)
+        self.combination = Combination.of(plan, problem.fk.space, self.repeats_first, trust)
+        self.steppings = [list(map(Stepping, level.runs)) for level in self.levels]
+
+        runs = solver.for_stream(plan.runs + plan.runs[:1] if self.repeats_first else plan.runs)
+        starts: list[Checkpoint | None] = [checkpoints[0] if checkpoints else None] * len(runs)
+        if checkpoints and len(runs) > 1:
+            starts[-1] = checkpoints[-1]
         begun = (_begun(run, problem.params, start) for run, start in zip(runs, starts, strict=True))
         self.runs, self.kernels, states = zip(*begun, strict=True)
-        self.steppings = [list(map(Stepping, level.runs)) for level in self.levels]
-        whole = not isinstance(plan, SplitPlan) and all(len(stepping.steps) == 1 for stepping in self.steppings[0])
-        # What ends the line of a row that is one step for every run.
-        self.tail = (
-            (*self.steppings[0][0].steps[0][2:], 0.0) if whole and not problem.fk.structure.time_dependent else None
-        )
+
+        one_step = not isinstance(plan, SplitPlan) and all(len(stepping.steps) == 1 for stepping in self.steppings[0])
+        # What ends the line of a row that is one step for every run, if rows can be.
+        usual = one_step and not problem.fk.structure.time_dependent
+        self._usual_end = (*self.steppings[0][0].steps[0][2:], 0.0) if usual else None
         # Some steps are so quick that a call for each run would double their cost.
-        size, count = len(runs) if whole and self.kernels[0].quick_steps else 1, len(runs)
-        self.leads = range(0, count, size)
+        together = len(runs) if one_step and self.kernels[0].quick_steps else 1
+        self.first_runs = range(0, len(runs), together)  # of each program
         self.programs = [
-            Program(self.kernels[k : k + size], states[k : k + size], self.runs[k].rows, restarts) for k in self.leads
+            Program(self.kernels[k : k + together], states[k : k + together], self.runs[k].rows, restarts)
+            for k in self.first_runs
         ]
         self.first = [program.first for program in self.programs]
 
-        self.watch: Any = None
-        if self.levels[0].auditor:
-            from zakai.solvers.audit.online import OnlineAudit  # it imports every kernel that it can audit
+    @cached_property
+    def watch(self) -> "OnlineAudit | None":
+        """What the plan may come to overlook, if it was audited."""
+        if not self.levels[0].auditor:
+            return None
+        from zakai.solvers.audit.online import OnlineAudit  # it imports every kernel that it can audit
 
-            self.watch = OnlineAudit.of(self.levels[0].auditor, runs[0].kernel, self.readings)
+        return OnlineAudit.of(self.levels[0].auditor, self.runs[0].kernel, self.readings)
 
     @cached_property
     def signature(self) -> str:
         """Equal for two steppers only if the states of one can serve the other."""
         found = hashlib.sha256(repr([(each.shapes.states, each.shapes.row) for each in self.programs]).encode())
-        for leaf in jax.tree.leaves([self.mix.weights, *(run.kernel for run in self.plan.runs)]):
+        for leaf in jax.tree.leaves(
+            [self.combination.value, self.combination.checks, *(run.kernel for run in self.plan.runs)]
+        ):
             found.update(np.asarray(leaf).tobytes())
         return found.hexdigest()
 
     def planned(self) -> Iterator[Route]:
-        """The planner's own steps to each row of its table."""
+        """The solver's own steps to each row of its table."""
         lasts: list[Any] = (
             [level.last for level in self.plan.levels] if isinstance(self.plan, SplitPlan) else [slice(None)]
         )
@@ -97,16 +113,16 @@ class Stepper:
             for level, last in zip(self.levels, lasts, strict=True)
             for steps in level.row_steps
         ]
-        lines = [(pack_steps(self.runs[k].rows), ends[k % len(ends)]) for k in self.leads]
+        lines = [(pack_steps(self.runs[k].rows), ends[k % len(ends)]) for k in self.first_runs]
         for row in range(len(self.problem.table)):
             noise = [level.noise[row] for level in self.plan.levels] if isinstance(self.plan, SplitPlan) else None
             own = [steps[end[row] : end[row + 1]] for steps, end in lines]
-            yield Route(own, noise and self._each_run(noise))
+            yield Route(own, self._each_run(noise) if noise else None)
 
     def steps(self, line: Line, table: Callable[[], Table]) -> Route:
         """To a new row: `line` has its fields, and `table` gives it after the row before, if there is one."""
-        if self.tail and (found := self.steppings[0][0].parts(line[1]))[0] == 1:
-            return Route([[line[:-1] + self.tail]] * len(self.leads), None, found[1])
+        if self._usual_end and (found := self.steppings[0][0].parts(line[1]))[0] == 1:
+            return Route([[line[:-1] + self._usual_end]] * len(self.first_runs), None, found[1])
         finer: Any = [[line]]
         noise = None
         if isinstance(self.plan, SplitPlan):
@@ -116,14 +132,16 @@ class Stepper:
             finer = [self._resolved(self.plan, take(table().rows, slice(-1, None)))]
         lines, worst = [], 0.0
         for rows, steppings in zip(finer, self.steppings, strict=True):
-            for stepping in steppings[:: self.leads.step]:
-                steps, slip = stepping.through(rows)
+            for stepping in steppings[:: self.first_runs.step]:
+                steps, left_out = stepping.through(rows)
                 lines.append(steps)
-                worst = max(worst, slip)
-        return Route(lines + lines[: self.echo * (len(self.leads) > 1)], noise and self._each_run(noise), worst)
+                worst = max(worst, left_out)
+        if self.repeats_first and len(self.first_runs) > 1:
+            lines.append(lines[0])
+        return Route(lines, self._each_run(noise) if noise else None, worst)
 
     def readings(self, table: Table) -> tuple[Steps, float]:
-        """The rows of the problem that the kernels see that lead to the table's last, and their log-likelihood as pure noise."""
+        """The kernels' own rows that lead to the table's last, and their log-likelihood as pure noise."""
         return (
             next(self._readings(table))
             if isinstance(self.plan, SplitPlan)
@@ -144,7 +162,7 @@ class Stepper:
     def checkpoints(self, states: States, found: Found) -> list[Checkpoint]:
         """The first run's law and, if there are others, that of the one which differs from it most."""
         each = self._unpacked(states)
-        return [self.kernels[k].export(each[k]) for k in dict.fromkeys([0, self.mix.furthest(found)])]
+        return [self.kernels[k].export(each[k]) for k in dict.fromkeys([0, self.combination.furthest(found)])]
 
     def law(self, states: States, t: float) -> Law:
         """The first run's, read off a step that does nothing."""
@@ -154,7 +172,7 @@ class Stepper:
         idle = idle._replace(is_row=np.True_, is_lead_in=np.True_, inserted=np.True_)
         return kernel.law(jax.device_get(_snapshot(kernel, self._unpacked(states)[0], idle)))
 
-    def rivalled(self, steps: Route, found: Found, alarm: float) -> bool:
+    def leaves_room_for_a_mode(self, steps: Route, found: Found, alarm: float) -> bool:
         """Whether the row leaves a place for a far mode, which rows that fit as badly as `alarm` may have favoured."""
         rows = [self.programs[0].shapes.row.unpack(np.array(line)) for line in steps.lines[0]]
         row = next((row for row in reversed(rows) if not np.isnan(row.y).all()), None)
@@ -177,16 +195,16 @@ class Stepper:
     def _readings(self, table: Table) -> Iterator[tuple[Steps, float]]:
         """For each level of a continuous record, the rows that lead to the table's last, and their pure noise."""
         assert isinstance(self.plan, SplitPlan)
-        ladder = SplittingLevels(self.solver, replace(self.problem, table=table))
-        if ladder.weighted[-1] and not self.plan.levels[0].noise.any():
+        split = SplitTable(replace(self.problem, table=table), is_symmetric(self.solver, self.problem))
+        if split.weighted[-1] and not self.plan.levels[0].noise.any():
             raise Unfit
         for level in self.plan.levels:
-            rows, owner, noise = ladder.finer(level.pieces)
+            rows, owner, noise = split.split(level.pieces)
             yield take(rows, owner == owner[-1]), noise[-1]
 
     def _each_run(self, values: Sequence[float]) -> list[float]:
         own = [value for value, level in zip(values, self.levels, strict=True) for _ in level.runs]
-        return own + own[: self.echo]
+        return own + own[:1] if self.repeats_first else own
 
 
 def _begun(run: Run, params: Values, checkpoint: Checkpoint | None) -> tuple[Run, Resumable, PyTree]:
@@ -194,6 +212,7 @@ def _begun(run: Run, params: Values, checkpoint: Checkpoint | None) -> tuple[Run
     if not isinstance(run.kernel, Resumable):
         raise InputError("This method cannot store its law, so it cannot serve a stream.")
     run, kernel, state = replace(run, checkpoint=checkpoint).begin(params)
+    assert isinstance(kernel, Resumable)
     kernel, state = kernel.for_stream(state)
     return run, kernel, state
 

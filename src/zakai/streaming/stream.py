@@ -23,10 +23,10 @@ from zakai.model.model import Model
 from zakai.numerics.precision import float64, x64
 from zakai.solvers.options import Options
 from zakai.streaming import saving
+from zakai.streaming.planning import STRETCH, Planning, Setup
 from zakai.streaming.replay import Mismatch, Replay, Verdict, alike
 from zakai.streaming.series import Series
-from zakai.streaming.task import STRETCH, Basis, Task
-from zakai.streaming.track import Track
+from zakai.streaming.series_filter import SeriesFilter
 
 
 class Update(NamedTuple):
@@ -116,8 +116,8 @@ class Stream:
             raise InputError(f"model must be a zk.Model, such as zk.load_model gives, not {type(model).__name__}.")
         if not isinstance(state, str | os.PathLike | None):
             raise InputError(f"state must be the name of a file, not {type(state).__name__}. Give rows to update.")
-        self.task = Task(model, Options.of(method=method, tol=tol, **options), whole("history", history, 2), source)
-        self.model, self.method, self.path = model, self.task.solver.name, None if state is None else Path(state)
+        self.setup = Setup(model, Options.of(method=method, tol=tol, **options), whole("history", history, 2), source)
+        self.model, self.method, self.path = model, self.setup.solver.name, None if state is None else Path(state)
         self.feed = Feed(model.layout, model.system.columns, source)
         self.rows, self.sums, self.worst = 0, Sums(), 0.0
         self.each: dict[str | None, Series] = {}  # the latest last
@@ -141,7 +141,7 @@ class Stream:
 
     @property
     def loglik_error(self) -> float | None:
-        return None if self.task.solver.approximate else self.sums.error
+        return None if self.setup.solver.approximate else self.sums.error
 
     def update(self, row: Any = None, /, **cells: Any) -> Update | None:
         """Use a row: a dict, a named tuple or a pandas row, or else keywords. None or NaN is a missing value.
@@ -189,7 +189,7 @@ class Stream:
         replay = self._replays[reading.label] or Replay(series, lambda t: self._time_at(t, series))
         self._replays[reading.label] = replay
         t = self._t(reading, series)
-        previous: Sequence[float] = series.track.cells(max(int(replay.t.searchsorted(t, "right")) - 1, 0))
+        previous: Sequence[float] = series.filter.cells(max(int(replay.t.searchsorted(t, "right")) - 1, 0))
         if replay.sent and reading.stamp >= replay.stamp:
             previous = self._repeated[reading.label]
         reading = reading._replace(values=self.feed.filled(reading, previous))
@@ -210,12 +210,12 @@ class Stream:
         """The second half of `update`, for corrections of one series: filter its history again."""
         label = corrections[0].reading.label
         series = self.each[label]
-        entries, before = series.track.entries(), series.track.sums
+        entries, before = series.filter.entries(), series.filter.sums
         changes = {place: reading for reading, place, _ in corrections if place is not None}
         for place, reading in changes.items():
             entries[place, 1], entries[place, 4:] = reading.line, reading.values
         try:
-            answer = series.track.revise(entries, min(changes), self._share(label))
+            answer = series.filter.revise(entries, min(changes), self._share(label))
         except ZakaiError:
             self._replays[label] = None
             raise
@@ -230,7 +230,7 @@ class Stream:
         """The second half of `update`, for a new row."""
         number, line, label, stamp, time, values, spelling = reading
         each, layout = self.each, self.model.layout
-        series = each.get(label) or Series(Track(self.task), stamp, Decimal(spelling.start or stamp))
+        series = each.get(label) or Series(SeriesFilter(self.setup), stamp, Decimal(spelling.start or stamp))
         t, gap = self._t(reading, series), self.feed.between(stamp, series.last, spelling)
         if gap < 0 and not series.count:
             self.feed.refuse_time(reading, f"is before [data] start, {quoted(layout.start)}.")
@@ -241,10 +241,10 @@ class Stream:
             self.feed.refuse_time(reading, "is too far from the time before it.")
 
         if layout.fill:
-            values = self.feed.filled(reading, series.track.history[-len(values) :])
-        before = series.track.sums
+            values = self.feed.filled(reading, series.filter.history[-len(values) :])
+        before = series.filter.sums
         with x64():
-            answer = series.track.take((number, line, t, gap, *values), self._share(label), self._latest())
+            answer = series.filter.take((number, line, t, gap, *values), self._share(label), self._latest())
         series.add(stamp, values)
         self._replays.pop(label, None)
         self.notes.pop("draft", None)
@@ -257,11 +257,11 @@ class Stream:
 
     def _account(self, label: str | None, series: Series, time: Any, before: Sums, answer: Answer) -> Update:
         """Bring the totals up to date with a series whose sums were those `before`."""
-        each, sums = self.each, series.track.sums
+        each, sums = self.each, series.filter.sums
         each[label] = each.pop(label, series)
         self.worst = max(self.worst, answer.error)
         self.sums = self.sums.plus(sums.minus(before)) if self.model.layout.series else sums
-        error, worst = (None, None) if self.task.solver.approximate else (self.sums.error, self.worst)
+        error, worst = (None, None) if self.setup.solver.approximate else (self.sums.error, self.worst)
         facts = self.model, self.method, self.rows, len(each), label, time, answer.loglik, self.sums.loglik
         return Update(*facts, error, worst, (answer.mean, answer.sd), zoned=bool(self.feed.spelling.zoned))
 
@@ -272,7 +272,7 @@ class Stream:
             raise InputError("The stream has had no row yet.")
         if label is not None and as_label(label) not in self.each:
             raise InputError(f"The stream has had no series {quoted(label)}.")
-        return self.each[next(reversed(self.each)) if label is None else as_label(label)].track.law()
+        return self.each[next(reversed(self.each)) if label is None else as_label(label)].filter.law()
 
     def save(self, path: str | os.PathLike[str] | None = None) -> None:
         """Write the state atomically, by default to the file that was given as `state`."""
@@ -303,9 +303,9 @@ class Stream:
         stamp = series.first + round(Decimal(t) * UNITS[self.model.layout.unit or "second"], 3)
         return str(np.datetime_as_string(self._time(stamp), "auto"))
 
-    def _latest(self) -> Basis | None:
-        pace = self.task.shares and self.each and next(reversed(self.each.values())).track.pace
-        return pace.basis if pace else None
+    def _latest(self) -> Planning | None:
+        current = self.setup.shares and self.each and next(reversed(self.each.values())).filter.current
+        return current.planning if current else None
 
 
 def _named(row: Any, cells: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

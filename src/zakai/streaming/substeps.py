@@ -37,8 +37,8 @@ class Stepping:
         """The steps through rows that have no `solver_data`, and the greatest share of a gap that is left out."""
         lines, worst = list[Line](), 0.0
         for t, gap, first, opening, real, *cells, inserted in rows:
-            count, slip = self.parts(gap)
-            length, worst = gap / count, max(worst, slip)
+            count, left_out = self.parts(gap)
+            length, worst = gap / count, max(worst, left_out)
             if gap and count * len(self.steps) > 1:
                 held = cells[(len(cells) + self.columns) // 2 :]
                 idle = [math.nan] * self.columns + held + held

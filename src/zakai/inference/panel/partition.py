@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from zakai.core.error import ROUNDING
-from zakai.core.failures import Heterogeneous, ToleranceNotMet
+from zakai.core.failures import Heterogeneous, ToleranceNotMet, tolerance_not_met
 from zakai.core.plan import Solution
 from zakai.core.problem import SMALLEST_TOL, Problem
-from zakai.core.solve import solve, tolerance_not_met
+from zakai.core.solve import solve
 from zakai.core.solver import ErrorKind, Solver
 from zakai.errors import AccuracyError, DataError, InputError, ModelError, ZakaiError
 from zakai.inference.panel.plan import Part, joined

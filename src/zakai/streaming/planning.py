@@ -1,4 +1,4 @@
-"""What a stream asks of the planners, and the record from which a plan can be made again."""
+"""What a stream asks of its solver, and the record from which a plan can be made again."""
 
 import math
 from contextlib import suppress
@@ -12,7 +12,7 @@ from zakai.core.checkpoint import Checkpoint
 from zakai.core.failures import ToleranceNotMet
 from zakai.core.hints import NO_HINTS, Hints
 from zakai.core.plan import Solution
-from zakai.core.problem import Problem, Purpose
+from zakai.core.problem import SMALLEST_TOL, Problem, Purpose
 from zakai.core.solve import solve
 from zakai.core.solver import Solver
 from zakai.errors import AccuracyError, ZakaiError
@@ -25,15 +25,21 @@ from zakai.solvers.auto import choose, pose
 from zakai.solvers.options import Options
 from zakai.streaming.stepper import Stepper
 
+Entry = tuple[float, ...]
+"""A row: its number in the stream, its line (0 if it has none), t, the gap, the observations and the inputs."""
+
+CELLS = 4
+"""Where the observations of an `Entry` begin."""
+
 STRETCH = 1000
 """`tol` bounds the error of any so many rows."""
 
 SETTLED = 64
-"""After so many rows, one state gets a mesh that is smaller and has room."""
+"""After so many rows, a solver that `gains_by_settling` is asked again."""
 
 
 @dataclass(frozen=True)
-class Task:
+class Setup:
     """What all the series of a stream share."""
 
     model: Model
@@ -81,10 +87,26 @@ class Task:
         share = min(1, max(rows / self.block, least)) * min(self.block / (STRETCH + self.block), 0.5)
         return self.tol * (math.sqrt(share) if self.solver.monte_carlo else share)
 
+    def aims(self, rows: int, least: float, lasting: bool) -> list[tuple[float, bool]]:
+        """The tols to ask of the solver in turn, each with whether its plan should be `lasting`."""
+        # With one state, accuracy is so cheap that a plan should last. Otherwise the stream may end before it pays.
+        cheap = self.model.system.dim == 1 and not self.solver.monte_carlo
+        aim = max(self.allowance(rows, least / (8 if cheap else 2)), SMALLEST_TOL)
+        usual = [(aim, False), (max(aim / 4, SMALLEST_TOL), False)]
+        return [(aim, True), *usual] if lasting else usual
+
+    def lacks_sample(self, *entries: Entry) -> bool:
+        """Whether any of these has an empty cell in the column of a path."""
+        return any(math.isnan(entry[CELLS + j]) for entry in entries if entry for j in self.paths)
+
+    def table_of(self, before: Entry, entry: Entry) -> Table:
+        """One entry as a table, after the one `before` unless that is empty."""
+        return self.table(np.array([before, entry] if before else [entry]), bool(before))
+
     def table(self, entries: np.ndarray, resumed: bool) -> Table:
         """If `resumed`, the first row has been used already, and only says where the others start from."""
-        (numbers, lines, t, gap), system = entries[:, :4].T.copy(), self.model.system
-        y, inputs = (part.copy() for part in np.split(entries[:, 4:], [len(system.columns)], 1))
+        (numbers, lines, t, gap), system = entries[:, :CELLS].T.copy(), self.model.system
+        y, inputs = (part.copy() for part in np.split(entries[:, CELLS:], [len(system.columns)], 1))
         first = np.arange(len(t)) == 0
         if resumed:
             gap[0], y[0, np.setdiff1d(np.arange(y.shape[1]), self.paths)] = 0, np.nan
@@ -93,38 +115,39 @@ class Task:
         return Table(self.source, rows, "time", t, numbers.astype(int), lines.astype(int) if lines[-1] else None)
 
     def plan(
-        self, entries: np.ndarray, resumed: bool, checkpoint: Checkpoint | None, aim: float, roomy: bool, hints: Hints
+        self, entries: np.ndarray, resumed: bool, checkpoint: Checkpoint | None, aim: float, lasting: bool, hints: Hints
     ) -> "Planned":
         seed, number = self.solver.seed, int(entries[0, 0]) + resumed
         seed = seed if number == 1 else int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
         table, options = self.table(entries, resumed), replace(self.options, method=replace(self.solver, seed=seed))
-        solver, problem = pose(self.model, table, options, Purpose.OPTIMISE if roomy else Purpose.FILTER)
+        solver, problem = pose(self.model, table, options, Purpose.OPTIMISE if lasting else Purpose.FILTER)
         problem = replace(problem, tol=aim, streaming=True, checkpoint=checkpoint, hints=hints)
-        if solver.fixed_size:  # it may miss the aim and yet serve, so the planner must not give up on them
+        if solver.fixed_size:  # it may miss the aim and yet serve, so the solver must not give up
             problem = replace(problem, strict=False)
         try:
-            return Planned(problem, solve(self.model, solver, problem), "")
+            return Planned(problem, solve(self.model, solver, problem))
         except ToleranceNotMet as short:
             if short.best is None:
                 raise AccuracyError(str(short)) from None
-            return Planned(problem, short.best, short.best.failure_reason)
+            return Planned(problem, short.best)
 
 
 class Planned(NamedTuple):
+    """What the solver was asked, and its best answer, which may miss the aim."""
+
     problem: Problem
     solution: Solution
-    failure_reason: str
 
 
 @dataclass(eq=False)
-class Basis:
+class Planning:
     """All that a plan was made from, so that the same one can be made again."""
 
-    task: Task
+    setup: Setup
     entries: np.ndarray
     checkpoints: list[Checkpoint]
-    aim: float
-    roomy: bool
+    aim: float  # the tol that the solver was given
+    lasting: bool  # it was made for `Purpose.OPTIMISE`, and so for quick steps
     routine: bool  # no row called for it
     stored: str | None = None  # the signature that its stepper had when it was saved
     hints: Hints = NO_HINTS  # from the stream's lookout
@@ -132,12 +155,12 @@ class Basis:
     @cached_property
     def planned(self) -> Planned:
         checkpoint = next(iter(self.checkpoints), None)
-        return self.task.plan(self.entries, bool(self.checkpoints), checkpoint, self.aim, self.roomy, self.hints)
+        return self.setup.plan(self.entries, bool(self.checkpoints), checkpoint, self.aim, self.lasting, self.hints)
 
     @cached_property
     def stepper(self) -> Stepper:
         return Stepper(
-            self.task.solver, self.planned.problem, self.planned.solution.plan, self.checkpoints, self.task.shares
+            self.setup.solver, self.planned.problem, self.planned.solution.plan, self.checkpoints, self.setup.shares
         )
 
     @cached_property

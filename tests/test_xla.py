@@ -1,0 +1,98 @@
+"""Each trick in `numerics.xla` leaves the result as it was, and still has its effect on the compiled program."""
+
+import os
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import zakai as zk
+from zakai.core.scan import scan
+from zakai.laws import Normal
+from zakai.numerics import xla
+from zakai.numerics.trees import take
+from zakai.solvers.kalman import kernel as kalman
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+def program(f, *args):
+    return jax.jit(f).lower(*args).compile().as_text()
+
+
+@pytest.mark.parametrize("size", [3, xla.WRITTEN_OUT + 1])
+def test_only_a_small_product_is_written_out(size):
+    a, b = RNG.normal(size=(2, size, size))
+
+    np.testing.assert_allclose(jax.jit(xla.small_matmul)(a, b), a @ b, atol=1e-14)
+    assert ("dot_general" in str(jax.make_jaxpr(xla.small_matmul)(a, b))) == (size > xla.WRITTEN_OUT)
+
+
+def test_a_kalman_filter_that_settles_is_one_kernel(monkeypatch):
+    model = zk.Model(
+        ["x", "v"],
+        drift=lambda x, t, p: [x[1], -x[0] - x[1]],
+        diffusion=1.0,
+        prior=Normal(0.0, 1.0),
+        observations={"y": lambda x, t, p: Normal(x[0], 1.0)},
+    )
+    run, kernel, state = zk.filter(model, {"t": np.arange(1024.0), "y": np.zeros(1024)}).laws.run.begin({})
+
+    def loops_left():
+        text = program(lambda *args: scan(*args, False)[1], kernel, state, take(run.rows, slice(512)))
+        return text[text.index("ENTRY") :].count(" while(")
+
+    assert kernel.settles and loops_left() == 0
+    monkeypatch.setattr(kalman, "at_least_two", lambda steps: steps)
+    assert loops_left() == 1
+
+
+def test_a_matrix_is_not_copied_out_of_its_table():
+    row, table, index = RNG.normal(size=5), RNG.normal(size=(2, 3, 5, 5)), (np.int64(1), np.int64(2))
+
+    np.testing.assert_allclose(jax.jit(xla.row_times_slice)(row, table, index), row @ table[1, 2], atol=1e-14)
+    whole = r"f64\[(1,1,)?5,5\]"
+    assert not re.search(whole, program(xla.row_times_slice, row, table, index))
+    assert re.search(whole, program(lambda row, table, index: row @ table[index], row, table, index))
+
+
+def test_a_callback_that_is_never_reached_keeps_a_program_on_its_thread():
+    x, gap = jnp.arange(3.0), jnp.ones(())
+
+    np.testing.assert_array_equal(jax.jit(xla.on_calling_thread)(x, gap), x)
+    assert "callback" in program(xla.on_calling_thread, x, gap)
+
+
+SPLIT = """
+import jax, numpy as np
+jax.config.update("jax_enable_x64", True)
+for steps in ({0}, 8 * {0}):
+    text = jax.jit(lambda a: a[:, :, None] * a[:, None]).lower(np.ones((steps, 6))).compile().as_text()
+    print("outer_dimension_partitions\\":[\\"" in text)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity") or os.cpu_count() < 2, reason="it needs two cores")
+def test_a_short_stack_of_matrices_is_written_by_one_core():
+    found = subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            f"import os; os.sched_setaffinity(0, range(os.cpu_count())){SPLIT.format(xla.UNSPLIT_STACK)}",
+        ],
+        env={key: value for key, value in os.environ.items() if not key.startswith(("JAX_", "XLA_", "OMP_"))},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert found.stdout.split() == ["False", "True"]
