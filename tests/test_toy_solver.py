@@ -130,7 +130,9 @@ def test_its_likelihood_has_the_exact_value_and_slope():
 
     assert found({"a": 0.3}) == pytest.approx(exact({"a": 0.3}), abs=1e-6)
     with jax.enable_x64(True):
-        assert jax.grad(found)({"a": 0.5})["a"] == pytest.approx(jax.grad(exact)({"a": 0.5})["a"], abs=1e-6)
+        assert float(jax.grad(found)({"a": 0.5})["a"]) == pytest.approx(
+            float(jax.grad(exact)({"a": 0.5})["a"]), abs=1e-6
+        )
 
 
 def test_it_fits():

@@ -15,7 +15,6 @@ from zakai.core.scan import scan
 from zakai.laws import Normal
 from zakai.numerics import xla
 from zakai.numerics.trees import take
-from zakai.solvers.kalman import kernel as kalman
 
 RNG = np.random.default_rng(0)
 
@@ -38,7 +37,7 @@ def test_only_a_small_product_is_written_out(size):
     assert ("dot_general" in str(jax.make_jaxpr(xla.small_matmul)(a, b))) == (size > xla.WRITTEN_OUT)
 
 
-def test_a_kalman_filter_that_settles_is_one_kernel(monkeypatch):
+def test_a_kalman_filter_that_settles_is_one_kernel():
     model = zk.Model(
         ["x", "v"],
         drift=lambda x, t, p: [x[1], -x[0] - x[1]],
@@ -48,13 +47,9 @@ def test_a_kalman_filter_that_settles_is_one_kernel(monkeypatch):
     )
     run, kernel, state = zk.filter(model, {"t": np.arange(1024.0), "y": np.zeros(1024)}).laws.run.begin({})
 
-    def loops_left():
-        text = program(lambda *args: scan(*args, False)[1], kernel, state, take(run.rows, slice(512)))
-        return text[text.index("ENTRY") :].count(" while(")
+    text = program(lambda *args: scan(*args, False)[1], kernel, state, take(run.rows, slice(xla.UNSPLIT_STACK)))
 
-    assert kernel.settles and loops_left() == 0
-    monkeypatch.setattr(kalman, "at_least_two", lambda steps: steps)
-    assert loops_left() == 1
+    assert kernel.settles and " while(" in text and " while(" not in text[text.index("ENTRY") :]
 
 
 def test_a_matrix_is_not_copied_out_of_its_table():

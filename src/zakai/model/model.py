@@ -40,9 +40,20 @@ class Parameter:
 class Model:
     """A hidden SDE or Markov chain, and the law of each observed column. It is immutable.
 
-    `states` is a list of names, a dict of `State`s, or a number n for the states x0 ... x(n-1). Each equation is a
-    constant or a function f(x, t, p) of JAX arrays, where x has shape (states,) and p["a"] or p.a is a parameter or an
-    input; or it is a list or dict of those, by state. `observations` maps a column, or a tuple of columns, to its law.
+    Each equation is a constant, or a function f(x, t, p) of JAX arrays, or a list or dict of those by state. There x
+    has shape (states,), t is the time, and p["a"] or p.a is a parameter or an input.
+
+    Args:
+        states: A list of names, a dict from names to `State`s, or a number n for the states x0 ... x(n-1).
+        prior: The law of the state where a series starts: laws, known values or "stationary".
+        observations: From a column's name, or a tuple of several, to its law given the state.
+        parameters: From names to numbers or `Parameter`s.
+        drift: b in Itô's dx = b dt + C dW, of shape (states,).
+        diffusion: C, as a number, a diagonal (states,) or a matrix (states, noises).
+        next: For a Markov chain, in place of those two: the law of the state at the next row.
+        after_row: The state just after a row has been observed, of shape (states,), such as after a dose.
+        data: How to read a table for this model.
+        source: What messages call it.
     """
 
     system: System

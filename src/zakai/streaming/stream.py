@@ -91,12 +91,18 @@ class Admitted(NamedTuple):
 
 
 class Stream:
-    """Filter one row at a time, in constant memory. `method`, `tol` and `options` are those of `filter`.
+    """Filter one row at a time, in constant memory.
 
-    `tol` bounds the error of the log-likelihood of any 1000 rows, and of each row's means and sds. To recover from a
-    row that the plan in use cannot follow, the stream keeps the last `history` to 2 · `history` rows of each series.
-    If the file `state` exists the stream resumes from it, and `save` writes it. The feed may then repeat or correct
-    rows that were used; with `replay=False` every row is a new one.
+    Args:
+        model: The model.
+        state: A file. If it exists the stream resumes from it, and `save` writes it.
+        method: As in `filter`.
+        tol: Bounds the error of the log-likelihood of any 1000 rows, and of each row's means and sds.
+        history: To recover from a row that the plan in use cannot follow, the stream keeps the last `history` to
+            2 · `history` rows of each series.
+        replay: Whether the feed may repeat or correct rows that a resumed stream has used. If not, every row is new.
+        source: What messages call the feed.
+        **options: As in `filter`.
     """
 
     @float64
