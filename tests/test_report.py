@@ -14,7 +14,7 @@ from scipy import stats
 
 import zakai as zk
 from zakai.cli.process import run
-from zakai.display.charts import Axis, numeric
+from zakai.display.axis import Axis, numeric
 from zakai.display.findings import findings
 from zakai.display.outlines import TOP, outline
 from zakai.display.scene import LEVELS

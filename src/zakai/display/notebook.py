@@ -4,7 +4,9 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from zakai.display.charts import Axis, Chart, numeric
+from zakai.display.axis import Axis, numeric
+from zakai.display.charts import Chart, chart
+from zakai.display.panels import Band, Line, Panel
 from zakai.display.scene import extent_of
 from zakai.display.summary import short
 from zakai.display.templating import asset, fill
@@ -24,6 +26,7 @@ class Track(Protocol):
 
 
 def card(result: object) -> str:
+    """The HTML for any result."""
     charts = _sketches(result) if isinstance(result, Track) else []
     return fill("card.html", kind=type(result).__name__, summary=repr(result), charts=charts, style=asset("chart.css"))
 
@@ -37,9 +40,9 @@ def _sketches(result: Track) -> list[Chart]:
     starts = np.arange(0, len(x), 1 + len(x) // RUNS)
     for name, mean, sd in zip(result.states[:MOST_STATES], result.mean[span].T, result.sd[span].T, strict=False):
         low, high = np.fmin.reduceat(mean - 2 * sd, starts), np.fmax.reduceat(mean + 2 * sd, starts)
-        if (known := np.isfinite(low + high)).sum() > 1:
-            limits = Axis.around(extent_of(low[known], high[known], mean), margin=0)
-            charts.append(Chart(f"{short(name)}: mean ± 2 sd{series}", axis, limits, short(table.time_name)))
-            charts[-1].area("filtered", x[starts], low, high)
-            charts[-1].line("mean filtered", x, mean)
+        known = np.isfinite(low + high)
+        if known.sum() > 1:
+            marks = Band("spread", "filtered", x[starts], low, high), Line("mean", "filtered", x, mean)
+            panel = Panel(f"{short(name)}: mean ± 2 sd{series}", marks, extent_of(low[known], high[known], mean))
+            charts.append(chart(panel, axis, short(table.time_name)))
     return charts

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 from markupsafe import Markup
-from scipy.stats import binom
 
 from zakai.display import findings
-from zakai.display.charts import Axis, Chart, numeric
+from zakai.display.axis import Axis, numeric
+from zakai.display.charts import Chart, chart
 from zakai.display.findings import chance, figure
+from zakai.display.panels import Dots, Line, Panel, data_dots, expected, pit_histogram
 from zakai.display.rates import THEOREMS, floored
 from zakai.display.summary import describe, short, to_error
 from zakai.display.templating import asset, fill
@@ -28,7 +29,7 @@ from zakai.results.diagnosis import DiagnosisData
 from zakai.results.report import ReportData
 from zakai.results.stability import StabilityData
 
-MOST_COLUMNS, MOST_TESTS, MOST_SERIES, MOST_PARAMETERS, BINS = 4, 24, 12, 200, 10
+MOST_COLUMNS, MOST_TESTS, MOST_SERIES, MOST_PARAMETERS = 4, 24, 12, 200
 
 
 def render(report: ReportData, found: dict[str, findings.Finding]) -> str:
@@ -87,45 +88,32 @@ def _parameter(report: ReportData, name: str, written: Written) -> dict[str, Any
     return found | {key: to_error(estimate[key], estimate.se / 10) for key in ("value", "se")}
 
 
-def _over_time(title: str, table: Table, y: Axis) -> Chart:
-    return Chart(title, Axis.along(table.times), y, short(table.time_name))
-
-
 def _residuals(diagnosis: DiagnosisData) -> list[tuple[Chart, Chart]]:
     """For each column, its normal scores over time and a histogram of its PIT values."""
-    charts, x = [], numeric(diagnosis.times)
+    charts, x, axis = [], numeric(diagnosis.times), Axis.along(diagnosis.times)
     for c in np.flatnonzero(~np.isnan(diagnosis.pit).all(0))[:MOST_COLUMNS]:
-        z, pit = diagnosis.innovations[:, c], diagnosis.pit[~np.isnan(diagnosis.pit[:, c]), c]
-        scores = _over_time(
-            f"{short(diagnosis.columns[c])}: residual, in sds", diagnosis.table, Axis.around(z, -z, 3, -3)
-        )
-        scores.area("expected", np.array([scores.x.low, scores.x.high]), np.full(2, -1.96), np.full(2, 1.96))
-        scores.dots("filtered", x, z)
-        counts, edges = np.histogram(pit, BINS, (0, 1))
-        low, high = binom.interval(0.95, len(pit), 1 / BINS)
-        bars = Chart(
-            "readings by rank", Axis.of(0, 1), Axis.of(0, 1.1 * max(high, counts.max())), "rank in the prediction"
-        )
-        bars.area("expected", np.arange(2), np.full(2, low), np.full(2, high))
-        sides = np.column_stack([edges[:-1] + 0.008, edges[1:] - 0.008]).repeat(2, 1).ravel()
-        bars.area("bars filtered", sides, 0 * sides, np.outer(counts, [0, 1, 1, 0]).ravel())
-        charts.append((scores, bars))
+        z = diagnosis.innovations[:, c]
+        marks = expected(axis.low, axis.high, -1.96, 1.96), Dots("residual", "filtered", x, z)
+        scores = Panel(f"{short(diagnosis.columns[c])}: residual, in sds", marks)
+        over_time = chart(scores, axis, short(diagnosis.table.time_name), Axis.around(z, -z, 3, -3))
+        ranks = chart(pit_histogram("readings by rank", diagnosis.pit[:, c]), Axis.of(0, 1), "rank in the prediction")
+        charts.append((over_time, ranks))
     return charts
 
 
 def _distances(check: CheckData) -> list[Chart]:
+    """Rows at which a mode is lost have a colour of their own."""
     table, charts = check.result.table, []
     x, lost = numeric(table.times), np.isin(np.arange(len(table)), check.lost_rows)
-    name = check.result.solver.title
     curves = {
-        f"the {name}'s error in the mean, in sds": np.fmax.reduce(abs(check.shift), 1),
+        f"the {check.result.solver.title}'s error in the mean, in sds": np.fmax.reduce(abs(check.shift), 1),
         "Hellinger distance of its law from the optimal one": check.hellinger,
     }
     for title, values in curves.items():
         if np.isfinite(values).any():
-            charts.append(_over_time(title, table, Axis.around(values, 0)))
-            charts[-1].dots("filtered", x, np.where(lost, np.nan, values))
-            charts[-1].dots("data data-0", x, np.where(lost, values, np.nan))
+            kept = Dots("residual", "filtered", x, np.where(lost, np.nan, values))
+            panel = Panel(title, [kept, data_dots(0, x, np.where(lost, values, np.nan))])
+            charts.append(chart(panel, Axis.along(table.times), short(table.time_name), Axis.around(values, 0)))
     return charts
 
 
@@ -135,7 +123,8 @@ def _decay(found: StabilityData, table: Table, unit: str) -> Chart | None:
         return None
     curves = []
     for span in series_spans(table)[:MOST_SERIES]:
-        t, left = table.rows.t[span] - table.rows.t[span.start], found.log_perturbation[span] / math.log(10)
+        t = table.rows.t[span] - table.rows.t[span.start]
+        left = found.log_perturbation[span] / math.log(10)
         end = max(int(np.append(left < -8, True).argmax()) + 1, 4)
         curves.append((t[:end], left[:end]))
     times, logs = np.concatenate(curves, 1)
@@ -143,11 +132,10 @@ def _decay(found: StabilityData, table: Table, unit: str) -> Chart | None:
     step = math.ceil((y.high - y.low) / 5)
     powers = range(math.ceil(y.low / step) * step, math.floor(y.high) + 1, step)
     y = Axis(y.low, y.high, {power: f"1e{power}".replace("-", "−") if power else "1" for power in powers})
-    chart = Chart("share of a small change that is left", Axis.along(times), y, f"{unit}s since the first row")
-    chart.level("guide", -2.0)
-    for t, left in curves:
-        chart.line("mean filtered", t, left)
-    return chart
+    x = Axis.along(times)
+    marks = [Line("guide", "", np.array([x.low, x.high]), np.full(2, -2.0))]
+    marks += [Line("mean", "filtered", t, left) for t, left in curves]
+    return chart(Panel("share of a small change that is left", marks), x, f"{unit}s since the first row", y)
 
 
 def _proven(found: StabilityData) -> dict[str, str] | None:

@@ -1,9 +1,12 @@
 """What a plot shows, as arrays: which data share a state's axis, and a picture of the density over time."""
 
+import math
+
 import jax
 import numpy as np
 from scipy.special import ndtr
 
+from zakai.numerics.precision import float64
 from zakai.results.result import ResultData
 
 SCORES = np.linspace(-3.5, 3.5, 141)
@@ -15,6 +18,7 @@ MOST = 32
 """States and columns that are searched for overlays. A plot shows far fewer."""
 
 
+@float64
 def overlays(result: ResultData) -> dict[int, int]:
     """For each column that measures a state directly, that state.
 
@@ -41,20 +45,23 @@ def overlays(result: ResultData) -> dict[int, int]:
     def score(x: jax.Array, t: jax.Array, inputs: jax.Array, y: jax.Array) -> jax.Array:
         return system.log_likelihood(x, t, system.values(result.model.values, inputs), y)
 
-    with jax.enable_x64(True):
-        scores = np.asarray(jax.jit(jax.vmap(score))(*map(np.concatenate, zip(*probes, strict=True))))
+    scores = np.asarray(jax.jit(jax.vmap(score))(*map(np.concatenate, zip(*probes, strict=True))))
     scores = np.where(np.isnan(scores), -np.inf, scores).reshape(len(pairs), 3, -1)
     peaks = (scores[:, 0] > scores[:, 1:].max(1)).mean(1)
     return {c: j for (c, j), share in zip(pairs, peaks, strict=True) if share > 0.65}
 
 
+@float64
+def periods(result: ResultData) -> tuple[float, ...]:
+    """Each state's, which is infinite unless it is an angle."""
+    return result.model.system.space(result.model.values).period
+
+
+@float64
 def sample_laws(result: ResultData, rows: np.ndarray, states: int) -> np.ndarray:
     """States × rows × `LEVELS` of quantiles, for increasing rows."""
-    with jax.enable_x64(True):
-        laws = (result.law(row) for row in rows)
-        found = [
-            [np.broadcast_to(law.marginal(j).quantile(LEVELS), LEVELS.shape) for j in range(states)] for law in laws
-        ]
+    laws = (result.law(row) for row in rows)
+    found = [[np.broadcast_to(law.marginal(j).quantile(LEVELS), LEVELS.shape) for j in range(states)] for law in laws]
     return np.swapaxes(found, 0, 1)
 
 
@@ -67,7 +74,7 @@ def density_image(times: np.ndarray, quantiles: np.ndarray, edges: np.ndarray, p
     """Cells between `edges` × `width` even times: the mass in each, relative to the largest at that time.
 
     Between rows the quantiles move linearly, so a law slides from one row to the next instead of fading.
-    On a circle the nearest row is used, and its mass is folded into one turn.
+    For an angle the nearest row is used, and its mass is folded into one turn.
     """
     centres = times[0] + (times[-1] - times[0]) * (np.arange(width) + 0.5) / width
     place = np.interp(centres, times, np.arange(len(times)))
@@ -84,10 +91,16 @@ def extremes(values: np.ndarray, bins: int) -> np.ndarray:
     kept = np.flatnonzero(np.isfinite(values))
     if len(kept) <= 2 * bins:
         return kept
-    size = -(-len(kept) // bins)
+    size = math.ceil(len(kept) / bins)
     runs = np.pad(kept, (0, -len(kept) % size), "edge").reshape(-1, size)
     picks = np.stack([values[runs].argmin(1), values[runs].argmax(1)], 1)
     return np.unique(np.take_along_axis(runs, picks, 1))
+
+
+def thinned(values: np.ndarray, most: int, runs: int) -> np.ndarray:
+    """Indices of an even sample of up to `most`, which shows where the values mostly are, and of their `extremes`."""
+    known = np.flatnonzero(np.isfinite(values))
+    return np.union1d(extremes(values, runs), known[:: 1 + len(known) // most])
 
 
 def spread(x: np.ndarray, count: int) -> np.ndarray:

@@ -65,9 +65,9 @@ class Result(ResultData, Presented):
         return self._draw_rows(np.arange(len(self.table)))
 
     def _draw_rows(self, rows: np.ndarray) -> "Figure":
-        from zakai.display.plot import draw
+        from zakai.display.states import draw_states
 
-        return draw(self, rows)
+        return draw_states(self, rows)
 
     @property
     def _inputs(self) -> list[Path]:

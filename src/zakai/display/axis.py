@@ -1,0 +1,103 @@
+"""An axis of a chart on a web page. Matplotlib places its ticks, and the labels are kept short enough for a phone."""
+
+import math
+from dataclasses import dataclass
+from datetime import UTC
+from typing import Literal, Self
+
+import numpy as np
+from matplotlib import dates, ticker
+from numpy.typing import ArrayLike
+
+DATE_UNITS: tuple[Literal["Y", "M", "D", "m", "s", "us"], ...] = ("Y", "M", "D", "m", "s", "us")
+"""Dates are written down to the first of these that loses nothing."""
+
+CALENDAR = np.array(["0001-01-01", "9999-12-31"], "datetime64[us]").astype(float)
+"""The span of the dates that matplotlib knows."""
+
+DAY, TIME_MARGIN = 86_400e6, 0.012
+
+
+def numeric(times: np.ndarray) -> np.ndarray:
+    """Dates become microseconds."""
+    return (times.astype("datetime64[us]") if times.dtype.kind == "M" else times).astype(float)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`note` says what the labels leave out, to stay short: an offset, a factor or a day."""
+
+    low: float
+    high: float
+    ticks: dict[float, str]
+    note: str = ""
+
+    @classmethod
+    def of(cls, low: float, high: float, digits: int = 4) -> Self:
+        """With an offset if the labels would otherwise have more than so many digits."""
+        coarse = 10.0 ** (math.floor(math.log10((high - low) / 6)) + 3)
+        offset = math.trunc(low / coarse) * coarse
+        step = float(np.diff(_round_numbers(low - offset, high - offset))[0])
+        if min(abs(low), abs(high)) <= 10**digits * step:
+            offset = 0.0
+        ticks = _round_numbers(low - offset, high - offset)
+        size = math.floor(math.log10(abs(ticks).max()))
+        shift = size // 3 * 3 if size > 5 or step < 0.99e-4 else 0
+        places = max(shift - math.floor(math.log10(step) + 1e-9), 0)
+        labels = {offset + tick: f"{tick / 10.0**shift:z.{places}f}".replace("-", "−") for tick in ticks}
+        note = (f" × 1e{shift}" if shift else "") + (f" {offset:+.15g}" if offset else "")
+        return cls(low, high, labels, note)
+
+    @classmethod
+    def around(cls, *values: ArrayLike, margin: float = 0.06) -> Self:
+        """With room for all of these that are finite."""
+        return cls.of(*_padded(np.concatenate([np.ravel(part) for part in values]), margin))
+
+    @classmethod
+    def along(cls, times: np.ndarray) -> Self:
+        """For these times, once they are `numeric`."""
+        if times.dtype.kind != "M":
+            return cls.of(*_padded(numeric(times), TIME_MARGIN), digits=6)
+        low, high = _padded(numeric(times), TIME_MARGIN, alone=DAY)
+        first, last = np.clip([math.ceil(low), math.floor(high)], *CALENDAR).astype("datetime64[us]")
+        ticks = _round_dates(first, last)
+        unit = next(unit for unit in DATE_UNITS if (ticks.astype(f"datetime64[{unit}]") == ticks).all())
+        texts, note = np.datetime_as_string(ticks, unit).tolist(), ""
+        if unit not in "YMD":
+            several_days = len({text[:10] for text in texts}) > 1
+            texts = [text[5 if several_days else 11 :].replace("T", " ") for text in texts]
+            note = f" start on {str(first)[:10]}"
+        return cls(low, high, dict(zip(numeric(ticks), texts, strict=True)), note)
+
+    def share(self, values: ArrayLike) -> np.ndarray:
+        """From 0 at the low end to 1 at the high one."""
+        return np.subtract(values, self.low) / (self.high - self.low)
+
+
+def _round_numbers(low: float, high: float) -> np.ndarray:
+    """The locator sees them in units of about the axis's length, since it would widen an axis that is very short."""
+    unit = 10.0 ** math.floor(math.log10(high - low))
+    ticks = np.asarray(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low / unit, high / unit))
+    return unit * ticks[(low / unit - 1e-9 <= ticks) & (ticks <= high / unit + 1e-9)]
+
+
+def _round_dates(first: np.datetime64, last: np.datetime64) -> np.ndarray:
+    # Matplotlib counts days in floats, which resolve microseconds only near its epoch. Any day has the same hours.
+    shift = np.timedelta64(0, "D")
+    if last - first < np.timedelta64(1, "h"):
+        shift = first.astype("datetime64[D]") - np.datetime64(dates.get_epoch(), "D")
+    low, high = dates.date2num([first - shift, last - shift])
+    days = dates.AutoDateLocator(UTC, minticks=3, maxticks=8).tick_values(*dates.num2date([low, high], UTC))
+    inside = dates.num2date([day for day in days if low <= day <= high], UTC)
+    ticks = np.array([date.replace(tzinfo=None) for date in inside], "datetime64[us]") + shift
+    # A month's last tick may all but touch the next month's first.
+    gaps = np.diff(ticks)
+    return ticks[np.append(2 * gaps > gaps.max(initial=0), True)] if len(ticks) > 2 else ticks
+
+
+def _padded(values: np.ndarray, margin: float, alone: float = 0.0) -> tuple[float, float]:
+    """The values' range with a share `margin` more at each end, or with `alone` if they are all equal."""
+    known = values[np.isfinite(values)]
+    low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
+    room = max(margin * (high - low), 1e-14 * abs(low)) if high > low else alone or 0.5 * abs(low) or 1.0
+    return low - room, high + room
