@@ -15,6 +15,7 @@ from jax import Array, lax
 from zakai.core.checkpoint import Checkpoint
 from zakai.errors import InputError
 from zakai.laws import Law
+from zakai.laws.on_grid.law import Atoms
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
 from zakai.model.terms import Values
@@ -100,7 +101,10 @@ class Kernel(Generic[State, Snapshot]):
 
     def points(self, snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
         """A quadrature rule for `law(snapshot)`, on the host: nodes (n, states) and weights, with one n for all."""
-        raise NotImplementedError
+        law = self.law(snapshot)
+        if not isinstance(law, Atoms):
+            raise InputError("This method cannot predict observations, so it cannot forecast or diagnose. Use another.")
+        return np.reshape(law.nodes, (len(law.weights), -1)), law.weights
 
     def own_points(self, snapshots: Snapshot) -> tuple[np.ndarray, np.ndarray] | None:
         """Fewer `points` for several steps, if the kernel has any that resolve the likelihood of what was observed."""
