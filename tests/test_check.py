@@ -16,6 +16,7 @@ from zakai import laws
 from zakai.diagnostics.approximation_error.combine import combine
 from zakai.diagnostics.approximation_error.supremum import log_suprema
 from zakai.io.tables import read_table
+from zakai.solvers import solver_class
 from zakai.solvers.gaussian.probe import Probed
 from zakai.solvers.particle.scout import Scouted
 
@@ -52,6 +53,12 @@ MILD, WELL = (-1.0, 0.3, 0.5), (4.0, 4.0, 1.5)
 def checked(values, reference, **options):
     model = CUBIC.with_parameters(**dict(zip("abr", values, strict=True)))
     return zk.check(model, walk(*values), method="ekf", reference=reference, **{"simulated": 0} | options)
+
+
+def test_a_solver_is_checked_like_its_name():
+    found = zk.check(CUBIC, walk(*MILD), method=solver_class("ekf")(), simulated=0)
+    assert found.verdict == checked(MILD, "auto").verdict
+    assert_allclose(found.shift, checked(MILD, "auto").shift)
 
 
 def test_the_grid_gives_each_rows_error():

@@ -32,6 +32,7 @@ from zakai.laws import (
 )
 from zakai.laws.on_grid.law import Atoms, Joint
 from zakai.laws.state_space import StateSpace
+from zakai.solvers.enkf.law import Members
 
 KINDS = ("tv", "hellinger", "kl", "chi2")
 FUNCTIONS = {
@@ -136,6 +137,15 @@ def test_supports_that_differ():
     line = [[1, 2], [2, 4]]
     assert_allclose(zk.divergence(MultiNormal([0, 0], line), MultiNormal([1, 2], line)), 0.5)
     assert zk.divergence(MultiNormal([0, 0], line), MultiNormal([1, 1], line), "tv") == 2
+
+
+def test_a_gaussian_of_no_spread_is_a_point():
+    known = MultiNormal([0.1, 2.0], np.zeros((2, 2)))
+    equal_members = Members.of(np.tile([0.1, 2.0], (3, 1)))  # their mean is not 0.1, by rounding
+    for same in (Point([0.1, 2.0]), equal_members):
+        assert zk.divergence(same, known) == zk.divergence(known, same) == 0
+    for other in (Point([0.1, 2.5]), MultiNormal([0.1, 2.0], np.eye(2))):
+        assert zk.divergence(known, other, "tv") == 2
 
 
 def test_angles_censoring_and_any_density():

@@ -3,6 +3,8 @@
 import csv
 import json
 import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import matplotlib
@@ -154,6 +156,16 @@ def test_plot_overlays_only_direct_measurements_and_changes_no_setting(model, tm
     assert_array_equal(apart.lines[-1].get_ydata(), [9, 7])
     assert b"<svg" in (tmp_path / "out.svg").read_bytes()
     assert matplotlib.rcParams.copy() == settings
+
+
+def test_a_filter_and_its_summary_import_nothing_to_draw_or_tabulate():
+    code = """
+import sys, zakai as zk
+model = zk.Model("x", diffusion=1.0, prior=0.0, observations={"y": lambda x, t, p: zk.laws.Normal(x[0], 1)})
+repr(zk.filter(model, {"t": [0, 1], "y": [1, 2]}))
+assert not {"matplotlib", "pandas", "jinja2", "zakai.solvers.references"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_plot_of_some_rows(result):

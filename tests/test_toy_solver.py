@@ -153,6 +153,22 @@ def test_it_streams_and_resumes(tmp_path):
     np.testing.assert_allclose([update.mean for update in updates], exact.mean[20:], atol=1e-6)
 
 
+def test_it_forecasts_and_diagnoses():
+    found, exact = zk.forecast(CHAIN, DATA, steps=3, method=Toy()), zk.forecast(CHAIN, DATA, steps=3)
+    np.testing.assert_allclose(found.observation_sd, exact.observation_sd, atol=1e-6)
+    np.testing.assert_allclose(zk.diagnose(CHAIN, DATA, method=Toy()).pit, zk.diagnose(CHAIN, DATA).pit, atol=1e-6)
+
+
+def test_it_has_a_report_and_serves_as_its_reference():
+    report = zk.report(CHAIN, DATA, method=Toy(), skip="fit")
+
+    assert report.check.reference == "toy" and report.check.mean_error < 1e-5  # the extended filter is exact here
+    assert "cannot smooth" in report.omitted["smooth"] and "toy filter" in report.omitted["stability"]
+    assert "The reference is the toy filter" in report.html
+    with pytest.raises(zk.InputError, match="toy filter controls its own error"):
+        zk.check(CHAIN, DATA, method=Toy())
+
+
 def test_it_refuses_a_term_that_it_does_not_list():
     with pytest.raises(zk.ModelError, match="toy filter cannot take a model that has a diffusion"):
         zk.filter(zk.Model("x", diffusion=1.0, **COMMON), DATA, method=Toy())

@@ -102,19 +102,33 @@ def report(
     series: Any = None,
     **options: Any,
 ) -> Report:
-    """Filter, smooth, fit, diagnose, check and measure the stability, with `options` as in `filter`.
+    """Filter, smooth, fit, diagnose, check and measure the stability, for one web page.
 
-    All but the fit is at the model's values or, with `fitted`, at the fit's. A part that is named in `skip`, or that
-    has no answer, is left out with its reason. An exact filter is compared with the approximate one in `compare`.
-    The states are drawn for the `series` that are listed, from the first to the last of `rows`, counted from 1.
+    A part that has no answer is left out with its reason.
+
+    Args:
+        model: The model.
+        data: The table, as in `filter`.
+        fitted: Compute all but the fit at the fitted values, in place of the model's own.
+        skip: Parts to leave out: "smooth", "fit", "diagnose", "check" or "stability".
+        compare: The approximate method that is checked against an exact filter.
+        title: The page's heading. By default it names the two files.
+        rows: The first and the last row, counted from 1, on which the states are drawn.
+        series: The labels of the series for which they are drawn.
+        **options: `method`, `tol` and the method's settings, as in `filter`.
+
+    Returns:
+        Each part's result under the name of its function, the `findings` in words, and the page, which `save` writes.
     """
-    asked, given = Options.of(**options), model
+    asked = Options.of(**options)
+    given = model
     skipped = [one_of("part to skip", name, PARTS) for name in ([skip] if isinstance(skip, str) else skip)]
     require_approximate(compare)
     if fitted and "fit" in skipped:
         raise InputError("A report at the fitted values cannot skip the fit.")
     table = read_table(data, model.layout, model.system.columns)
-    shown, omitted = _chosen(table, rows, series), dict.fromkeys(skipped, "It was skipped on request.")
+    shown = _chosen(table, rows, series)
+    omitted = dict.fromkeys(skipped, "It was skipped on request.")
 
     def attempt(name: str, job: Callable[[], Any]) -> Any:
         if name in omitted:
@@ -165,6 +179,7 @@ def report(
 
 
 def _chosen(table: Table, rows: Any, series: Any) -> np.ndarray:
+    """The indices of the rows to draw."""
     kept = np.ones(len(table), bool)
     if rows is not None:
         if np.shape(rows) != (2,):

@@ -21,10 +21,19 @@ UNRESOLVED = (
 
 @float64
 def divergence(p: Law | Result, q: Law | Result, kind: str | Callable[[Any], Any] = "kl") -> Any:
-    """The divergence of p from q: a float for two laws, and an array with one value a row for two results.
+    """The divergence of p from q.
 
-    `kind` is "kl" for ∫ p log(p/q), "tv" for ∫ |p - q| in [0, 2], "hellinger" for ‖√p - √q‖ in [0, √2], "chi2" for
-    ∫ p²/q - 1, or a convex function f for ∫ q f(p/q). A value that cannot be resolved raises an `AccuracyError`.
+    Args:
+        p: A law, or a result.
+        q: Another law of the same size, or another result at the same times.
+        kind: "kl" for ∫ p log(p/q), "tv" for ∫ |p - q| in [0, 2], "hellinger" for ‖√p - √q‖ in [0, √2], "chi2" for
+            ∫ p²/q - 1, or a convex function f for ∫ q f(p/q).
+
+    Returns:
+        A float for two laws, and an array (rows,) for two results.
+
+    Raises:
+        AccuracyError: If a value cannot be resolved.
     """
     if isinstance(p, Result) and isinstance(q, Result):
         values, errors = by_row(p, q, kind)

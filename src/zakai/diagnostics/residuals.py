@@ -9,6 +9,7 @@ import numpy as np
 from zakai.arguments import whole
 from zakai.core import predictive
 from zakai.core.laws import RunLaws
+from zakai.core.solver import Solver
 from zakai.display.presented import Presented
 from zakai.display.summary import summarise_diagnosis
 from zakai.inference.filter import infer
@@ -67,17 +68,29 @@ class Diagnosis(DiagnosisData, Presented):
 
 @float64
 def diagnose(
-    model: Model, data: Any, *, method: str = "auto", tol: float | None = None, seed: int = 0, **options: Any
+    model: Model, data: Any, *, method: str | Solver = "auto", tol: float | None = None, seed: int = 0, **options: Any
 ) -> Diagnosis:
-    """Compare each row with its prediction, with `method`, `tol` and `options` as in `filter`.
+    """Test the model, by comparing each row with what the rows before it predicted.
 
-    Where a value has a probability of its own, as a count or a censored one does, its PIT value is drawn uniformly from
-    the jump of the distribution function, by `seed`.
+    Args:
+        model: The model, at its parameters' values.
+        data: The table, as in `filter`.
+        method: As in `filter`.
+        tol: As in `filter`.
+        seed: Of the filter, and of the PIT values of counts and of censored values. Those have a probability of their
+            own, so their PIT value is drawn uniformly from the jump of the distribution function.
+        **options: As in `filter`.
+
+    Returns:
+        The probability integral transforms `pit` (rows, columns), their normal scores `innovations`, the p-values of
+            their `uniformity` and `whiteness`, and the most `surprising` rows.
     """
     table = read_table(data, model.layout, model.system.columns)
-    y, rng = table.rows.y, np.random.default_rng(whole("seed", seed, 0))
+    y = table.rows.y
+    rng = np.random.default_rng(whole("seed", seed, 0))
 
     def finish(laws: RunLaws, row_loglik: np.ndarray, **fields: Any) -> Diagnosis:
+        # Each row comes twice: first empty, which gives its predicted law, and then with its values.
         logs = predictive.ask(laws.pick(slice(0, None, 2)), predictive.met, y[..., None], observed=True)
         if (continuous := continuous_observation.columns(model.system, model.values)).any():
             scores = _innovations(model, table, laws.pick(slice(1, None, 2)))[..., None]
@@ -98,17 +111,14 @@ def diagnose(
 def _innovations(model: Model, table: Table, laws: RunLaws) -> np.ndarray:
     """Each change in a continuous record, less the one that the law at the row before expects, in sds."""
     system, params, rows = model.system, model.values, table.rows
-    # The variance of a row's own reading is that of h, plus the noise's over the time that it stands for.
+    # The variance of a row's own observation is that of h, plus the noise's over the time that it stands for.
     mean, sd = np.roll(predictive.ask(laws, predictive.moments, [0.0]), 1, 0).transpose(2, 0, 1)
-    noise, before = continuous_observation.noise_variances(system, params, rows), np.roll(rows.y, 1, 0)
-    known = ~rows.starts_series[:, None] & ~(
-        continuous_observation.columns(system, params, Integrated) & np.isnan(before)
-    )
+    noise = continuous_observation.noise_variances(system, params, rows)
+    duration = laws.run.rows.inputs[laws.steps, -1:]
+    no_origin = continuous_observation.columns(system, params, Integrated) & np.isnan(np.roll(rows.y, 1, 0))
+    known = ~rows.starts_series[:, None] & ~no_origin
     with np.errstate(all="ignore"):
-        variance = (
-            np.maximum(sd**2 - np.roll(noise / laws.run.rows.inputs[laws.steps, -1:], 1, 0), 0)
-            + noise / rows.dt[:, None]
-        )
-        return np.where(
-            known, (continuous_observation.slopes(system, params, table) - mean) / np.sqrt(variance), np.nan
-        )
+        variance_of_h = np.maximum(sd**2 - np.roll(noise / duration, 1, 0), 0)
+        variance = variance_of_h + noise / rows.dt[:, None]
+        scores = (continuous_observation.slopes(system, params, table) - mean) / np.sqrt(variance)
+    return np.where(known, scores, np.nan)

@@ -1,19 +1,27 @@
-"""An axis of a chart on a web page. Matplotlib places its ticks, and the labels are kept short enough for a phone."""
+"""An axis of a chart on a web page. Its labels are kept short enough for a phone."""
 
 import math
 from dataclasses import dataclass
-from datetime import UTC
-from typing import Literal, Self
+from typing import Any, Self
 
 import numpy as np
-from matplotlib import dates, ticker
+from matplotlib import ticker
 from numpy.typing import ArrayLike
 
-DATE_UNITS: tuple[Literal["Y", "M", "D", "m", "s", "us"], ...] = ("Y", "M", "D", "m", "s", "us")
-"""Dates are written down to the first of these that loses nothing."""
+CALENDAR: dict[Any, tuple[int, ...]] = {
+    "us": tuple(m * 10**power for power in range(6) for m in (1, 2, 5)),
+    "s": (1, 2, 5, 15, 30),
+    "m": (1, 2, 5, 15, 30),
+    "h": (1, 2, 3, 6, 12),
+    "D": (1, 2, 4, 7, 14),
+    "M": (1, 2, 3, 6),
+    "Y": (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000),
+}
+"""The steps between dated ticks, by NumPy's unit.
 
-CALENDAR = np.array(["0001-01-01", "9999-12-31"], "datetime64[us]").astype(float)
-"""The span of the dates that matplotlib knows."""
+Matplotlib's `AutoDateLocator` is no shorter to use. It leaves some spans a single tick (1 to 6 of 1,500 random ones, by
+its settings), and resolves microseconds only near 1970.
+"""
 
 DAY, TIME_MARGIN = 86_400e6, 0.012
 
@@ -59,10 +67,9 @@ class Axis:
         if times.dtype.kind != "M":
             return cls.of(*_padded(numeric(times), TIME_MARGIN), digits=6)
         low, high = _padded(numeric(times), TIME_MARGIN, alone=DAY)
-        first, last = np.clip([math.ceil(low), math.floor(high)], *CALENDAR).astype("datetime64[us]")
-        ticks = _round_dates(first, last)
-        unit = next(unit for unit in DATE_UNITS if (ticks.astype(f"datetime64[{unit}]") == ticks).all())
-        texts, note = np.datetime_as_string(ticks, unit).tolist(), ""
+        first, last = np.array([math.ceil(low), math.floor(high)]).astype("datetime64[us]")
+        unit, ticks = _round_dates(first, last)
+        texts, note = np.datetime_as_string(ticks, "m" if unit == "h" else unit).tolist(), ""
         if unit not in "YMD":
             several_days = len({text[:10] for text in texts}) > 1
             texts = [text[5 if several_days else 11 :].replace("T", " ") for text in texts]
@@ -81,18 +88,14 @@ def _round_numbers(low: float, high: float) -> np.ndarray:
     return unit * ticks[(low / unit - 1e-9 <= ticks) & (ticks <= high / unit + 1e-9)]
 
 
-def _round_dates(first: np.datetime64, last: np.datetime64) -> np.ndarray:
-    # Matplotlib counts days in floats, which resolve microseconds only near its epoch. Any day has the same hours.
-    shift = np.timedelta64(0, "D")
-    if last - first < np.timedelta64(1, "h"):
-        shift = first.astype("datetime64[D]") - np.datetime64(dates.get_epoch(), "D")
-    low, high = dates.date2num([first - shift, last - shift])
-    days = dates.AutoDateLocator(UTC, minticks=3, maxticks=8).tick_values(*dates.num2date([low, high], UTC))
-    inside = dates.num2date([day for day in days if low <= day <= high], UTC)
-    ticks = np.array([date.replace(tzinfo=None) for date in inside], "datetime64[us]") + shift
-    # A month's last tick may all but touch the next month's first.
-    gaps = np.diff(ticks)
-    return ticks[np.append(2 * gaps > gaps.max(initial=0), True)] if len(ticks) > 2 else ticks
+def _round_dates(first: np.datetime64, last: np.datetime64) -> tuple[Any, np.ndarray]:
+    """The finest unit that has a step long enough for seven ticks, and those ticks."""
+    for unit, steps in CALENDAR.items():
+        start, end = np.array([first, last]).astype(f"datetime64[{unit}]").astype(int)
+        if step := next((step for step in steps if end - start <= 6 * step), 0):
+            break
+    ticks = np.arange(start - start % step, end + 1, step).astype(f"datetime64[{unit}]")
+    return unit, ticks[ticks >= first]
 
 
 def _padded(values: np.ndarray, margin: float, alone: float = 0.0) -> tuple[float, float]:

@@ -19,6 +19,7 @@ from zakai.display.plot import (
     style,
     titled,
 )
+from zakai.display.summary import only_if
 from zakai.io.inserting import by_series
 from zakai.results.forecast import ForecastData
 
@@ -35,7 +36,7 @@ def draw_forecast(forecast: ForecastData, rows: np.ndarray) -> Figure:
         [forecast.quantiles(LEVELS)[:, : len(states)], forecast.observation_quantiles(LEVELS)[:, : len(columns)]], 1
     )
     filtered = np.zeros(0) if past is None else past.quantiles(LEVELS)
-    cut = f", first {MOST_SERIES} of {len(spans):,} series" * (len(spans) > MOST_SERIES)
+    cut = f", first {MOST_SERIES} of {len(spans):,} series" if len(spans) > MOST_SERIES else ""
     figure = titled(f"Predicted law: {Path(table.source).name}{cut}", 1.2 + 2.3 * bands.shape[1])
     grid = figure.subplots(bands.shape[1], min(len(spans), MOST_SERIES), squeeze=False)
     for axes, span in zip(grid.T, spans, strict=False):
@@ -66,4 +67,6 @@ def _fan(ax: Axes, x: np.ndarray, bands: np.ndarray, shade: str, ink: str, kind:
             ax.vlines(x, bands[:, k], bands[:, -1 - k], color=shade, alpha=0.3, linewidth=6)
         else:
             ax.fill_between(x, bands[:, k], bands[:, -1 - k], color=shade, alpha=0.22, linewidth=0)
-    ax.plot(x, bands[:, 2], color=ink, linewidth=1.3, marker="o" * (len(x) == 1), label=f"{kind}: median, 50% and 90%")
+    ax.plot(
+        x, bands[:, 2], color=ink, linewidth=1.3, marker=only_if(len(x) == 1, "o"), label=f"{kind}: median, 50% and 90%"
+    )

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from zakai.display.summary import printable, short, to_error
+from zakai.display.summary import count, only_if, printable, short, to_error
 from zakai.io.export import times_as_text
 from zakai.results.check import CheckData
 from zakai.results.diagnosis import DiagnosisData
@@ -34,6 +34,8 @@ class Finding(NamedTuple):
 
 
 def findings(report: ReportData) -> dict[str, Finding]:
+    """One for each section, by its key in `HEADINGS`."""
+
     def omitted(part: str) -> Finding:
         return Finding("omitted", reason(report, part))
 
@@ -47,9 +49,10 @@ def findings(report: ReportData) -> dict[str, Finding]:
 
 
 def summarise_report(report: ReportData, found: dict[str, Finding]) -> str:
+    """The findings as plain text."""
     lines = [report.title, f"Computed at the {'fitted' if report.fitted else 'given'} parameter values."]
     for key, (status, text) in found.items():
-        heading = HEADINGS[key] + f" ({status})" * (status != "result")
+        heading = HEADINGS[key] + only_if(status != "result", f" ({status})")
         lines += ["", heading, *textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="  ")]
     return printable(lines)
 
@@ -71,15 +74,12 @@ def figure(value: float, digits: int = 2) -> str:
 
 
 def chance(p: float) -> str:
+    """A p-value."""
     return "< 0.0001" if p < 1e-4 else figure(p)
 
 
-def count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
-
-
 def _some(texts: list[str], most: int = 3) -> str:
-    return "; ".join(texts[:most]) + f"; and {len(texts) - most:,} more" * (len(texts) > most)
+    return "; ".join(texts[:most]) + only_if(len(texts) > most, f"; and {len(texts) - most:,} more")
 
 
 def _states(report: ReportData) -> Finding:
@@ -97,7 +97,8 @@ def _states(report: ReportData) -> Finding:
     if (varies := (result.sd > 0) & np.isfinite(result.sd + report.smooth.sd)).any():
         gain = round(100 * (1 - np.median(report.smooth.sd[varies] / result.sd[varies])))
         change = f"typically {'narrows' if gain > 0 else 'widens'} the sd by {abs(gain)}%" if gain else "changes little"
-        text += f" At earlier rows, using the later data too {change}." * (len(table) > 1)
+        if len(table) > 1:
+            text += f" At earlier rows, using the later data too {change}."
     return Finding("result", text)
 
 
@@ -106,30 +107,32 @@ def _fit(report: ReportData) -> Finding:
 
     fit = report.fit
     assert fit is not None
-    doubts = [f"{short(name)} is {found.status}" for name in fit.names if (found := fit.parameters[name]).se is None]
-    doubt = f" But {_some(doubts)}: no standard error applies there." * bool(doubts)
+    without_se = [
+        f"{short(name)} is {fit.parameters[name].status}" for name in fit.names if fit.parameters[name].se is None
+    ]
+    caveat = f" But {_some(without_se)}: no standard error applies there." if without_se else ""
     free = count(len(fit.names), "free parameter")
-    usual: Status = "caution" if doubts else "good"
+    usual: Status = "caution" if without_se else "good"
     if report.fitted:
         text = f"With {free}, the log-likelihood reaches {fit.loglik:.2f}. The other results use these fitted values."
-        return Finding(usual, text + doubt)
+        return Finding(usual, text + caveat)
     gain = max(fit.loglik - report.filter.loglik, 0)
     p = chdtrc(len(fit.names), 2 * gain)
     text = f"Fitting the {free} raises the log-likelihood by {gain:.2f}"
     if gain < 0.005:
-        return Finding(usual, f"Fitting the {free} gains nothing: the given values are already the best.{doubt}")
+        return Finding(usual, f"Fitting the {free} gains nothing: the given values are already the best.{caveat}")
     if p >= LEVEL:
-        return Finding(usual, f"{text}, which chance explains: the given values agree with the data.{doubt}")
+        return Finding(usual, f"{text}, which chance explains: the given values agree with the data.{caveat}")
     moves = {
         name: abs(found.value - report.given.values[name]) / found.se
         for name, found in fit.parameters.items()
         if found.se
     }
-    text += f", more than chance explains (p {'= ' * bool(p >= 1e-4)}{chance(p)})."
+    text += f", more than chance explains (p {only_if(p >= 1e-4, '= ')}{chance(p)})."
     if moves:
         name = max(moves, key=lambda name: moves[name])
         text += f" {short(name)} moves most, from {report.given.values[name]:.4g} to {fit.parameters[name].value:.4g}."
-    return Finding("caution", f"{text} The other results use the given values, which these data reject.{doubt}")
+    return Finding("caution", f"{text} The other results use the given values, which these data reject.{caveat}")
 
 
 class Column(NamedTuple):
@@ -150,7 +153,8 @@ def tested(diagnosis: DiagnosisData) -> list[Column]:
 
     found = []
     for name, scores in zip(diagnosis.columns, diagnosis.innovations.T, strict=True):
-        if n := len(z := scores[~np.isnan(scores)]):
+        z = scores[~np.isnan(scores)]
+        if n := len(z):
             spread = 2 * min(chdtr(n, z @ z), chdtrc(n, z @ z))
             tests = spread, diagnosis.uniformity[name], diagnosis.whiteness[name]
             found.append(Column(name, n, z.mean(), np.sqrt(z @ z / n), *tests))
@@ -160,9 +164,12 @@ def tested(diagnosis: DiagnosisData) -> list[Column]:
 def _residuals(diagnosis: DiagnosisData) -> Finding:
     if not (columns := tested(diagnosis)):
         return Finding("omitted", "There is no reading whose predicted law has a distribution function.")
-    level, size, faults = LEVEL / (3 * len(columns) + 1), sum(column.size for column in columns), []
+    level = LEVEL / (3 * len(columns) + 1)  # Bonferroni's share: three tests of each column, and one for outliers
+    size = sum(column.size for column in columns)
+    faults = []
     for column in columns:
-        name, scale = short(column.name), max(column.rms**2 - column.mean**2, 0) ** 0.5
+        name = short(column.name)
+        scale = max(column.rms**2 - column.mean**2, 0) ** 0.5
         if min(column.uniform, column.spread) < level:
             if abs(column.mean) > max(abs(scale - 1), 3 * column.size**-0.5):
                 side = "above" if column.mean > 0 else "below"
@@ -223,13 +230,16 @@ def _graded(check: CheckData) -> str:
     how = {
         "exact": "matches the optimal filter",
         "close": "is close to the optimal filter",
-        "poor": "falls short of the optimal filter" + " in the shape of its law" * (not check.mean_error > 0.1),
+        "poor": "falls short of the optimal filter" + only_if(not check.mean_error > 0.1, " in the shape of its law"),
         "lost": f"misses a peak or a tail of the optimal law on {count(len(check.lost_rows), 'row')}",
     }[check.grade]
-    hidden, noise = check.mean_error < check.resolution, 2 * np.nan_to_num(check.optimal_loglik_error)
-    text = f"{how}: its means are off by {'under ' * hidden}{figure(max(check.mean_error, check.resolution))} sd"
+    hidden = check.mean_error < check.resolution
+    noise = 2 * np.nan_to_num(check.optimal_loglik_error)
+    text = (
+        f"{how}: its means are off by {only_if(hidden, 'under ')}{figure(max(check.mean_error, check.resolution))} sd"
+    )
     if math.isfinite(error := check.loglik_error):
-        text += f", and its log-likelihood by {'under ' * bool(error < noise)}{figure(max(error, noise))}"
+        text += f", and its log-likelihood by {only_if(error < noise, 'under ')}{figure(max(error, noise))}"
     return f"{text}."
 
 
@@ -252,12 +262,12 @@ def _forgetting(report: ReportData) -> Finding:
         speed = f"A change in the prior grows: it doubles about every {figure(math.log(2) / -rate)} {unit(report)}s."
     else:
         speed = "Forgetting is too uneven on these data, or they are too few, to give it a rate."
-    series = " of each series" * bool(report.filter.table.rows.starts_series[1:].any())
+    series = " of each series" if report.filter.table.rows.starts_series[1:].any() else ""
     if rows:
         left = f"From row {rows:,}{series} on, under 1% of a small change at the first row is left."
     else:
         end = f"the end{series.replace('each', 'some')}"
         left = f"Over 1% of a small change at the first row is left at {end}, so the choice of prior matters."
-    other = f" This is measured on the {found.solver.title}." * (found.method != report.filter.method)
+    other = f" This is measured on the {found.solver.title}." if found.method != report.filter.method else ""
     early = rows and 2 * rows <= len(report.filter.table) / report.filter.table.rows.starts_series.sum()
     return Finding("good" if early else "caution", f"{speed} {left}{other}")

@@ -9,6 +9,7 @@ from zakai.laws import Law
 from zakai.laws.on_grid.law import Atoms
 
 POINTS, TOP, CELLS = 48, 200, 256
+"""The points of an outline, the height of its peak, and the cells in which the density is first measured."""
 
 _BELL = (TOP * np.exp(-(np.linspace(-3.5, 3.5, 57) ** 2) / 4)).round().astype(int).tolist()
 
@@ -45,7 +46,7 @@ def outline(law: Law, quantiles: np.ndarray) -> dict[str, Any]:
     nodes = np.interp(np.linspace(0, 2, cells + 1), np.linspace(0, 1, len(places)) + places / last, places)
     edges = np.unique(np.append(nodes.round(), last + 1)) - 0.5 if whole else np.unique(nodes.round())
     below = np.array(law.cdf(start + step * edges), float)
-    if quantiles[1] == low and not whole:  # mass on a wall counts in the first cell
+    if quantiles[1] == low and not whole:  # mass on a boundary counts in the first cell
         below[0] = 0
     x, density = (edges[1:] + edges[:-1]) / 2, np.maximum(np.diff(below) / np.diff(edges), 0)
     root = np.sqrt(density / density.max())

@@ -5,7 +5,7 @@ import textwrap
 
 import numpy as np
 
-from zakai.display.summary import describe, printable
+from zakai.display.summary import describe, only_if, printable
 from zakai.results.stability import ComparisonData, StabilityData
 
 THEOREMS = {
@@ -40,7 +40,7 @@ def _proven(found: StabilityData) -> list[tuple[str, str]]:
     if proof.rate is None or proof.theorem is None:
         facts = [("guaranteed rate", f"no conclusion. {proof.failed} The criteria are sufficient, not necessary.")]
     else:
-        half = "κ/2, " * (proof.theorem == "convexity" and proof.sharper_rate is not None)
+        half = "κ/2, " if proof.theorem == "convexity" and proof.sharper_rate is not None else ""
         facts = [
             (
                 "guaranteed rate",
@@ -70,7 +70,7 @@ def _measured(found: StabilityData) -> list[tuple[str, str]]:
     if rate is None or error is None:
         return [*facts, ("measured rate", "none: no time passes between the rows, or the state is known throughout")]
     size = f"{rate:.4g} ± {error:.2g}" if error < math.inf else f"at least {rate:.3g}, too fast to follow,"
-    whose = f"of the {found.method} filter" + ", which is approximate" * found.solver.approximate
+    whose = f"of the {found.method} filter" + only_if(found.solver.approximate, ", which is approximate")
     if found.forgotten_after:
         fades = f"from row {found.forgotten_after:,} on, under 1% of a small change at the first row is left"
     else:
@@ -101,7 +101,7 @@ def _accounts(pair: ComparisonData) -> list[tuple[str, str]]:
         _number(np.nansum(a)) for a in (accounts.supplied, accounts.dissipated, accounts.error)
     )
     unknown = np.isnan(accounts.supplied + accounts.dissipated).sum()
-    left = f", leaving out {unknown} gaps where a law's slope is not resolved" * bool(unknown)
+    left = f", leaving out {unknown} gaps where a law's slope is not resolved" if unknown else ""
     spent = pair.kl[np.roll(true.table.rows.starts_series, -1)].sum() + true.loglik - wrong.loglik
     return [
         ("  KL(true‖wrong)", f"at last {_number(pair.kl[-1])}"),

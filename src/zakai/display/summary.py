@@ -67,7 +67,7 @@ def _moments(heading: str, names: Sequence[str], means: np.ndarray, sds: np.ndar
         (name, to_error(mean, sd / 1000), to_error(sd, sd / 1000))
         for name, mean, sd in zip(names, means, sds, strict=True)
     ]
-    more = [f"  and {len(names) - MOST_STATES} more"] * (len(names) > MOST_STATES)
+    more = [f"  and {len(names) - MOST_STATES} more"] if len(names) > MOST_STATES else []
     return aligned([(heading, "mean", "sd"), *rows[:MOST_STATES]]) + more
 
 
@@ -88,16 +88,19 @@ def summarise_fit(fit: EstimatesData) -> str:
     lines = [*_heading(fit, fit.remarks), *aligned(rows)]
     known = np.flatnonzero(np.isfinite(np.diag(fit.covariance)))
     if 1 < len(known) <= MOST_STATES:
-        pairs = [(fit.names[i], *(f"{fit.correlation[i, j]:.2f}" * int(j < i) for j in known[:-1])) for i in known[1:]]
+        pairs = [
+            (fit.names[i], *(only_if(j < i, f"{fit.correlation[i, j]:.2f}") for j in known[:-1])) for i in known[1:]
+        ]
         lines += ["", *aligned([("correlation", *(fit.names[j] for j in known[:-1])), *pairs])]
-    return printable(lines + [""] * bool(fit.notes) + list(fit.notes))
+    return printable(lines + paragraph(fit.notes))
 
 
 def describe(table: Table) -> str:
     """A table's size and span."""
-    (start, end, _), count = _times(table), int(table.rows.starts_series.sum())
-    rows = f"{len(table):,} row{'s' * (len(table) > 1)}" + (f" in {count:,} series" if count > 1 else "")
-    return f"{rows}, {table.time_name} from {start} to {end}" + " UTC" * (table.zone is not None)
+    start, end, _ = _times(table)
+    series = int(table.rows.starts_series.sum())
+    rows = count(len(table), "row") + only_if(series > 1, f" in {series:,} series")
+    return f"{rows}, {table.time_name} from {start} to {end}" + only_if(table.zone is not None, " UTC")
 
 
 def _times(table: Table) -> list[str]:
@@ -115,6 +118,21 @@ def _heading(result: ResultData | EstimatesData | DiagnosisData, more: dict[str,
     return labelled(facts | more)
 
 
+def only_if(condition: object, text: str) -> str:
+    """The text, or nothing."""
+    return text if condition else ""
+
+
+def paragraph(lines: Sequence[str]) -> list[str]:
+    """An empty line and then these, if there are any."""
+    return ["", *lines] if lines else []
+
+
+def count(number: int, thing: str) -> str:
+    """Such as "1 row" or "1,000 rows"."""
+    return f"{number:,} {thing}{only_if(number != 1, 's')}"
+
+
 def labelled(facts: dict[str, str]) -> list[str]:
     """A line for each, and an empty one."""
     return [*(f"{label:<16}{text}" for label, text in facts.items()), ""]
@@ -127,6 +145,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def printable(lines: list[str]) -> str:
+    """As one text, in which no name from a user's file can send a terminal a control code."""
     return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 
@@ -142,5 +161,6 @@ def to_error(value: float, error: float | None) -> str:
 
 
 def short(name: object) -> str:
+    """At most 60 characters of it."""
     text = str(name)
     return text if len(text) <= 60 else f"{text[:45]}…{text[-12:]}"

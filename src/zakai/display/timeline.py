@@ -9,11 +9,10 @@ from scipy.special import ndtri
 from zakai.core.solver import Form
 from zakai.display.axis import Axis, numeric
 from zakai.display.charts import Chart, chart
-from zakai.display.findings import count
 from zakai.display.outlines import TOP, bell, outline
 from zakai.display.panels import Course, Panel, data_dots, state_panel
 from zakai.display.scene import LEVELS, overlays, periods, spread
-from zakai.display.summary import short, to_error
+from zakai.display.summary import count, short, to_error
 from zakai.io.export import times_as_text
 from zakai.io.inserting import by_series
 from zakai.model.table import Table

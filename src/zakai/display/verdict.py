@@ -4,23 +4,24 @@ import math
 
 import numpy as np
 
-from zakai.display.summary import aligned, describe, labelled, printable, to_error
+from zakai.display.summary import aligned, describe, labelled, only_if, paragraph, printable, to_error
 from zakai.results.check import CONDITIONS, CheckData, spread_of
 
 
 def verdict(check: CheckData) -> str:
     """The grade, the evidence, and what to use."""
-    result, lost, method = check.result, check.lost_rows, check.method
+    result, method = check.result, check.method
     small = check.mean_error < check.resolution
-    off = f"its means are off by {'under ' * small}{max(check.mean_error, check.resolution):.2g} sd"
+    off = f"its means are off by {only_if(small, 'under ')}{max(check.mean_error, check.resolution):.2g} sd"
     worst = np.nan_to_num(abs(check.shift)).max(1)
     if check.grade == "close" and worst.max() > 0.5:
         off += f" (but by {worst.max():.2g} at row {result.table.numbers[worst.argmax()]})"
     if math.isfinite(check.loglik_error):
         noise = 2 * np.nan_to_num(check.optimal_loglik_error)
-        off += f" and its log-likelihood by {'under ' * bool(check.loglik_error < noise)}"
+        off += f" and its log-likelihood by {only_if(check.loglik_error < noise, 'under ')}"
         off += f"{max(check.loglik_error, noise):.{2 if check.loglik_error < 99 else 3}g}"
     better = check.against.better
+    lost = check.lost_rows
     if lost.size:
         first = result.table.numbers[lost[0]]
         where = f"{lost.size:,} of {len(check.status):,} rows, first at row {first}"
@@ -29,9 +30,9 @@ def verdict(check: CheckData) -> str:
         shape = "" if check.mean_error > 0.1 else "the law has another shape than it can hold, although "
         return f"Poor: {method} is far from optimal: {shape}{off}. Use {better}."
     if check.grade == "unresolved":
-        blind = f"the {check.reference} filter" if check.against.title else "the scout"
+        reference = f"the {check.reference} filter" if check.against.title else "the scout"
         more = check.against.if_unresolved
-        return f"Unresolved: {blind} is too inexact here to vouch for {method}, or to rule out a lost mode. {more}"
+        return f"Unresolved: {reference} is too inexact here to vouch for {method}, or to rule out a lost mode. {more}"
     biased = check.loglik_error > max(1, 2 * np.nan_to_num(check.optimal_loglik_error))
     advice = f"Keep it for the states; to compare likelihoods use {better}." if biased else "Keep it."
     how = "is optimal" if check.grade == "exact" else "is nearly optimal"
@@ -61,7 +62,7 @@ def summarise_check(check: CheckData) -> str:
     def spans(values: np.ndarray) -> str:
         if (span := spread_of(values)) is None:
             return "none"
-        some = f", on {span['rows']:,} rows" * (span["rows"] < len(table))
+        some = f", on {span['rows']:,} rows" if span["rows"] < len(table) else ""
         return f"median {span['median']:.3g}, at most {span['max']:.3g}{some}"
 
     steps = spread_of(check.time_step_error)
@@ -78,4 +79,4 @@ def summarise_check(check: CheckData) -> str:
         kl = "" if budget.kl is None else f"KL divergence {budget.kl:.2g}, and "
         lines += [f"  budget over the first {budget.rows:,} rows: {kl}log-likelihood {budget.loglik_loss:.2g} a row"]
         lines += [f"    {CONDITIONS['budget']}"]
-    return printable(lines + [""] * bool(check.notes) + list(check.notes))
+    return printable(lines + paragraph(check.notes))

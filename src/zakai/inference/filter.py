@@ -9,6 +9,7 @@ from zakai.core.failures import ToleranceNotMet
 from zakai.core.plan import Solution
 from zakai.core.problem import Purpose
 from zakai.core.solve import solve
+from zakai.core.solver import Solver
 from zakai.core.workers import sharing
 from zakai.errors import AccuracyError
 from zakai.inference.panel.errors import SeriesErrors
@@ -27,18 +28,34 @@ PURPOSES = {"filtered": Purpose.FILTER, "smoothed": Purpose.SMOOTH}
 
 @float64
 def filter(
-    model: Model, data: Any, *, method: str = "auto", tol: float | None = None, executor: Any = None, **options: Any
+    model: Model,
+    data: Any,
+    *,
+    method: str | Solver = "auto",
+    tol: float | None = None,
+    executor: Any = None,
+    **options: Any,
 ) -> Result:
-    """Filter `data`: a path, a pandas or polars frame, or a dict of columns.
+    """The law of the state at each row, given that row and those before it.
 
-    `tol` bounds the error of the total log-likelihood, and of each row's mean and sd in units of that sd. If it cannot
-    be met, an `AccuracyError` says why and carries the best result. Without it the filter aims at 1e-6, 1e-3 or 0.05
-    for one, two or three states, and reports what it reached. `options` tune the method, as `particles=1000` does.
+    Args:
+        model: The model, at its parameters' values.
+        data: The table of times, observations and inputs: a path, a pandas or polars frame, or a dict of columns.
+        method: "kalman", "grid", "particle", "projection", "ekf", "ukf" or "enkf". "auto" takes one of the first three.
+        tol: The bound on the error of the total log-likelihood, and of each row's mean and sd in units of that sd.
+            Without it the filter aims at 1e-6, 1e-3 or 0.05 for one, two or three states, and reports what it reached.
+        executor: An executor from `concurrent.futures`, or a Dask client, whose workers share out the series.
+        **options: Settings of the method, such as `particles=1000` or `seed=1`.
 
-    An `executor` shares out the series among its workers. If some series fail, the error names them in `series`, and
-    its `result` is that of the others.
+    Returns:
+        The `mean` and `sd` (rows, states), each row's whole `law`, and the total `loglik` with its estimated error.
+
+    Raises:
+        AccuracyError: If `tol` cannot be met. It says why, and its `result` is the best that was found.
+        ZakaiError: If some series fail. It names them in `series`, and its `result` is that of the others.
     """
-    asked, errors = Options.of(method=method, tol=tol, **options), SeriesErrors()
+    asked = Options.of(method=method, tol=tol, **options)
+    errors = SeriesErrors()
     return infer_each(Result, "filtered", model, errors.read(model, data), asked, errors, executor)
 
 
@@ -60,7 +77,8 @@ def infer_each(
             best = short.best and finish(**_fields(kind, model, table, short.best))
             raise AccuracyError(str(short), best) from None
     no_total = {"failed": errors.causes, "loglik": np.nan, "loglik_error": None} if errors else {}
-    errors.require_none(result := finish(**_fields(kind, model, table, solution) | no_total))
+    result = finish(**_fields(kind, model, table, solution) | no_total)
+    errors.require_none(result)
     return result
 
 
@@ -74,7 +92,7 @@ def infer(finish: Callable[..., T], kind: str, model: Model, table: Table, optio
 
 
 def _fields(kind: str, model: Model, table: Table, solution: Solution) -> dict[str, Any]:
-    plan, estimate, _, solver = solution
+    estimate, solver = solution.estimate, solution.solver
     assert solver is not None
     known = not solver.approximate
     return dict(
@@ -88,5 +106,5 @@ def _fields(kind: str, model: Model, table: Table, solution: Solution) -> dict[s
         row_loglik=estimate.loglik,
         mean=np.where(np.isinf(estimate.mean), np.nan, estimate.mean),
         sd=np.where(np.isinf(estimate.sd), np.nan, estimate.sd),
-        laws=laws_of(plan, model.values),
+        laws=laws_of(solution.plan, model.values),
     )

@@ -1,12 +1,13 @@
 """The law of the state and of the observations after the last of them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from zakai.arguments import whole
+from zakai.core.solver import Solver
 from zakai.errors import InputError
 from zakai.inference.filter import infer
 from zakai.inference.prediction import Forecast
@@ -35,15 +36,26 @@ def forecast(
     every: Any = None,
     steps: int | None = None,
     probabilities: Sequence[str] = (),
-    method: str = "auto",
+    method: str | Solver = "auto",
     tol: float | None = None,
     **options: Any,
 ) -> Forecast:
-    """Predict from each series' last observation up to the time `until`, or for `steps` steps, as in `filter`.
+    """The laws of the state and of the observations after each series' last observation.
 
-    Rows of `data` after that observation give future inputs, and are reported. So are steps of `every`: a number, or
-    words such as "month", and by default those of the data's own calendar. `probabilities` are events such as "x > 3",
-    each of which gets a column in the output.
+    Args:
+        model: The model, at its parameters' values.
+        data: The table, as in `filter`. Rows after the last observation give future inputs, and are forecast too.
+        until: The time at which the forecast ends. Give either this or `steps`.
+        every: The step between the forecast's times, such as 0.5 or "month". By default it is the data's own.
+        steps: The number of steps to forecast.
+        probabilities: Events such as "x > 3", of a state or a column. Each gets a column in the result's table.
+        method: As in `filter`.
+        tol: As in `filter`.
+        **options: As in `filter`.
+
+    Returns:
+        At the future times, the `mean` and `sd` (times, states), and the `observation_mean` and `observation_sd`
+            (times, columns). `history` is the filter up to the last observation.
     """
     if (until is None) == (steps is None):
         raise InputError("Say how far to forecast: give either until or steps.")
@@ -55,11 +67,9 @@ def forecast(
     ahead = _ahead(table)
 
     def finish(**fields: Any) -> Forecast:
-        whole, laws = Result(**fields), fields["laws"]
-
         def part(rows: np.ndarray) -> dict[str, Any]:
-            found = {name: getattr(whole, name)[rows] for name in ("row_loglik", "mean", "sd")}
-            return fields | found | {"table": pick(table, rows), "laws": laws.pick(rows)}
+            found = {name: fields[name][rows] for name in ("row_loglik", "mean", "sd")}
+            return fields | found | {"table": pick(table, rows), "laws": fields["laws"].pick(rows)}
 
         history = None if ahead.all() else Result(**part(np.flatnonzero(~ahead)))
         fields["kind"] = "predicted"
@@ -76,33 +86,15 @@ def _ahead(table: Table) -> np.ndarray:
 
 def _extended(model: Model, table: Table, until: Any, every: Any, steps: int | None) -> Table:
     """The table up to the forecast's end, with the times of the forecast put in."""
-    calendar, chain, ahead = Calendar.of(table, model.layout), model.system.discrete_time, _ahead(table)
+    calendar, ahead = Calendar.of(table, model.layout), _ahead(table)
     usual = calendar.usual_step(table) if every is None else None
+    horizon = _Horizon(calendar, until, every, steps, usual, model.system.discrete_time)
     kept, times = np.ones(len(table), bool), []
     for span in series_spans(table):
-        own, row = table.times[span], max(int(np.count_nonzero(~ahead[span])) - 1, 0)
-        # The steps go on from the table's last row, unless they are an SDE's and were asked for.
-        listed = np.unique(own[row:]) if chain or every is None else own[row : row + 1]
-        step = usual or calendar.step(1 if every is None else every, listed[-1])
-        if steps is not None:
-            end = np.append(listed, calendar.after(listed[-1], step, steps))[steps]
-        elif (end := calendar.read("until", until, own[row])) <= own[row]:
-            raise InputError(
-                f"until is {until}, which is not after the last observation ({table.where(span.start + row)}). "
-                "For the law at earlier times, use smooth."
-            )
-        kept[span], start = own <= end, listed[listed <= end][-1]
-        if steps is not None:
-            ticks = calendar.after(start, step, steps + 1 - int((listed <= end).sum()))
-        elif chain:
-            ticks = calendar.ticks(start, end, step)
-            if not len(ticks) and start == own[row]:
-                raise InputError(f"until is {until}, which is less than one step of the chain after the last row.")
-        else:
-            ticks = _usual_ticks(calendar, start, end, usual) if every is None else calendar.ticks(start, end, step)
-            nearness = 1e-6 * calendar.between(end, start) / max(len(ticks), 1)
-            ticks = np.append(ticks[calendar.between(end, ticks) > nearness], end)
-        times.append(ticks)
+        last_seen = span.start + max(int(np.count_nonzero(~ahead[span])) - 1, 0)
+        end, further = horizon.times(table.times[last_seen : span.stop], table.where(last_seen))
+        kept[span] = table.times[span] <= end
+        times.append(further)
     table = insert(pick(table, np.flatnonzero(kept)), calendar, times)
     if model.system.after_row is None or _reads_inputs(model):
         return table
@@ -111,14 +103,51 @@ def _extended(model: Model, table: Table, until: Any, every: Any, steps: int | N
     return replace(table, rows=table.rows._replace(inserted=table.rows.inserted & np.concatenate(within)))
 
 
-def _usual_ticks(calendar: Calendar, start: Any, end: Any, usual: "Step | None") -> np.ndarray:
-    """Times at the data's usual step, or at a longer one if those would be too many."""
-    if usual is None or isinstance(usual, float):
-        left = float(calendar.between(end, start))
-        return calendar.ticks(start, end, max(usual or left or 1.0, left / MOST_USUAL_STEPS))
-    ticks = calendar.ticks(start, end, usual)
-    stride = len(ticks) // MOST_USUAL_STEPS + 1
-    return ticks[stride - 1 :: stride]
+@dataclass(frozen=True)
+class _Horizon:
+    """How far to forecast and in what steps, as `forecast` was asked."""
+
+    calendar: Calendar
+    until: Any
+    every: Any
+    steps: int | None
+    usual: "Step | None"  # the data's own step, unless `every` replaces it
+    chain: bool
+
+    def times(self, own: np.ndarray, where: str) -> tuple[Any, np.ndarray]:
+        """One series' end, and the times to add. `own` are its times from its last observation, which is `where`."""
+        calendar = self.calendar
+        # The steps go on from the table's last row, unless they are an SDE's and were asked for.
+        listed = np.unique(own) if self.chain or self.every is None else own[:1]
+        step = self.usual or calendar.step(1 if self.every is None else self.every, listed[-1])
+        if self.steps is not None:
+            end = np.append(listed, calendar.after(listed[-1], step, self.steps))[self.steps]
+            listed = listed[listed <= end]
+            return end, calendar.after(listed[-1], step, self.steps + 1 - len(listed))
+        end = calendar.read("until", self.until, own[0])
+        if end <= own[0]:
+            raise InputError(
+                f"until is {self.until}, which is not after the last observation ({where}). "
+                "For the law at earlier times, use smooth."
+            )
+        start = listed[listed <= end][-1]
+        if self.chain:
+            ticks = calendar.ticks(start, end, step)
+            if not len(ticks) and start == own[0]:
+                raise InputError(f"until is {self.until}, which is less than one step of the chain after the last row.")
+            return end, ticks
+        ticks = self._usual_ticks(start, end) if self.every is None else calendar.ticks(start, end, step)
+        nearness = 1e-6 * calendar.between(end, start) / max(len(ticks), 1)  # a tick so near the end is the end
+        return end, np.append(ticks[calendar.between(end, ticks) > nearness], end)
+
+    def _usual_ticks(self, start: Any, end: Any) -> np.ndarray:
+        """Times at the data's usual step, or at a longer one if those would be too many."""
+        if self.usual is None or isinstance(self.usual, float):
+            left = float(self.calendar.between(end, start))
+            return self.calendar.ticks(start, end, max(self.usual or left or 1.0, left / MOST_USUAL_STEPS))
+        ticks = self.calendar.ticks(start, end, self.usual)
+        stride = len(ticks) // MOST_USUAL_STEPS + 1
+        return ticks[stride - 1 :: stride]
 
 
 def _reads_inputs(model: Model) -> bool:

@@ -24,6 +24,7 @@ from zakai.io.inserting import pick
 from zakai.io.tables import read_table
 from zakai.laws.paths import Potential, Signal, Weight
 from zakai.model import continuous_observation
+from zakai.model.feynman_kac import Transition
 from zakai.model.model import Model, located
 from zakai.model.system import Observation, System
 from zakai.model.table import Table
@@ -31,21 +32,31 @@ from zakai.model.terms import Values
 from zakai.model.validation import check
 from zakai.numerics.jaxprs import CONSTANT, degree
 from zakai.numerics.precision import float64
+from zakai.numerics.trees import Numbers
 from zakai.solvers.options import Options
 
 
 class Record(NamedTuple):
     """One straight piece of the record. Each field but `start` has an entry for each channel."""
 
-    start: Any  # its time
-    Z: Any  # at that time
-    slope: Any  # of Z
-    seen: Any
+    start: Numbers  # its time
+    Z: Numbers  # at that time
+    slope: Numbers  # of Z
+    seen: Numbers
 
 
 @float64
 def pathwise(model: Model, data: Any) -> "Pathwise":
-    """The pathwise form of the filter for one record of a model with `Integrated` or `Increments` columns."""
+    """The pathwise form of the filter, in which a continuous record enters with no stochastic integral.
+
+    Args:
+        model: A model with `Integrated` or `Increments` columns.
+        data: One record, as a table like that of `filter`.
+
+    Returns:
+        The flow's `tilt`, `drift` and `potential` as functions of a state (states,) and a time, with its `solution`
+            and the `filter` that follows from it.
+    """
     return Pathwise(model, read_table(data, model.layout, model.system.columns))
 
 
@@ -53,21 +64,22 @@ class Pathwise:
     """See `pathwise`. Its functions take one state, of shape (states,), and the time as formulas see it."""
 
     def __init__(self, model: Model, table: Table) -> None:
-        self.model, self.table, system, params = model, table, model.system, model.values
-        self._sensors = [law for (_, law), _ in continuous_observation.signals(system, params)]
+        self.model, self.table = model, table
+        system, params = model.system, model.values
+        self._continuous_laws = [law for (_, law), _ in continuous_observation.signals(system, params)]
         with located(model.source):
             self._require_smooth()
         if table.rows.starts_series[1:].any():
             raise InputError(f"{table.source}: the pathwise form is for one record, and this has several series.")
         check(model, table)
-        slopes = continuous_observation.slopes(system, params, table)[
-            :, continuous_observation.columns(system, params, Signal)
-        ]
+        channels = continuous_observation.columns(system, params, Signal)
+        slopes = continuous_observation.slopes(system, params, table)[:, channels]
         seen, rows = ~np.isnan(slopes), table.rows
         R = np.asarray(self._channels(np.zeros(system.dim), rows.t[0], system.values(params, rows.inputs_during[0]))[1])
         slope = np.linalg.solve(_among(R, seen, np), np.nan_to_num(slopes)[..., None])[..., 0]
         change = slope * rows.dt[:, None]
         self._record = Record(rows.start, np.cumsum(change, 0) - change, slope, seen)
+        self._blank_step = model.fk.blank_step
         self._flow = self._as_flow()
 
     def tilt(self, x: Any, t: float) -> float:
@@ -109,6 +121,7 @@ class Pathwise:
         )
 
     def _solve(self, ends: np.ndarray, options: Options) -> Result:
+        """The flow, with the record as further inputs. At the rows `ends` it is tilted by e^ψ, and Z restarts."""
         rows, record = self.table.rows, self._record
         opens = np.maximum.accumulate(np.where(np.roll(ends, 1), np.arange(len(ends)), 0))
         extra = np.column_stack(record._replace(Z=record.Z - record.Z[opens]))
@@ -127,31 +140,35 @@ class Pathwise:
         if not self._record.start[0] <= t <= rows.t[-1]:
             raise InputError(f"t is {t!r}, but the record runs from {self._record.start[0]:g} to {rows.t[-1]:g}.")
         row = np.searchsorted(rows.t, t)
-        values, record = (
-            system.values(self.model.values, rows.inputs_during[row]),
-            Record(*(a[row] for a in self._record)),
-        )
+        values = system.values(self.model.values, rows.inputs_during[row])
+        record = Record(*(a[row] for a in self._record))
         found = self._terms(jnp.reshape(jnp.asarray(x, float), system.dim), jnp.float64(t), values, record)
         return [np.asarray(part)[()] for part in found]
 
     def _channels(self, x: Any, t: Any, values: Values) -> tuple[Array, Array]:
-        laws: list[Any] = [law(x, t, values) for law in self._sensors]
+        """h (channels,) and R (channels, channels)."""
+        laws: list[Any] = [law(x, t, values) for law in self._continuous_laws]
         return jnp.concatenate([law.rate for law in laws]), block_diag(*(law.cov for law in laws))
 
     def _terms(self, x: Array, t: Array, values: Values, record: Record) -> tuple[Array, Array, Array]:
         """ψ, the tilted drift and the potential."""
-        system, Z = self.model.system, record.Z + record.slope * (t - record.start)
+        Z = record.Z + record.slope * (t - record.start)
 
         def psi(x: Array, t: Array) -> Array:
             return Z @ self._channels(x, t, values)[0]
 
-        (h, R), b, C = self._channels(x, t, values), system.drift(x, t, values), system.diffusion(x, t, values)
-        (slope, change), a, h = jax.grad(psi, (0, 1))(x, t), C @ C.T, h * record.seen
+        h, R = self._channels(x, t, values)
+        dynamics = Transition(self.model.system.terms, values, self._blank_step)
+        b, C = dynamics.b(x, t), dynamics.C(x, t)
+        slope, change = jax.grad(psi, (0, 1))(x, t)
+        a = C @ C.T
+        h = h * record.seen
         generated = b @ slope + (a * jax.hessian(psi)(x, t)).sum() / 2
         energy = h @ jnp.linalg.solve(_among(R, record.seen > 0, jnp), h)
         return psi(x, t), b - a @ slope, (slope @ a @ slope - energy) / 2 - generated - change
 
     def _as_flow(self) -> System:
+        """The equations of u, as a model whose observations are its potential and its tilt."""
         system, count = self.model.system, self._record.Z.shape[1]
         names = tuple(f"record {i}" for i in range(1 + 3 * count))
 
@@ -166,13 +183,13 @@ class Pathwise:
             observations=(
                 Observation(("potential",), lambda *args: Potential(terms(*args)[2])),
                 Observation(("tilt",), lambda *args: Weight(terms(*args)[0])),
-                *(other for other in system.observations if other.law not in self._sensors),
+                *(other for other in system.observations if other.law not in self._continuous_laws),
             ),
         )
 
     def _require_smooth(self) -> None:
         system, params = self.model.system, self.model.values
-        if not self._sensors:
+        if not self._continuous_laws:
             raise ModelError("the pathwise form needs an Integrated or Increments column")
         continuous_observation.as_readings(system, params)
         x, t, inputs = np.zeros(system.dim), np.zeros(()), np.zeros(len(system.inputs))
@@ -186,8 +203,9 @@ class Pathwise:
             "a sensor reads an input": degree(lambda u, t, x: read(t, u, x), inputs, t, x) > CONSTANT,
             "a sensor's sd changes with time": degree(lambda *args: read(*args)[1], t, inputs, x) > CONSTANT,
         }
-        for fault in filter(faults.get, faults):
-            raise ModelError(f"the model has no pathwise form, as {fault}. zk.filter takes it as it is")
+        for fault, found in faults.items():
+            if found:
+                raise ModelError(f"the model has no pathwise form, as {fault}. zk.filter takes it as it is")
 
 
 def _among(R: Any, seen: Any, xp: Any) -> Any:

@@ -117,4 +117,5 @@ def statistics(names: Sequence[str], mean: np.ndarray, sd: np.ndarray, quantiles
 
 
 def defined(value: Any) -> float | None:
+    """A number for JSON, which has no NaN and no infinity."""
     return float(value) if value is not None and math.isfinite(value) else None

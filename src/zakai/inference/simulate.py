@@ -42,18 +42,29 @@ def simulate(
     scheme: str = "weak2",
     substeps: int | None = None,
 ) -> Simulation:
-    """Draw `paths` independent paths at the times, inputs and series of `data`, and at any further times.
+    """Draw independent paths of the state and of the observations.
 
-    Those are a step of `every` apart, which is a number or words such as "month", and by default that of the table's
-    own calendar. There are `steps` of them, or as many as reach `until`.
+    Chains and linear dynamics are drawn exactly. Other SDEs take steps whose length follows the dynamics.
 
-    Chains and linear dynamics are drawn exactly. Other SDEs take steps of weak order two, whose length follows the
-    dynamics unless `substeps` fixes their number in each gap. `scheme="euler"` takes Euler steps, linear or not.
+    Args:
+        model: The model, at its parameters' values.
+        data: A table whose times, inputs and series are used. Its observations are not.
+        until: The time up to which further times are added.
+        every: The step between those, such as 0.5 or "month". By default it is the table's own.
+        steps: The number of further times, in place of `until`.
+        paths: How many to draw.
+        seed: Of the random numbers.
+        scheme: "weak2" for steps of weak order two, or "euler" for Euler steps even if the dynamics are linear.
+        substeps: A fixed number of steps in each gap.
+
+    Returns:
+        The states `x` (paths, rows, states) and the observations `y` (paths, rows, columns).
     """
-    Options(scheme=scheme)
+    Options(scheme=scheme)  # refuses an unknown one
     require_given_inputs(model)
     paths, seed = whole("paths", paths), whole("seed", seed, 0)
-    system, values, table = model.system, model.values, _table(model, data, until, every, steps)
+    system, values = model.system, model.values
+    table = _table(model, data, until, every, steps)
     substeps = None if substeps is None else whole("substeps", substeps)
     if continuous_observation.columns(system, values).any():
         with located(model.source):
@@ -61,24 +72,26 @@ def simulate(
     simulator = PathSimulator(bind(system, values), Scheme(scheme, substeps))
     check(model, table)
     try:
-        found = draw_paths(simulator, table.rows, paths, seed, _settled(model, table, simulator, paths, seed))
+        found = draw_paths(simulator, table.rows, paths, seed, _stationary_draws(model, table, simulator, paths, seed))
     except PathUndefined as broke:
-        raise _diagnosis(model.with_system(system), table, broke.row, broke.x) from None
+        raise _path_failure(model.with_system(system), table, broke.row, broke.x) from None
     method = "exact" if simulator.exact else scheme
-    x, y = (
-        found.states[..., : model.system.dim],
-        continuous_observation.recorded(model.system, values, table, found.observations),
-    )
+    x = found.states[..., : model.system.dim]  # without the states that keep a continuous record
+    y = continuous_observation.recorded(model.system, values, table, found.observations)
     return Simulation(model=model, table=table, method=method, seed=seed, x=x, y=y)
 
 
 def _table(model: Model, data: Any, until: Any, every: Any, steps: int | None) -> Table:
     """The rows to draw at, with every observation missing."""
-    layout, ends = model.layout, (until is not None) + (steps is not None)
+    layout = model.layout
+    ends = until is not None or steps is not None
     steps = None if steps is None else whole("steps", steps)
     if data is None and every is None and model.system.discrete_time:
         every = 1
-    if data is None and (ends != 1 or every is None) or ends > 1 or every is not None and not ends:
+    both_ends = until is not None and steps is not None
+    no_times = data is None and every is None
+    endless = every is not None and not ends
+    if both_ends or no_times or endless:
         raise InputError("Say when to simulate: give a table of times, or every with either until or steps.")
     if data is None:
         table = schedule(layout, layout.time_name or unused("time", model.system.columns), every, until, steps)
@@ -88,9 +101,10 @@ def _table(model: Model, data: Any, until: Any, every: Any, steps: int | None) -
     return replace(table, rows=table.rows._replace(y=np.full((len(table), len(model.system.columns)), np.nan)))
 
 
-def _settled(model: Model, table: Table, simulator: PathSimulator, paths: int, seed: int) -> np.ndarray | None:
-    """Paths × series × states from a stationary law that only the grid can find; None if there is no such prior."""
-    system, rows = model.system, take(table.rows, np.flatnonzero(table.rows.starts_series))
+def _stationary_draws(model: Model, table: Table, simulator: PathSimulator, paths: int, seed: int) -> np.ndarray | None:
+    """(paths, series, states) from a stationary law that has no closed form; None if there is no such prior."""
+    system = model.system
+    rows = take(table.rows, np.flatnonzero(table.rows.starts_series))
     values = system.values(model.values, rows.inputs_during[0])
     priors = jax.eval_shape(lambda x: system.prior(x, rows.t[0], values), np.zeros(system.dim))
     if simulator.settles or not any(isinstance(p, Stationary) for p in priors):
@@ -105,7 +119,7 @@ def _settled(model: Model, table: Table, simulator: PathSimulator, paths: int, s
     return np.stack([np.reshape(laws[i].sample(paths, int(seed)), (paths, -1)) for i, seed in enumerate(seeds)], 1)
 
 
-def _diagnosis(model: Model, table: Table, row: int, x: np.ndarray) -> ZakaiError:
+def _path_failure(model: Model, table: Table, row: int, x: np.ndarray) -> ZakaiError:
     """Why a path broke on its way to a row, or at it."""
     where = table.where(row)
     if abs(x).max() > 1e30:

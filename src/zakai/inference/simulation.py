@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zakai.display.presented import Presented
-from zakai.display.summary import describe
+from zakai.display.summary import count, describe
 from zakai.io.export import Export
 from zakai.io.schedule import time_columns
 from zakai.results.simulation import SimulationData
@@ -30,20 +30,21 @@ class Simulation(SimulationData, Presented):
     @cached_property
     def export(self) -> Export:
         """One path after another. Where the model has a series column, each path's series get labels of their own."""
-        table, system, count = self.table, self.model.system, len(self.x)
-        path = np.repeat(np.arange(1, count + 1), len(table))
-        keys = {name: np.tile(times, count) for name, times in time_columns(table, self.model.layout).items()}
+        table, system = self.table, self.model.system
+        paths = len(self.x)
+        path = np.repeat(np.arange(1, paths + 1), len(table))
+        keys = {name: np.tile(times, paths) for name, times in time_columns(table, self.model.layout).items()}
         if table.series_name is not None and table.series is not None:
-            labels = np.tile(table.series, count)
+            labels = np.tile(table.series, paths)
             keys[table.series_name] = (
-                labels if count == 1 else np.array(list(map("{}#{}".format, labels, path)), object)
+                labels if paths == 1 else np.array(list(map("{}#{}".format, labels, path)), object)
             )
-        values = dict(zip(system.inputs, np.tile(table.rows.inputs.T, count), strict=True))
-        values |= {name: np.tile(flags, count) for name, flags in table.flags.items() if name not in keys}
+        values = dict(zip(system.inputs, np.tile(table.rows.inputs.T, paths), strict=True))
+        values |= {name: np.tile(flags, paths) for name, flags in table.flags.items() if name not in keys}
         values |= {name: self.y[..., j].ravel() for j, name in enumerate(system.columns)}
         for j, state in enumerate(system.states):
             values[unused(state, keys | values)] = self.x[..., j].ravel()
-        if count > 1:
+        if paths > 1:
             keys[unused("path", keys | values)] = path
         return Export(keys, values, self.to_dict(), table.zone is not None)
 
@@ -54,9 +55,7 @@ class Simulation(SimulationData, Presented):
         return {"method": self.method, "seed": self.seed, **counts, "parameters": values}
 
     def __repr__(self) -> str:
-        return (
-            f"{len(self.x):,} path{'s' * (len(self.x) > 1)} of {describe(self.table)} ({self.method}, seed {self.seed})"
-        )
+        return f"{count(len(self.x), 'path')} of {describe(self.table)} ({self.method}, seed {self.seed})"
 
     def _draw(self) -> "Figure":
         from zakai.display.paths import draw_paths

@@ -7,6 +7,7 @@ import numpy as np
 
 from zakai.arguments import whole
 from zakai.core.laws import RunLaws
+from zakai.core.solver import Solver
 from zakai.errors import AccuracyError, InputError
 from zakai.inference.filter import infer_each
 from zakai.inference.panel.errors import SeriesErrors
@@ -23,6 +24,9 @@ from zakai.solvers.options import Options
 CANDIDATES, PIECES = (2**12, 2**15, 2**17), 8
 """The most candidates for one step of a grid's path, in each attempt; and how a gap that they do not bridge is cut."""
 
+BRIDGE_TOL = 1e-3
+"""For one state's laws within those gaps. They only guide the paths, so the default would be wasted."""
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Smoothed(Result):
@@ -37,29 +41,30 @@ class Smoothed(Result):
 
     @float64
     def paths(self, count: int = 1, *, seed: int = 0) -> Simulation:
-        """Independent whole paths given all rows: their `x` is paths × rows × states, and their `y` the data.
+        """Independent whole paths given all rows: their `x` is (paths, rows, states), and their `y` the data.
 
         The Kalman smoother's are exact. A grid's are resampled from the model's own steps, outside `tol`.
         """
         count, seed = whole("paths", count), whole("seed", seed, 0)
-        x, y = (
-            self._bridges(count, seed, CANDIDATES if not self.model.system.discrete_time else CANDIDATES[-1:]),
-            self.table.rows.y,
-        )
+        # A chain's steps cannot be cut, so it has only one attempt.
+        x = self._sample_paths(count, seed, CANDIDATES[-1:] if self.model.system.discrete_time else CANDIDATES)
         method = f"smoothed, {self.solver.path_kind}"
-        y = np.broadcast_to(y, (count, *y.shape))
+        y = np.broadcast_to(self.table.rows.y, (count, *self.table.rows.y.shape))
         return Simulation(model=self.model, table=self.table, method=method, seed=seed, x=x, y=y)
 
-    def _bridges(self, count: int, seed: int, budgets: tuple[int, ...]) -> np.ndarray:
+    def _sample_paths(self, count: int, seed: int, budgets: tuple[int, ...]) -> np.ndarray:
+        """(paths, rows, states), by backward sampling. `budgets` holds the candidates of each attempt that is left."""
         if isinstance(self.laws, PanelLaws):
             pairs = zip(self.laws.shares, self.laws.laws, strict=True)
             parts = [replace(self, table=pick(self.table, rows), laws=laws) for rows, laws in pairs]
             seeds = np.random.SeedSequence(seed).generate_state(len(parts)).tolist()
-            return self.laws.merged([part._bridges(count, seeds[k], budgets) for k, part in enumerate(parts)], 1)
+            return self.laws.merged([part._sample_paths(count, seeds[k], budgets) for k, part in enumerate(parts)], 1)
         table, rows = self.laws.finer or (self.table, np.arange(len(self.table)))
         laws = RunLaws(self.laws.run, self.laws.params)
         x, broken = self.solver.draw_paths(laws, table, count, np.random.default_rng(seed), budgets[0])
-        if broken is None or not (broken := np.diff(np.cumsum(broken)[rows], prepend=0) > 0).any():
+        if broken is not None:
+            broken = np.diff(np.cumsum(broken)[rows], prepend=0) > 0  # anywhere in the gap before each of our rows
+        if broken is None or not broken.any():
             return x[:, rows]
         if len(budgets) == 1:
             raise AccuracyError(
@@ -68,9 +73,9 @@ class Smoothed(Result):
             )
         # A move that is rare in one step is made of several that are not.
         table, rows = split(self.table, np.where(broken, PIECES, 1))
-        options = Options(self.solver, 1e-3 if len(self.states) == 1 else None)
+        options = Options(self.solver, BRIDGE_TOL if len(self.states) == 1 else None)
         finer = infer_each(Smoothed, "smoothed", self.model, table, options, SeriesErrors(), None)
-        return finer._bridges(count, seed, budgets[1:])[:, rows]
+        return finer._sample_paths(count, seed, budgets[1:])[:, rows]
 
     @property
     def _columns(self) -> dict[str, np.ndarray]:
@@ -83,18 +88,31 @@ def smooth(
     model: Model,
     data: Any,
     *,
-    method: str = "auto",
+    method: str | Solver = "auto",
     tol: float | None = None,
     at: Any = None,
     every: Any = None,
     executor: Any = None,
     **options: Any,
 ) -> Smoothed:
-    """Smooth `data`, by a method chosen as in `filter`. `tol` now bounds the error of the smoothed moments.
+    """The law of the state at each row, given all the rows of its series.
 
-    The result has further rows at the times `at`, and at steps of `every` from each series' first row to its last.
+    Args:
+        model: The model, at its parameters' values.
+        data: The table, as in `filter`.
+        method: As in `filter`.
+        tol: As in `filter`, but it bounds the error of the smoothed means and sds.
+        at: Further times at which to give the law. They must lie within the data.
+        every: A step, such as 0.5 or "month", for further times from each series' first row to its last.
+        executor: As in `filter`.
+        **options: As in `filter`.
+
+    Returns:
+        The `mean` and `sd` (rows, states) and each whole `law`, at the data's rows and the further times, which
+            `inserted` marks. `paths` draws whole paths.
     """
-    table = (errors := SeriesErrors()).read(model, data)
+    errors = SeriesErrors()
+    table = errors.read(model, data)
     if at is not None or every is not None:
         table = _with_times(model, table, [] if at is None else list(np.ravel(at)), every)
     asked = Options.of(method=method, tol=tol, **options)

@@ -108,7 +108,7 @@ class CheckData:
 
     @property
     def shift(self) -> np.ndarray:
-        """Rows × states: the optimal mean less the filter's, in the filter's sds."""
+        """(rows, states): the optimal mean less the filter's, in the filter's sds."""
         return self._errors.shift
 
     @property

@@ -30,9 +30,11 @@ class Surprise(NamedTuple):
 
 
 def _ljung_box(z: np.ndarray) -> float:
+    """The p-value of Ljung and Box (1978), with up to ten lags."""
     from scipy.stats import chi2
 
-    lags, z = np.arange(1, min(len(z) // 5, 10) + 1), z - z.sum() / max(len(z), 1)
+    lags = np.arange(1, min(len(z) // 5, 10) + 1)
+    z = z - z.sum() / max(len(z), 1)
     if not lags.size or not z.any():
         return np.nan
     correlations = np.array([z[lag:] @ z[:-lag] for lag in lags]) / (z @ z)

@@ -57,16 +57,16 @@ class ForecastData(ResultData):
 
     @property
     def observation_mean(self) -> np.ndarray:
-        """Rows × columns."""
+        """(rows, columns)."""
         return self._observed_moments[..., 0]
 
     @property
     def observation_sd(self) -> np.ndarray:
-        """Rows × columns."""
+        """(rows, columns)."""
         return self._observed_moments[..., 1]
 
     def observation_quantiles(self, levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
-        """Each observed column's quantiles: rows × columns × levels, or rows × columns for one number."""
+        """Each observed column's quantiles: (rows, columns, levels), or (rows, columns) for one number."""
         asked = read_levels(levels)
         found = self._ask(predictive.quantiles, asked.ravel())
         return found.reshape(found.shape[:2] + asked.shape)

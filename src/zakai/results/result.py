@@ -22,13 +22,14 @@ class Laws(Protocol):
         """Cheap when rows are asked for in increasing order."""
 
     def quantiles(self, levels: np.ndarray, /) -> np.ndarray:
-        """Rows × states × levels, at the cost of a pass over the data."""
+        """(rows, states, levels), at the cost of a pass over the data."""
 
     def diagnostics(self) -> dict[str, np.ndarray]:
         """Further figures for each row, by name."""
 
 
 def read_levels(levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
+    """The user's levels of quantiles, as an array of the same shape."""
     asked = np.asarray(levels, float)
     if not asked.size or not ((asked > 0) & (asked < 1)).all():
         raise InputError(f"levels must lie strictly between 0 and 1, not {levels}.")
@@ -86,6 +87,6 @@ class ResultData:
         return self.laws[int(row) % count]
 
     def quantiles(self, levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
-        """Each state's quantiles at every row: rows × states × levels, or rows × states for one number."""
+        """Each state's quantiles at every row: (rows, states, levels), or (rows, states) for one number."""
         asked = read_levels(levels)
         return np.asarray(self.laws.quantiles(asked.ravel())).reshape(self.mean.shape + asked.shape)

@@ -156,5 +156,5 @@ class StabilityData:
 
     @property
     def gain(self) -> np.ndarray | None:
-        """The stationary Kalman gain, states × columns."""
+        """The stationary Kalman gain, (states, columns)."""
         return self.proof.steady and self.proof.steady.gain[:, : len(self.model.system.columns)]

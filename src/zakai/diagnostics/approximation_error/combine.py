@@ -45,7 +45,8 @@ def combine(probed: Probed | None, scout: Callable[[bool], Scouted], varies: np.
         return lost, lost | (found.sound & trusted & differs), (abs(found.shift) > limit / 2).any(1)
 
     found = scout(False)
-    if alarms(found)[1].any() or found.sound.mean() < 0.9:
+    _, alarm, _ = alarms(found)
+    if alarm.any() or found.sound.mean() < 0.9:
         found = scout(True)
     lost, alarm, resolved = alarms(found)
     rules = [alarm, trusted & found.sound & sharp, trusted & found.sound, found.sound & resolved]

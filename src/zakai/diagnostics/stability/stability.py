@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zakai.core.kernel import Perturbable
+from zakai.core.solver import Solver
 from zakai.diagnostics.stability.guarantee import guarantee
 from zakai.diagnostics.stability.schedule import Schedule
 from zakai.display.presented import Presented
@@ -80,7 +81,8 @@ class Stability(StabilityData, Presented):
             if pair := getattr(self, name):
                 values |= {f"{name}_{kind}": getattr(pair, kind) for kind in ("hellinger", "tv", "kl", "loglik_loss")}
         if self.wrong and self.wrong.accounts:
-            values |= {"gap_" * (key != "additive_bound") + key: a for key, a in vars(self.wrong.accounts).items()}
+            for key, column in vars(self.wrong.accounts).items():
+                values[key if key == "additive_bound" else f"gap_{key}"] = column
         facts = {name: fact for name, fact in self.to_dict().items() if name not in ("covariance", "gain")}
         return by_row(self._table, {name: a for name, a in values.items() if a is not None}, facts)
 
@@ -93,21 +95,31 @@ def stability(
     every: float | None = None,
     priors: Sequence[Any] | None = None,
     wrong: Model | Mapping[str, Any] | None = None,
-    method: str = "auto",
+    method: str | Solver = "auto",
     tol: float | None = None,
     **options: Any,
 ) -> Stability:
-    """The proven rate of forgetting and, with `data`, the measured one. Without data, `every` is the rows' spacing.
+    """How fast the filter forgets its prior, and how far another prior or a wrong model takes it.
 
-    `priors` lists two priors whose filters are compared, or one to compare with the model's. `wrong` is a second model,
-    or a dict of changes to this one: parameters' values, `drift`, `diffusion` or `prior`. `method`, `tol` and `options`
-    are as in `filter`, except that "auto" takes the unscented filter where that would take particles.
+    Args:
+        model: The model, at its parameters' values.
+        data: The table, as in `filter`. Without it there is only the proven rate.
+        every: The time between rows, if there are no data.
+        priors: Two priors whose filters are compared, or one to compare with the model's.
+        wrong: A second model, or a dict of changes to this one: parameters' values, `drift`, `diffusion` or `prior`.
+        method: As in `filter`, except that "auto" takes the unscented filter where that would take particles.
+        tol: As in `filter`.
+        **options: As in `filter`.
+
+    Returns:
+        The `guaranteed_rate` and the `measured_rate`, per unit of time. Its `priors` and `wrong` hold the divergences
+            (rows,) between each pair of filters.
     """
-    asked, system = Options.of(method=method, tol=tol, **options), model.system
+    asked = Options.of(method=method, tol=tol, **options)
     if data is None:
         if priors is not None or wrong is not None:
             raise InputError("Comparing two priors or two models needs data to filter.")
-        return Stability(model=model, proof=guarantee(system, model.values, _schedule(model, every)))
+        return Stability(model=model, proof=guarantee(model.system, model.values, _schedule(model, every)))
     if every is not None:
         raise InputError("The rows' times come either from the data or from every, not from both.")
     return _on_data(model, data, asked, priors, wrong)
@@ -115,8 +127,10 @@ def stability(
 
 def _schedule(model: Model, every: Any) -> Schedule:
     """It also refuses a model that is wrong whatever its data."""
-    if every is not None and not (every := read_number("every", every)) > 0:
-        raise InputError(f"every is {every:g}: it must be positive.")
+    if every is not None:
+        every = read_number("every", every)
+        if not every > 0:
+            raise InputError(f"every is {every:g}: it must be positive.")
     start = model.layout.start
     start = float(start) if isinstance(start, int | float) else 0.0
     sample: Any = Schedule.without_data(model.system, every or 1.0, start).rows
@@ -132,10 +146,10 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
     from zakai.io.tables import read_table
     from zakai.solvers.auto import choose
 
-    table = continuous_observation.straightened(
-        model.system, model.values, read_table(data, model.layout, model.system.columns)
-    )
-    starts, other = _starts(model, priors), _other(model, wrong)
+    table = read_table(data, model.layout, model.system.columns)
+    table = continuous_observation.straightened(model.system, model.values, table)
+    starts = _with_priors(model, priors)
+    other = _wrong_model(model, wrong)
     continuous = bool(continuous_observation.columns(model.system, model.values).any())
 
     def options_for(*models: Model) -> Options:
@@ -143,7 +157,7 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
         return replace(options, method=SURROGATE) if sampled else options
 
     if options.method != "auto" and (solver := choose(model, options)).random:
-        raise _drowned(solver.name)
+        raise _cannot_perturb(solver.name)
     result = infer(Result, "filtered", model, table, options_for(model))
     found = stability_of(result)
     pair = [
@@ -173,45 +187,47 @@ def stability_of(result: "Result") -> Stability:
     model, table, laws = result.model, result.table, result.laws
     parts: Any = list(zip(laws.laws, laws.shares, strict=True)) if isinstance(laws, PanelLaws) else [(laws, ...)]
     if not all(isinstance(own.run.kernel, Perturbable) for own, _ in parts):
-        raise _drowned(result.method)
+        raise _cannot_perturb(result.method)
     sizes, vanished, longest = np.zeros(len(table)), np.zeros(len(table), bool), np.zeros(len(table))
     for own, rows in parts:
         sizes[rows], vanished[rows], longest[rows] = follow(own, result.sd[rows], table.rows.starts_series[rows])
     continuous = bool(continuous_observation.columns(model.system, model.values).any())
-    schedule, spans = Schedule.of(model.system, model.values, table), series_spans(table)
+    schedule = Schedule.of(model.system, model.values, table)
+    spans = series_spans(table)
     decay = Decay(sizes, vanished, float(longest.max()))
-    measured = mean_rate(
-        decay, table.rows.t, spans, uneven=not (schedule.complete and schedule.spacing), several=model.system.dim > 1
-    )
+    uneven = not (schedule.complete and schedule.spacing)
+    measured = mean_rate(decay, table.rows.t, spans, uneven=uneven, several=model.system.dim > 1)
     if not (result.sd != 0).any():  # the state is known throughout, so there is nothing to perturb
         measured = None
+    step = decay.longest if continuous else 0.0
     return Stability(
         model=model,
         proof=guarantee(model.system, model.values, schedule),
         table=table,
         solver=result.solver,
         measured_rate=measured and measured.rate,
-        measured_error=measured and measured.error + _inexact(measured.rate, result, decay.longest * continuous),
+        measured_error=measured and measured.error + _numerical_error(measured.rate, result, step),
         forgotten_after=measured and settled(decay.log_size, np.log(FADED), spans),
         log_perturbation=decay.log_size,
     )
 
 
-def _drowned(method: str) -> InputError:
+def _cannot_perturb(method: str) -> InputError:
     return InputError(
         f"A small change cannot be followed through the {method} filter, whose sampling or refitting would drown it. "
         f"Use the {PERTURBABLE}."
     )
 
 
-def _inexact(rate: float, result: Any, step: float) -> float:
+def _numerical_error(rate: float, result: "Result", step: float) -> float:
     """What the filter's own error may add to the rate's, with that of its steps through a continuous record."""
-    return abs(rate) * (
-        max(result.moment_error or 0, 1e-9 if result.solver.exact else 1e-4) + min((rate * step) ** 2, 1)
-    )
+    own = max(result.moment_error or 0, 1e-9 if result.solver.exact else 1e-4)
+    splitting = min((rate * step) ** 2, 1)
+    return abs(rate) * (own + splitting)
 
 
-def _starts(model: Model, priors: Any) -> list[Model]:
+def _with_priors(model: Model, priors: Any) -> list[Model]:
+    """The two models whose priors are compared, or none."""
     from zakai.io.variants import changed
 
     if priors is None:
@@ -223,7 +239,7 @@ def _starts(model: Model, priors: Any) -> list[Model]:
     return [model, *(changed(model, {"prior": prior}) for prior in priors)][-2:]
 
 
-def _other(model: Model, wrong: Any) -> Model | None:
+def _wrong_model(model: Model, wrong: Any) -> Model | None:
     from zakai.io.variants import changed
 
     if isinstance(wrong, Mapping):
@@ -233,6 +249,7 @@ def _other(model: Model, wrong: Any) -> Model | None:
     if not isinstance(wrong, Model):
         raise InputError(f"wrong must be a model or a dict of changes, not {wrong!r:.60}.")
     for what in ("states", "columns", "inputs"):
-        if (theirs := getattr(wrong.system, what)) != (mine := getattr(model.system, what)):
+        theirs, mine = getattr(wrong.system, what), getattr(model.system, what)
+        if theirs != mine:
             raise ModelError(f"{wrong.source}: its {what} are {theirs}, but must be those of {model.source}, {mine}.")
     return wrong
