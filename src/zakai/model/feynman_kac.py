@@ -21,7 +21,7 @@ from zakai.model.cache import compiled
 from zakai.model.structure import Structure, structure, thresholds
 from zakai.model.system import System
 from zakai.model.table import Steps
-from zakai.model.terms import Blocks, Diffusion, MarkovChain, Term, Values, compact
+from zakai.model.terms import Blocks, Diffusion, JumpProcess, MarkovChain, MarkovKernel, Term, Values, compact
 from zakai.numerics.trees import Numbers, static
 
 _AT_REST = Diffusion(lambda x, *_: jnp.zeros(len(x)), lambda x, *_: jnp.zeros((len(x), 1)))
@@ -62,6 +62,11 @@ class Transition:
         """Independent laws that cover a Markov chain's next state."""
         (chain,) = (term for term in self.terms if isinstance(term, MarkovChain))
         return chain.next(x, self.step.start, self.values)
+
+    def jumps(self) -> tuple[Array, MarkovKernel] | None:
+        """The rate and the kernel of the jumps, if there are any."""
+        term = next((term for term in self.terms if isinstance(term, JumpProcess)), None)
+        return None if term is None else (term.rate(self.values), term.kernel(self.values))
 
     @property
     def _diffusion(self) -> Diffusion:
@@ -129,6 +134,11 @@ class FeynmanKac:
 
         prior, chain = changed(self.system.prior), self.system.next and changed(self.system.next)
         return replace(self, system=replace(self.system, prior=prior, next=chain))
+
+    def between_jumps(self) -> "FeynmanKac":
+        """The model that the state follows between its jumps, with the structure that holds there."""
+        system = self.system.between_jumps
+        return replace(self, system=system, structure=structure(system, self.params))
 
     # The initial law, the transition and the potential.
 

@@ -1,7 +1,7 @@
 """A model's equations in one form, without values for its parameters. Everything here can be traced."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from jax import Array
 from zakai.laws import Law
 from zakai.laws.state_space import StateSpace
 from zakai.model.cache import CacheLink
-from zakai.model.terms import Blocks, Diffusion, Field, MarkovChain, Term, Values
+from zakai.model.terms import Blocks, Diffusion, Field, JumpProcess, MarkovChain, Term, Values
 
 
 class Observation(NamedTuple):
@@ -38,6 +38,7 @@ class System:
     after_row: Field | None  # (states,)
     observations: tuple[Observation, ...]
     limits: Callable[[Values], tuple[Array, Array, Array]]  # min, max, period (inf if none), each (states,)
+    jumps: JumpProcess | None = field(default=None, kw_only=True)  # beside drift and diffusion
     cache: CacheLink = field(default_factory=CacheLink, repr=False)
     document: dict[str, Any] = field(default_factory=dict, init=False, repr=False)  # its file's; `replace` drops it
 
@@ -48,7 +49,13 @@ class System:
     @cached_property
     def terms(self) -> tuple[Term, ...]:
         """The parts of the generator."""
-        return (Diffusion(self.drift, self.diffusion),) if self.next is None else (MarkovChain(self.next),)
+        main = Diffusion(self.drift, self.diffusion) if self.next is None else MarkovChain(self.next)
+        return (main,) if self.jumps is None else (main, self.jumps)
+
+    @cached_property
+    def between_jumps(self) -> "System":
+        """Without the jumps. It is made once, so that its compiled programs are shared."""
+        return self if self.jumps is None else replace(self, jumps=None)
 
     @property
     def discrete_time(self) -> bool:

@@ -79,6 +79,42 @@ class MarkovChain(Term):
         return mean_and_cov(self.next(x, t, values))
 
 
+class MarkovKernel(ABC):
+    """Where a jump from a state x (states,) lands. Its kinds are in `transitions.jumps`, and are trees of arrays."""
+
+    @abstractmethod
+    def draw(self, x: Array, key: Array) -> Array:
+        """The state after one jump."""
+
+    @abstractmethod
+    def change_moments(self, x: Array) -> tuple[Array, Array]:
+        """E[Δ] (states,) and E[ΔΔᵀ] (states, states), for the change Δ in one jump."""
+
+    def coefficients(self, x: Array) -> list[Array]:
+        """As `Term.coefficients`."""
+        return jax.tree.leaves(self)
+
+
+@dataclass(frozen=True)
+class JumpProcess(Term):
+    """At the ticks of a Poisson clock, x is drawn afresh from a kernel K: Lf(x) = rate ∫ (f(y) - f(x)) K(x, dy).
+
+    The clock is free of x. For a rate that is not, `rate` is its bound, and K stays at x with the chance that is left.
+    """
+
+    title = "jumps"
+
+    rate: Callable[[Values], Array]
+    kernel: Callable[[Values], MarkovKernel]
+
+    def coefficients(self, x: Array, t: Array, values: Values) -> list[Array]:
+        return [self.rate(values), *self.kernel(values).coefficients(x)]
+
+    def local_moments(self, x: Array, t: Array, values: Values) -> tuple[Array, Array]:
+        first, second = self.kernel(values).change_moments(x)
+        return self.rate(values) * first, self.rate(values) * second
+
+
 @dataclass(frozen=True, eq=False)
 class DiffusionMatrix:
     """The matrix (states, noises). `compact` gives only the diagonal, (states,), if the model wrote no more."""
