@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from zakai.display.presented import Presented
 from zakai.inference.result import LEVELS, defined, statistics
@@ -15,49 +16,72 @@ from zakai.io.export import Export
 from zakai.laws import Law, Point
 from zakai.numerics.precision import float64
 from zakai.results.result import read_levels
-from zakai.selection.task import Figures, Found, Task
+from zakai.selection.problem import FlowProblem, FlowSolution, Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SCALARS = Figures._fields[2:]
+SCALARS = Summary._fields[2:]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Flow(Presented):
-    """A population at each of the times. NaN is a figure that is undefined, or that the method does not give."""
+    """A population at each of the times. NaN is a statistic that is undefined, or that the method does not give.
+
+    Attributes:
+        method: "grid", "moran" or "feynman-kac".
+        names: The names of the dimensions.
+        times: The times that were asked for, of shape (times,).
+        mean: The mean type, of shape (times, dim).
+        sd: The sd of the types, of shape (times, dim).
+        mean_fitness: ⟨μ, σ⟩, of shape (times,).
+        fitness_variance: The variance of σ under μ, of shape (times,).
+        energy: -⟨h, (L* + σ) h⟩ for h = μ / ‖μ‖₂, of shape (times,).
+        log_growth: The log of the population's size since `times[0]`, were it not normalised, of shape (times,).
+        errors: The error of each of those six, under its name and in its shape. It is a cautious estimate on a grid,
+            and one standard error with particles.
+        error: The largest of those, in the units in which `tol` bounds it.
+        run_log_growth: With particles, each independent population's `log_growth`, of shape (times, runs).
+        ess: With "feynman-kac", the effective sample size, of shape (times,).
+    """
 
     method: str
-    names: tuple[str, ...]  # of the dimensions
+    names: tuple[str, ...]
     times: np.ndarray
-    mean: np.ndarray  # (times, dim)
-    sd: np.ndarray  # (times, dim)
+    mean: np.ndarray
+    sd: np.ndarray
     mean_fitness: np.ndarray
     fitness_variance: np.ndarray
-    energy: np.ndarray  # -⟨h, (L* + σ) h⟩, for h = μ / ‖μ‖₂
-    log_growth: np.ndarray  # of the population's size since times[0], were it not normalised
-    errors: Figures  # of each of the six: a cautious estimate on a grid, and one standard error with particles
-    error: float  # the largest of those, in the units in which `tol` bounds it
-    run_log_growth: np.ndarray | None  # (times, runs)
-    ess: np.ndarray | None  # Feynman–Kac's effective sample size
+    energy: np.ndarray
+    log_growth: np.ndarray
+    errors: Summary
+    error: float
+    run_log_growth: np.ndarray | None
+    ess: np.ndarray | None
     laws: Callable[[int], Law]
 
     @classmethod
-    def of(cls, task: Task, method: str, found: Found) -> "Flow":
-        figures, initial = found.figures, task.initial
+    def of(cls, problem: FlowProblem, method: str, solution: FlowSolution) -> "Flow":
+        summary, initial = solution.summary, problem.initial
         # Nodes hold only the moments of a rough initial law, so it stands for itself.
-        given = (task.times == task.times[0]) & (method == "grid" and not task.mutation.space.bounded.any())
+        given = (problem.times == problem.times[0]) & (method == "grid" and not problem.mutation.space.bounded.any())
         if isinstance(initial, Point):
-            figures = figures._replace(sd=np.where(given[:, None], 0, figures.sd))
+            summary = summary._replace(sd=np.where(given[:, None], 0, summary.sd))
 
         def laws(row: int) -> Law:
-            return initial if given[row] and initial.size == task.dim else found.law(row)
+            return initial if given[row] and initial.size == problem.dim else solution.law(row)
 
-        values = figures._replace(mean=_finite(figures.mean), sd=_finite(figures.sd))._asdict()
-        growths, ess = found.extra or (None, None)
-        names = ("x",) if task.dim == 1 else tuple(f"x{i + 1}" for i in range(task.dim))
-        facts = dict(method=method, names=names, times=task.times, errors=found.errors, error=found.error)
-        return cls(**facts, **values, run_log_growth=growths, ess=ess, laws=laws)  # type: ignore[arg-type]
+        return cls(
+            method=method,
+            names=("x",) if problem.dim == 1 else tuple(f"x{i + 1}" for i in range(problem.dim)),
+            times=problem.times,
+            **summary._replace(mean=_finite(summary.mean), sd=_finite(summary.sd))._asdict(),
+            errors=solution.errors,
+            error=solution.error,
+            run_log_growth=solution.run_log_growth,
+            ess=solution.ess,
+            laws=laws,
+        )
 
     @float64
     def law(self, index: int) -> Law:
@@ -66,14 +90,14 @@ class Flow(Presented):
             raise IndexError(f"there is no time {index}: the flow has {len(self.times)}, counted from 0")
         return self.laws(int(index) % len(self.times))
 
-    def quantiles(self, levels: Any) -> np.ndarray:
-        """Times × dim × levels, or times × dim for one number."""
+    def quantiles(self, levels: ArrayLike) -> np.ndarray:
+        """Each dimension's quantiles at levels between 0 and 1: (times, dim, levels), or (times, dim) for one number."""
         asked, laws = read_levels(levels), map(self.law, range(len(self.times)))
         found = [[law.marginal(j).quantile(asked.ravel()) for j in range(len(self.names))] for law in laws]
         return np.reshape(found, self.mean.shape + asked.shape)
 
     def to_dict(self) -> dict[str, Any]:
-        """The object that `--json` prints: the figures at the last time."""
+        """The object that `--json` prints: the statistics at the last time."""
         moments = zip(self.names, self.mean[-1], self.sd[-1], strict=True)
         return {
             "method": self.method,
@@ -89,12 +113,13 @@ class Flow(Presented):
         lines = {"method": f"{self.method}  (estimated error {self.error:.1e})", "time": f"{self.times[-1]:.10g}"}
         for name in SCALARS:
             value, error = getattr(self, name)[-1], getattr(self.errors, name)[-1]
-            lines |= {} if np.isnan(value) else {name.replace("_", " "): measured(value, error)}
-        lines |= {} if self.ess is None else {"effective size": f"{self.ess[-1]:.0f}"}
+            if not np.isnan(value):
+                lines[name.replace("_", " ")] = measured(value, error)
+        if self.ess is not None:
+            lines["effective size"] = f"{self.ess[-1]:.0f}"
         for j, name in enumerate(self.names[:12]):
-            mean, sd = (
-                measured(getattr(self, part)[-1, j], getattr(self.errors, part)[-1, j]) for part in ("mean", "sd")
-            )
+            mean = measured(self.mean[-1, j], self.errors.mean[-1, j])
+            sd = measured(self.sd[-1, j], self.errors.sd[-1, j])
             lines[f"{name}: mean, sd"] = f"{mean}, {sd}"
         return listing(lines)
 
@@ -124,4 +149,5 @@ def measured(value: float, error: float) -> str:
 
 
 def listing(lines: dict[str, str]) -> str:
+    """Labels and texts in two columns."""
     return "\n".join(f"{label:<18}{text}" for label, text in lines.items())

@@ -1,4 +1,4 @@
-"""Plans for masses on fixed nodes.
+"""Refinement of masses on fixed nodes.
 
 Steps are extrapolated to a length of zero, as for continuous observation. The error in space shows against a lattice
 that is both narrower and coarser; if that is too large, each of the two is tried alone, to find what must improve.
@@ -6,292 +6,287 @@ that is both narrower and coarser; if that is too large, each of the two is trie
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from zakai.core.adapt import Refinement, adapt
 from zakai.core.laws import RunLaws
 from zakai.core.run import Run
 from zakai.errors import AccuracyError
 from zakai.laws import Law
 from zakai.laws.on_grid.law import Atoms
-from zakai.model.feynman_kac import bind
-from zakai.numerics.chunking import CHUNKS
-from zakai.numerics.extrapolation import LEVELS, WINDOW
-from zakai.numerics.trees import take
-from zakai.selection.fitness import Fitness, Population, number, undefined
-from zakai.selection.kernels import Leap, Matrix, Step
-from zakai.selection.landscape import heights
-from zakai.selection.lattice import Lattice, Shifts
-from zakai.selection.laws import bumps, independent, log_density
-from zakai.selection.masses import Masses, Signs
-from zakai.selection.refuges import refuges
-from zakai.selection.task import Figures, Found, Task, largest, limit, mixed, worst
+from zakai.numerics.chunking import chunk_within
+from zakai.numerics.extrapolation import LEVELS, WINDOW, weighted_sum
+from zakai.numerics.trees import Numbers, take
+from zakai.selection.discretise import TooLarge, first_lattice, on_lattice, on_types, padded_shape, step_cost
+from zakai.selection.distant_peaks import promising_places
+from zakai.selection.dynamics import Diffusing
+from zakai.selection.fitness import undefined
+from zakai.selection.lattice import Lattice
+from zakai.selection.masses import Indicators, Masses
+from zakai.selection.problem import FlowProblem, FlowSolution, Summary, extrapolate, largest, most_accurate, worst
 from zakai.transitions.time_grid import subdivide
 
+FEWEST_STEPS = 4
+"""In the whole span of time."""
+
+STRONGEST = 0.6
+"""The most selection in half a step, as `Indicators.selection`. Beyond it the error is not yet a series in the step."""
+
+FAINT = 0.02
+"""The share of tol that may lie at an end of the lattice, or jump off it."""
+
+LEAST_CELLS_IN_SD, WORTH_REFINING = 2.2, 1.3
+"""The lattice is made finer if the narrowest law lacks the first by more than the second factor."""
+
 COARSER = 0.78
-PACE = 0.6
+"""The cells of a check, as a share of those of the lattice."""
+
+UNDERFLOW = 1e-250
+"""A check drops smaller masses, to show whether a tail that was nearly lost takes over."""
 
 SHIFTS = np.array([0.5, 0.25, 0.375])
 """In cells along each axis, so that neither an axis nor a diagonal keeps its place among the nodes."""
 
+FINER = {1: 1.7, 2: 1.4, 3: 1.3}
+"""By dimension, the factor for an axis whose cells are too large. It about doubles the nodes."""
+
+WIDER, MUCH_WIDER = 0.2, 0.3
+"""The share of an axis that is added at an end: where mass jumps off or a check fails, and where mass piles up."""
+
 WORK = {False: 1e9, True: 5e9}
-"""Nodes × steps × their cost in all the runs, without and with a tol of the user's. A unit is about 20 ns."""
+"""Of all the runs together, in the units of `step_cost`, without and with a tol of the user's."""
 
-DENSE = 6200
-"""The most nodes for work on all pairs of them."""
-
-
-class TooLarge(Exception):
-    """The next run would pass a limit."""
+LONGEST_CHUNK, CHUNK_ENTRIES = 64, 1.92e6
+"""The most steps in one call, which are few so that all levels share a program, and the most steps × nodes."""
 
 
-class Swept(NamedTuple):
+class Resolution(NamedTuple):
+    lattice: Lattice | None  # None for finitely many types
+    pieces: int  # in each step. With one, extrapolation starts afresh
+
+
+class Level(NamedTuple):
+    """A run with so many pieces in each step."""
+
+    pieces: int
+    kernel: Masses
     run: Run
-    figures: Figures
-    signs: Signs  # at every step
-    rims: np.ndarray
+    summary: Summary
+    indicators: Indicators  # at every step
+    rims: np.ndarray  # (steps, 2, dim)
 
 
-def solve(task: Task) -> Found:
-    best = None
-    try:
-        for found in Planner(task).attempts():
-            best = found if best is None or found.error <= best.error else best
-            if best.error <= task.tol:
-                return best
-    except TooLarge as stop:
-        if best is None:
-            raise AccuracyError(f"{stop} Try a looser tol, a shorter time, or method='moran'.") from None
-        return best._replace(failure_reason=str(stop))
-    assert best is not None
-    return best
+def solve(problem: FlowProblem) -> FlowSolution:
+    """The first solution that meets the tolerance, or else the nearest within the limits."""
+    reason = ""
+
+    def solutions() -> Iterator[FlowSolution]:
+        nonlocal reason
+        found = False
+        try:
+            for solution in adapt(GridRefinement(problem)):
+                if np.isfinite(solution.error):
+                    found = True
+                    yield solution
+        except TooLarge as limit:
+            reason = str(limit)
+            if not found:
+                raise AccuracyError(f"{reason} Try a looser tol, a shorter time, or method='moran'.") from None
+
+    return most_accurate(solutions(), problem.tol)._replace(failure_reason=reason)
 
 
-class Planner:
-    def __init__(self, task: Task) -> None:
-        self.task, self.work = task, 0.0
-        self.lattice = None if task.mutation.finite else _first_lattice(task)
-        self.rows = subdivide(task.rows, 1 if task.mutation.generations else np.ceil(4 * task.rows.dt / task.span))
+class GridRefinement(Refinement[Resolution, FlowSolution]):
+    """It ends by raising `TooLarge`. One resolution takes several runs, so the budget is kept run by run."""
 
-    def attempts(self) -> Iterator[Found]:
-        task = self.task
-        # Selection alone at a fixed fitness, and generations, have no error in time.
-        still = task.mutation.noise is task.mutation.kernel is None and not task.mutation.diffuses
-        exact = task.mutation.generations or still and task.fitness.linear and not task.fitness.timed
+    lattice: Lattice | None
+    levels: list[Level]  # on that lattice, the finest first
+    summary: Summary  # extrapolated from those
+    space_errors: Summary
+    time_errors: Summary
+    limit: TooLarge | None  # what keeps the lattice from improving
+
+    def __init__(self, problem: FlowProblem) -> None:
+        self.problem = problem
+        self.spent = 0.0
+        mutation, steps = problem.mutation, problem.steps
+        self.steps = subdivide(steps, 1 if mutation.generations else np.ceil(FEWEST_STEPS * steps.dt / problem.span))
+        still = mutation.diffusing is Diffusing.NO and mutation.kernel is None
+        # Generations, and selection alone at a fixed fitness, have no error in time.
+        self.exact_in_time = mutation.generations or still and problem.fitness.linear and not problem.fitness.timed
+
+    def first(self) -> Resolution:
+        return Resolution(None if self.problem.mutation.finite else first_lattice(self.problem), 1)
+
+    def solve(self, resolution: Resolution) -> FlowSolution:
+        if resolution.pieces == 1:
+            self.lattice, self.limit = resolution.lattice, None
+            self.levels = [self._pilot()]
+            self.space_errors = self._compare(self.levels[0])
+        else:
+            self.levels = [self._run(self.levels[0].kernel, resolution.pieces), *self.levels[:WINDOW]]
+        pieces = [level.pieces for level in self.levels]
+        weights, summary, errors = extrapolate(pieces, [level.summary for level in self.levels])
+        self.time_errors = jax.tree.map(np.zeros_like, errors) if self.exact_in_time else errors
+        if len(self.levels) > 1 and self._error(self.time_errors, summary) < self.problem.tol / 2:
+            self.space_errors = self._compare(self.levels[0])
+        self.summary = summary
+        return self._solution(weights, summary, jax.tree.map(np.add, self.time_errors, self.space_errors))
+
+    def refine(self, resolution: Resolution, solution: FlowSolution) -> Resolution:
+        in_space = self._error(self.space_errors, self.summary)
+        if not self.limit and in_space > self.problem.tol / 2:
+            try:
+                return Resolution(self._better_lattice(self.levels[0]), 1)
+            except TooLarge as limit:
+                self.limit = limit
+        if self.limit and self._error(self.time_errors, self.summary) <= in_space < np.inf:
+            raise self.limit
+        if self.exact_in_time:
+            raise self.limit or TooLarge("The lattice cannot be improved.")
+        if resolution.pieces == LEVELS[-1]:
+            raise TooLarge("The flow changes too abruptly in time.")
+        return Resolution(self.lattice, LEVELS[LEVELS.index(resolution.pieces) + 1])
+
+    # Steps and a lattice that show the flow roughly.
+
+    def _pilot(self) -> Level:
+        """Cut the steps and grow the lattice until a run with whole steps holds the flow. Returns that run."""
         while True:
-            done, pieces = [self._settled()], [1]
-            space, stop = self._space(done[0], 1), None
-            while True:
-                value, figures, time = limit(pieces, [swept.figures for swept in done])
-                time = jax.tree.map(np.zeros_like, time) if exact else time
-                if len(done) > 1 and self._error(time, figures) < task.tol / 2:
-                    space = self._space(done[0], pieces[0])
-                found = self._found(done[:WINDOW], value, figures, jax.tree.map(np.add, time, space))
-                if np.isfinite(found.error):
-                    yield found
-                if not stop and self._error(space, figures) > task.tol / 2:
-                    try:
-                        self._improve(done[0], pieces[0])
-                        break
-                    except TooLarge as error:
-                        stop = error
-                if stop and self._error(time, figures) <= self._error(space, figures) < np.inf or exact:
-                    raise stop or TooLarge("The lattice cannot be improved.")
-                if pieces[0] == LEVELS[-1]:
-                    raise TooLarge("The flow changes too abruptly in time.")
-                pieces = [LEVELS[LEVELS.index(pieces[0]) + 1], *pieces[:WINDOW]]
-                done = [self._sweep(done[0].run.kernel, pieces[0]), *done[:WINDOW]]
-
-    def _settled(self) -> Swept:
-        """A run whose steps are short enough to show the flow roughly, on a lattice that holds it."""
-        task, faint = self.task, 0.02 * self.task.tol
-        while True:
-            swept, lattice = self._sweep(self._method(self.lattice), 1), self.lattice
-            pace, growth = np.nan_to_num(swept.signs.pace), swept.figures.log_growth
-            if not task.mutation.generations and pace.max() > PACE:
-                self.rows = subdivide(self.rows, np.where(pace > 0.7 * PACE, np.ceil(1.4 * pace / PACE), 1))
+            level = self._run(self._kernel(self.lattice), 1)
+            strength = np.nan_to_num(level.indicators.selection)
+            if not self.problem.mutation.generations and strength.max() > STRONGEST:
+                counts = np.where(strength > 0.7 * STRONGEST, np.ceil(1.4 * strength / STRONGEST), 1)
+                self.steps = subdivide(self.steps, counts)
                 continue
-            if (mass := np.nan_to_num(swept.signs.undefined)).max() > task.tol:
-                raise undefined(swept.run.kernel.x[swept.signs.undefined_at[mass.argmax()]])  # type: ignore[attr-defined]
-            heavy = np.nan_to_num(swept.rims).max(0) > faint
-            if lattice is None or not (np.isfinite(growth).all() or heavy.any()):
-                if not np.isfinite(growth).all():
-                    raise AccuracyError(
-                        f"The population dies out before t = {task.times[np.isfinite(growth).argmin()]:g}."
-                    )
-                return swept
-            # Steps in the tails make noise that spreads, and that no wider lattice would hold.
-            narrowest = np.nanmin(swept.figures.sd[1:], 0, initial=np.inf)
-            finer = np.where(narrowest < 1e-3 * lattice.spacing, 1, np.clip(2.2 * lattice.spacing / narrowest, 1, 2))
-            if heavy.any() or finer.max() > 1.3:
-                self.lattice = lattice.changed(heavy * np.ceil(0.3 * lattice.count), np.where(finer > 1.3, finer, 1))
-            elif task.mutation.kernel is not None and swept.signs.lost.max() > max(faint, 1e-10):
-                self.lattice = lattice.changed(np.ceil(0.2 * lattice.count))
-            elif (outwards := self._refuges(swept, lattice)).any():
-                self.lattice = lattice.changed(outwards)
-            else:
-                return swept
+            self._require_alive(level)
+            roomier = self.lattice and self._roomier(self.lattice, level)
+            if roomier is None:
+                return level
+            self.lattice = roomier
 
-    def _refuges(self, swept: Swept, lattice: Lattice) -> np.ndarray:
-        """How many cells each end must move out, to hold every place where a faint tail might come to matter."""
-        x = refuges(self.task, swept.figures)
-        ends = np.stack([lattice.low - x.min(0, initial=np.inf), x.max(0, initial=-np.inf) - lattice.high])
-        cells = ends / lattice.spacing + lattice.rim
-        return np.where(cells > 0, np.ceil(cells + 0.08 * (lattice.count + cells)), 0)
+    def _require_alive(self, level: Level) -> None:
+        mass = np.nan_to_num(level.indicators.undefined)
+        if mass.max() > self.problem.tol:
+            raise undefined(level.kernel.x[level.indicators.undefined_at[mass.argmax()]])
+        alive = np.isfinite(level.summary.log_growth)
+        if not alive.all() and not self._crowded_ends(level).any():
+            raise AccuracyError(f"The population dies out before t = {self.problem.times[alive.argmin()]:g}.")
 
-    def _space(self, swept: Swept, pieces: int, narrower: bool = True, coarser: Any = True) -> Figures:
+    def _crowded_ends(self, level: Level) -> np.ndarray:
+        return np.nan_to_num(level.rims).max(0) > FAINT * self.problem.tol
+
+    def _roomier(self, lattice: Lattice, level: Level) -> Lattice | None:
+        """A wider or finer lattice, if this run shows the need of one."""
+        # Steps in the tails make noise that spreads, and that no wider lattice would hold.
+        narrowest = np.nanmin(level.summary.sd[1:], 0, initial=np.inf)
+        finer = np.clip(LEAST_CELLS_IN_SD * lattice.spacing / narrowest, 1, 2)
+        finer = np.where((narrowest >= 1e-3 * lattice.spacing) & (finer > WORTH_REFINING), finer, 1)
+        crowded = self._crowded_ends(level)
+        if crowded.any() or finer.max() > 1:
+            return lattice.changed(np.where(crowded, np.ceil(MUCH_WIDER * lattice.count), 0), finer)
+        jumps_off = level.indicators.lost.max() > max(FAINT * self.problem.tol, 1e-10)
+        if self.problem.mutation.kernel is not None and jumps_off:
+            return lattice.changed(np.ceil(WIDER * lattice.count))
+        # It must hold every place where a faint tail might come to matter.
+        x = promising_places(self.problem, level.summary)
+        beyond = np.stack([lattice.low - x.min(0, initial=np.inf), x.max(0, initial=-np.inf) - lattice.high])
+        cells = beyond / lattice.spacing + lattice.rim
+        outwards = np.where(cells > 0, np.ceil(cells + 0.08 * (lattice.count + cells)), 0)
+        return lattice.changed(outwards) if outwards.any() else None
+
+    # The error in space.
+
+    def _compare(self, level: Level, narrower: bool = True, coarser: Numbers = True) -> Summary:
+        """Twice the change on a lattice that is narrower, or coarser along all axes or the marked ones, or both."""
         lattice = self.lattice
         if lattice is None:
-            return mixed([1, -1], [swept.figures] * 2)
+            return weighted_sum([1, -1], [level.summary] * 2)
 
-        def change(check: Lattice, factor: float, floor: float = 0.0) -> Figures:
-            other = self._sweep(replace(self._method(check), floor=floor), pieces)
-            return largest(mixed([factor, -factor], [swept.figures, other.figures]))
+        def change(check: Lattice, floor: float) -> Summary:
+            other = self._run(replace(self._kernel(check), floor=floor), level.pieces)
+            return largest(weighted_sum([2, -2], [level.summary, other.summary]))
 
-        errors = change(lattice.changed(-lattice.rim * narrower, np.where(coarser, COARSER, 1)), 2, 1e-250 * narrower)
-        if not np.any(coarser) or self._error(errors, swept.figures) < 1e-3 * self.task.tol:
+        check = lattice.changed(-lattice.rim if narrower else 0, np.where(coarser, COARSER, 1))
+        errors = change(check, UNDERFLOW if narrower else 0.0)
+        if not np.any(coarser) or self._error(errors, level.summary) < 1e-3 * self.problem.tol:
             return errors
         # At a jump or a kink the error depends on its place within a cell, and a coarser lattice may well err alike.
-        shifted = lattice._replace(low=lattice.low + coarser * SHIFTS[: self.task.dim] * lattice.spacing)
-        return largest(errors, change(shifted, 2))
+        shift = np.where(coarser, SHIFTS[: self.problem.dim], 0) * lattice.spacing
+        return largest(errors, change(lattice._replace(low=lattice.low + shift), 0.0))
 
-    def _improve(self, swept: Swept, pieces: int) -> None:
-        lattice, dim = self.lattice, self.task.dim
+    def _better_lattice(self, level: Level) -> Lattice:
+        """Finer along each axis that is to blame or, if none is, wider."""
+        lattice, dim = self.lattice, self.problem.dim
         if lattice is None:
             raise TooLarge("The flow cannot be followed.")
-        trials = [(True, False), *((False, np.arange(dim) == axis) for axis in range(dim))]
-        errors = np.array([self._error(self._space(swept, pieces, *trial), swept.figures) for trial in trials])
-        narrow, *coarse = errors >= min(self.task.tol / 4, errors.max())
-        rims = swept.rims.max(0)
-        outwards = (narrow and not any(coarse)) * (rims >= 1e-3 * rims.max()) * np.ceil(0.2 * lattice.count)
-        better = lattice.changed(outwards, np.where(coarse, (1.7, 1.4, 1.3)[dim - 1], 1))
-        self._shape(better)
-        self.lattice = better
+        trials = [self._compare(level, narrower=True, coarser=False)]
+        trials += [self._compare(level, narrower=False, coarser=np.arange(dim) == axis) for axis in range(dim)]
+        errors = np.array([self._error(trial, level.summary) for trial in trials])
+        too_narrow, *too_coarse = errors >= min(self.problem.tol / 4, errors.max())
+        outwards: Numbers = 0
+        if too_narrow and not any(too_coarse):
+            rims = level.rims.max(0)
+            outwards = np.where(rims >= 1e-3 * rims.max(), np.ceil(WIDER * lattice.count), 0)
+        better = lattice.changed(outwards, np.where(too_coarse, FINER[dim], 1))
+        padded_shape(better)
+        return better
 
-    def _shape(self, lattice: Lattice) -> tuple[int, ...]:
-        if lattice.shape is None or np.prod(lattice.shape) > 3e6:
-            cells = " × ".join(map(str, lattice.count))
-            raise TooLarge(f"The population spreads too far for its finest features: it needs {cells} nodes or more.")
-        return lattice.shape
+    # Errors in the units of tol.
 
-    def _error(self, errors: Figures, figures: Figures) -> float:
-        return worst(self._relative(errors, figures)[0])
+    def _relative(self, errors: Summary, summary: Summary) -> Summary:
+        """A law that is narrower than the nodes' spacing has its errors measured against that."""
+        if self.lattice is None:
+            return self.problem.relative(errors, summary, 1e-3 * np.ptp(self.levels[0].kernel.x, axis=0))
+        return self.problem.relative(errors, summary, self.lattice.spacing)
 
-    def _relative(self, errors: Figures, figures: Figures) -> tuple[Figures, Any]:
-        """Also the times at which the law may be rough, and its energy shows it."""
-        task, lattice = self.task, self.lattice
-        floor = 1e-3 * np.ptp(task.mutation.types(), axis=0) if lattice is None else lattice.spacing
-        found = task.relative(errors, figures, floor)
-        smoothed = task.mutation.noise is not None and task.mutation.noise.all()
-        rough = (lattice is not None) & ((task.times == task.times[0]) | (not smoothed))
-        unknown = rough & (found.energy > min(1e3 * task.tol, 1e-4))
-        return found._replace(energy=np.where(rough, 0, found.energy)), unknown
+    @property
+    def _rough(self) -> np.ndarray:
+        """The times at which the law may be too rough to have an energy."""
+        times, smoothed = self.problem.times, self.problem.mutation.noise.all()
+        if self.lattice is None:
+            return np.zeros(len(times), bool)
+        return times == times[0] if smoothed else np.ones(len(times), bool)
 
-    def _found(self, done: list[Swept], value: np.ndarray, figures: Figures, errors: Figures) -> Found:
-        relative, unknown = self._relative(errors, figures)
-        laws: list[Any] = [RunLaws(swept.run, {}) for swept in done]
-        lattice, method = self.lattice, laws[0].run.kernel
+    def _error(self, errors: Summary, summary: Summary) -> float:
+        relative = self._relative(errors, summary)
+        return worst(relative._replace(energy=np.where(self._rough, 0, relative.energy)))
+
+    def _solution(self, weights: np.ndarray, summary: Summary, errors: Summary) -> FlowSolution:
+        lattice, kernel = self.lattice, self.levels[0].kernel
+        laws = [RunLaws(level.run, level.kernel.fk.params) for level in self.levels[:WINDOW]]
 
         def law(row: int) -> Law:
-            masses = np.asarray(sum(weight * each[row].weights for weight, each in zip(value, laws, strict=True)))
+            masses = np.tensordot(weights, [each[row].weights for each in laws], 1)  # type: ignore[attr-defined]
             if lattice is None:
-                return Atoms(method.x if self.task.dim > 1 else method.x[:, 0], np.maximum(masses, 0))
-            return lattice.law(masses, method.shape)
+                return Atoms(kernel.x if kernel.fk.dim > 1 else kernel.x[:, 0], np.maximum(masses, 0))
+            return lattice.law(masses, kernel.shape)
 
-        return Found(figures._replace(energy=np.where(unknown, np.nan, figures.energy)), errors, worst(relative), law)
+        unknown = self._rough & (self._relative(errors, summary).energy > min(1e3 * self.problem.tol, 1e-4))
+        shown = summary._replace(energy=np.where(unknown, np.nan, summary.energy))
+        return FlowSolution(shown, errors, self._error(errors, summary), law)
 
-    def _method(self, lattice: Lattice | None) -> Masses:
+    # Runs.
+
+    def _kernel(self, lattice: Lattice | None) -> Masses:
         """A check has the shape of the lattice that it checks, and so its compiled code."""
-        task, mutation, kernel = self.task, self.task.mutation, self.task.mutation.kernel
-        make = partial(Masses, fk=bind(mutation.system, {}), fitness=task.fitness)
         if lattice is None or self.lattice is None:
-            x = mutation.types()
-            return make(mutation=mutation, x=x, used=np.ones(len(x), bool), start=_on_types(task.initial, x))
-        shape = self._shape(self.lattice)
-        (x, used), spectrum = lattice.nodes(shape), _spectrum(task.fitness, lattice, shape)
-        steps = independent(kernel.law, task.dim) if isinstance(kernel, Step) else None
-        if len(x) > DENSE and (kernel and not steps or _pairs(task.fitness, spectrum)):
-            raise TooLarge(
-                f"The jumps or the fitness work on all pairs of nodes, and {len(x):,} are too many for that."
-            )
-        if kernel is not None:
-            kernel = Shifts.of(steps, lattice, shape) if steps else Matrix(_dense(kernel, x) * lattice.spacing.prod())
-        start, mutation = lattice.masses(task.initial, shape), replace(mutation, kernel=kernel)
-        return make(shape=shape, mutation=mutation, lattice=lattice, x=x, used=used, start=start, spectrum=spectrum)
+            return on_types(self.problem)
+        return on_lattice(self.problem, lattice, padded_shape(self.lattice))
 
-    def _sweep(self, method: Any, pieces: int) -> Swept:
-        task, nodes, mutation = self.task, len(method.x), self.task.mutation
-        cost = (1 + sum(method.shape) / 200) * (1 + 8 * (mutation.kernel is not None) + 50 * mutation.diffuses)
-        cost += 0 if task.fitness.linear else 10 + nodes / 3 * _pairs(task.fitness, method.spectrum)
-        self.work += (500 + nodes * cost) * len(self.rows.t) * pieces
-        if self.work > WORK[task.strict]:
-            raise TooLarge(f"The flow needs more than {len(self.rows.t) * pieces:,} steps on {nodes:,} nodes.")
-        run = Run(method, subdivide(self.rows, pieces), CHUNKS[nodes < 30_000])
-        # Laws are computed on demand. By then a function that is not `Traced` may read other values.
-        info = run.infos({}, snapshots=mutation.diffuses or not task.fitness.linear)
-        (rest, signs, rims), real = info.diagnostics, run.row_steps
-        figures = take(Figures._make([info.mean, info.sd, *rest, np.cumsum(info.loglik)]), real)
-        return Swept(run, figures, signs, rims)
-
-
-def _first_lattice(task: Task) -> Lattice:
-    """It holds the initial law and one jump, with room for the first mutation."""
-    mutation, (centres, widths) = task.mutation, bumps(task.initial, task.dim)
-    noise = np.zeros(task.dim) if mutation.noise is None else mutation.noise
-    if mutation.diffuses:
-        noise = np.linalg.norm(mutation.system.diffusion(jnp.asarray(centres[0]), task.times[0], {}), axis=1)
-    early = np.append(task.times[task.times > task.times[0]] - task.times[0], 0)[0]
-    # The law spreads freely until the first report, or until selection holds it.
-    radii = np.geomspace(1e-6, 0.5, 60)[:, None] * noise * np.sqrt(early)
-    probes = centres[0] + np.multiply.outer([0, -1, 1], radii[:, None] * np.eye(task.dim))
-    rates = heights(task.fitness, probes, task.times[0], Population(centres[[0, 0]], np.full(2, 0.5)))
-    with np.errstate(invalid="ignore"):
-        widths = np.maximum(widths, (radii * (abs(rates - rates[0]).max(0) * radii**2 < noise**2 / 8)).max(0))
-    if (kernel := mutation.kernel) is not None:
-        step = isinstance(kernel, Step)
-        law = kernel.law if step else kernel.function(jnp.asarray(centres[0]))
-        ends, spreads = bumps(law, task.dim)
-        centres = np.concatenate([centres, ends + step * centres[0]])
-        widths = np.concatenate([widths, spreads + step * 1e-9 * abs(ends)])
-    reach = (np.sqrt(2 * np.log(100 / task.tol)) + 1) * widths
-    low, high = (centres - reach).min(0), (centres + reach).max(0)
-    extent = np.where(high > low, high - low, np.where(low != 0, abs(low), 1))
-    spacing = np.where(widths > 1e-6 * extent, widths, extent / 20).min(0) / (6, 2.8, 2.2)[task.dim - 1]
-    middle, half = (low + high) / 2, np.maximum(extent / 2, 17 * spacing)
-    return Lattice.between(middle - half, middle + half, spacing)
-
-
-def _on_types(law: Any, types: np.ndarray) -> np.ndarray:
-    listed = isinstance(law, Atoms) and np.array_equal(law.nodes.ravel(), types.ravel())
-    return law.weights if listed else np.exp(log_density(law, types))
-
-
-@jax.jit
-def _dense(kernel: Step | Leap, x: Array) -> Array:
-    return jnp.exp(jax.vmap(kernel.log_density, (0, None))(x, x))
-
-
-def _pairs(fitness: Fitness, spectrum: Any) -> bool:
-    return bool(fitness.interaction and spectrum is None) or not fitness.linear and fitness.pairwise
-
-
-def _spectrum(fitness: Fitness, lattice: Lattice, shape: tuple[int, ...]) -> np.ndarray | None:
-    """The interaction's Fourier transform, if moving both x and y across the lattice leaves it as it is."""
-    if fitness.interaction is None:
-        return None
-    offsets = np.meshgrid(*(np.fft.fftfreq(2 * size, 1 / (2 * size)) for size in shape), indexing="ij")
-    offsets = np.clip(np.stack(offsets, -1).reshape(-1, len(shape)), 1 - lattice.count, lattice.count - 1)
-    places = np.random.default_rng(0).uniform(lattice.low, lattice.high, offsets.shape)
-    here, there = (np.asarray(_between(fitness, y + offsets * lattice.spacing, y)) for y in (0 * places, places))
-    same = np.isfinite(here).all() and abs(here - there).max() <= 1e-12 * abs(here).max()
-    return np.fft.rfftn(here.reshape([2 * size for size in shape])) if same else None
-
-
-@partial(jax.jit, static_argnums=0)
-def _between(fitness: Any, x: Array, y: Array) -> Array:
-    return jax.vmap(lambda x, y: number(fitness.interaction(x, y)))(x, y)
+    def _run(self, kernel: Masses, pieces: int) -> Level:
+        steps, nodes = len(self.steps.t) * pieces, len(kernel.x)
+        self.spent += steps * step_cost(self.problem, kernel)
+        if self.spent > WORK[self.problem.strict]:
+            raise TooLarge(f"The flow needs more than {steps:,} steps on {nodes:,} nodes.")
+        run = Run(kernel, subdivide(self.steps, pieces), min(chunk_within(CHUNK_ENTRIES, nodes), LONGEST_CHUNK))
+        # Laws are computed on demand. By then a function that is not `Traced` may read other values, so the program
+        # that gives them is compiled now.
+        untraced = kernel.diffusing is Diffusing.GENERAL or not kernel.fitness.linear
+        info = run.infos(kernel.fk.params, snapshots=untraced)
+        mean_fitness, variance, energy, indicators, rims = info.diagnostics
+        summary = Summary(info.mean, info.sd, mean_fitness, variance, energy, np.cumsum(info.loglik))
+        return Level(pieces, kernel, run, take(summary, run.row_steps), indicators, rims)

@@ -6,39 +6,55 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from zakai.arguments import one_of, whole
+from zakai.core.adapt import adapt
 from zakai.display.presented import Summarised
 from zakai.errors import AccuracyError, InputError, ModelError
-from zakai.laws import Law, Normal
+from zakai.laws import Law
 from zakai.numerics.precision import float64
-from zakai.selection.evolve import dimension, evolve
+from zakai.numerics.trees import Numbers
+from zakai.selection.evolve import dimension
 from zakai.selection.fitness import Fitness
 from zakai.selection.flow import listing, measured
-from zakai.selection.landscape import Landscape, Peaks, no_ground_state
+from zakai.selection.growth import GrowthRefinement
+from zakai.selection.landscape import Landscape, Peaks
 from zakai.selection.laws import widened
 from zakai.selection.mutation import Parts, read_bounds
 from zakai.solvers.options import Options
 
 if TYPE_CHECKING:
-    from zakai.selection.solved import Solved
+    from zakai.selection.mesh_solution import MeshSolution
 
 AIMS = 1e-9, 1e-6, 1e-5
 """In one to three dimensions, without a tol of the user's."""
 
+PATIENCE = 4
+"""So many meshes in a row that hardly lessen the error end the search."""
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class GroundState(Summarised):
-    """Particles give no gap and no minimiser, and their `energy_error` is one standard error."""
+    """The lowest level of H = -(c²/2)Δ - σ, and its state h*.
+
+    Attributes:
+        method: "grid" or "moran".
+        energy: The lowest level λ₀. The stationary population's mean fitness is its negative.
+        energy_error: Its error: a cautious estimate on a grid, and one standard error with particles.
+        gap: The distance to the next level, which is the rate at which a flow settles. None with particles.
+        gap_error: Its error.
+        error: The largest error, in the units in which `tol` bounds it.
+    """
 
     method: str
-    energy: float  # λ₀; the stationary population's mean fitness is its negative
+    energy: float
     energy_error: float
     gap: float | None = None
     gap_error: float | None = None
-    error: float  # in the units in which `tol` bounds it
+    error: float
     landscape: Landscape
-    solved: "Solved | None" = None
+    solved: "MeshSolution | None" = None
     population: Callable[[], Law]
 
     @cached_property
@@ -46,7 +62,7 @@ class GroundState(Summarised):
         """The stationary population, h* / ∫h*."""
         return self.population()
 
-    def minimiser(self, x: Any) -> Any:
+    def minimiser(self, x: ArrayLike) -> Numbers:
         """h* at types (..., dim), or at numbers in one dimension. It is positive, and ∫h*² = 1."""
         if self.solved is None:
             raise InputError("Particles give no minimiser: use method='grid', in up to three dimensions.")
@@ -60,9 +76,10 @@ class GroundState(Summarised):
         from zakai.numerics.proofs.least import least
         from zakai.numerics.proofs.tracing import Reader, lift
 
-        fitness, reader, scales = self.landscape.fitness, Reader(), np.linalg.norm(self.landscape.axes, axis=1)
+        fitness, reader = self.landscape.fitness, Reader()
+        scales = np.linalg.norm(self.landscape.axes, axis=1)
         x = [Variable(f"x{i}", -np.inf, np.inf) for i in range(fitness.dim)]
-        # A wall that reflects breaks the theorem: between close walls the gap is set by them.
+        # A boundary that reflects breaks the theorem: between close ones the gap is set by them.
         if fitness.kinked or np.isfinite(self.landscape.bounds).any() or len(x) > 12:
             return None
         try:
@@ -76,10 +93,17 @@ class GroundState(Summarised):
         return float(np.sqrt(k)) if k > 0 else None
 
     @float64
-    def distance_bound(self, initial: Law, t: Any) -> Any:
+    def distance_bound(self, initial: Law, t: ArrayLike) -> Numbers:
         """A bound on ‖h_t - h*‖₂ for the flow from `initial`, with h_t = μ_t / ‖μ_t‖₂.
 
         It is exp(-gap t) √(1 - s²) / s, where s is the overlap of h_0 and h*.
+
+        Args:
+            initial: The law at time 0. It must have a density.
+            t: A time from 0 on, or an array of them.
+
+        Returns:
+            The bound, in the shape of `t`.
         """
         dim, t = self.landscape.fitness.dim, np.asarray(t, float)
         law = widened(initial, dim)
@@ -97,9 +121,9 @@ class GroundState(Summarised):
 
 @float64
 def ground_state(
-    fitness: Any,
+    fitness: Callable[..., ArrayLike],
     dim: int | None = None,
-    mutation: Any = 1.0,
+    mutation: ArrayLike = 1.0,
     *,
     tol: float | None = None,
     bounds: Any = None,
@@ -108,28 +132,45 @@ def ground_state(
     runs: int = 16,
     seed: int = 0,
 ) -> GroundState:
-    """The least energy (c²/2) ∫|∇h|² - ∫σh² with ∫h² = 1, the gap above it, and the stationary population.
+    """Find where a population settles: the least energy (c²/2) ∫|∇h|² - ∫σh² over ∫h² = 1, and the gap above it.
 
-    `fitness` is σ, a JAX function of x of shape (dim,). `mutation` is c, or one for each dimension. `bounds` reflect.
-    `method` is "grid", up to three dimensions, or "moran". An `AccuracyError` says if there is no ground state.
+    Args:
+        fitness: σ, a JAX function that gives one number for x of shape (dim,). A value of -inf kills.
+        dim: The dimension of x, if neither `mutation` nor `bounds` tells it. By default 1.
+        mutation: c in the generator (c²/2)Δ: a positive number, or of shape (dim,).
+        tol: The error allowed in the gap as a share of itself, in the law's moments in sds, and in the energy in units
+            of the zero-point energy.
+        bounds: A pair (low, high) for each dimension, which reflect. None is no bound.
+        method: "grid", for up to three dimensions; "moran", which gives no gap and no minimiser; or "auto".
+        particles: The size of each of Moran's populations. By default it grows until `tol` is met.
+        runs: The number of independent populations, whose scatter gives the standard error.
+        seed: The seed of the particles.
+
+    Returns:
+        The energy and the gap with their errors, the minimiser, and the stationary population.
+
+    Raises:
+        AccuracyError: If there is no ground state, or if `tol` cannot be met.
     """
     one_of("method", method, ("auto", "grid", "moran"))
     Options(tol=tol, seed=seed, particles=particles)
-    parts, limits = Parts.of(mutation), None if bounds is None else read_bounds(bounds)
-    if parts.kernel is not None or not isinstance(parts.diffusion, np.ndarray) or not parts.diffusion.all():
+    parts = Parts.of(mutation)
+    limits = None if bounds is None else read_bounds(bounds)
+    c = parts.continuous
+    if parts.kernel is not None or not isinstance(c, np.ndarray) or not c.all():
         raise ModelError(f"mutation is {mutation!r:.60}: a ground state needs a positive c, or one for each dimension.")
     dim = dimension(dim, parts.sizes | ({} if limits is None else {"bounds": len(limits)}))
-    rates = Fitness.of(dim, fitness)
-    if rates.arity > 1:
+    checked = Fitness.of(dim, fitness)
+    if checked.arity > 1:
         raise ModelError("A ground state needs a fitness of x alone, free of the time and the population.")
     if method == "grid" and dim > 3:
         raise InputError(f"The grid takes 1 to 3 dimensions, not {dim}. Use method='moran'.")
     limits = np.tile([-np.inf, np.inf], (dim, 1)) if limits is None else limits
-    landscape = Landscape(rates, limits, np.zeros(dim), parts.diffusion * np.eye(dim))
+    landscape = Landscape(checked, limits, np.zeros(dim), c * np.eye(dim))
     with np.errstate(all="ignore"):
         peaks = landscape.peaks()
         if method == "moran" or dim > 3 or method == "auto" and particles:
-            state = _sampled(landscape, peaks, tol, particles, whole("runs", runs, 2), seed)
+            state = _sampled(GrowthRefinement(landscape, peaks, tol, particles, whole("runs", runs, 2), seed))
             failure_reason = "Use more particles."
         else:
             state, failure_reason = _meshed(landscape, peaks, tol)
@@ -141,13 +182,18 @@ def ground_state(
 
 
 def _meshed(landscape: Landscape, peaks: Peaks, tol: float | None) -> tuple[GroundState, str]:
-    from zakai.selection.domain import attempts
+    """The best state on any mesh, and what limits it."""
+    from zakai.selection.domain import MeshRefinement  # it needs SciPy, which is slow to import
 
-    aim, best, idle = tol or AIMS[landscape.fitness.dim - 1], None, 0
-    for solved, errors in attempts(landscape, peaks, aim, tol is not None):
+    aim = tol or AIMS[landscape.fitness.dim - 1]
+    best, idle = None, 0
+    for solved, errors, _ in adapt(MeshRefinement(landscape, peaks, aim, tol is not None)):
+        if errors is None:
+            continue
         idle = idle + 1 if best and errors.worst > 0.7 * best[1].worst else 0
-        best = (solved, errors) if best is None or errors.worst <= best[1].worst else best
-        if errors.worst <= aim or idle == 4 or solved.states.gap < solved.states.noise:
+        if best is None or errors.worst <= best[1].worst:
+            best = solved, errors
+        if errors.worst <= aim or idle == PATIENCE or solved.states.gap < solved.states.roundoff:
             break
     assert best is not None
     solved, errors = best
@@ -162,33 +208,17 @@ def _meshed(landscape: Landscape, peaks: Peaks, tol: float | None) -> tuple[Grou
         solved=solved,
         population=solved.law,
     )
-    blurred = solved.states.gap < 1e-7 * peaks.energy
-    return state, "The gap is too small to resolve." if blurred else "The fitness is too rough for the mesh."
+    tiny_gap = solved.states.gap < 1e-7 * peaks.energy
+    return state, "The gap is too small to resolve." if tiny_gap else "The fitness is too rough for the mesh."
 
 
-def _sampled(
-    landscape: Landscape, peaks: Peaks, tol: float | None, count: int | None, runs: int, seed: int
-) -> GroundState:
-    """The rate of growth of Moran populations, once that and their spread have settled."""
-    c, bounded = np.diag(landscape.axes), np.isfinite(landscape.bounds).any()
-    start, span = Normal(landscape.place(peaks.x[0]), c * peaks.widths[0]), 12 * peaks.widths[0].max() ** 2
-    particles, doublings = count or 2000, 0
-    while True:
-        options: Any = dict(bounds=landscape.bounds if bounded else None, particles=particles, runs=runs, seed=seed)
-        flow = evolve(landscape.fitness.function, start, np.linspace(0, span, 4), c, "moran", **options)
-        assert flow.run_log_growth is not None
-        early, late = -np.diff(flow.run_log_growth[1:], axis=0) / (span / 3)
-        # The log of an unbiased growth is low by half its variance, which is the bias of a finite population.
-        rates = (early + late) / 2
-        energy, error = rates.mean() - rates.var(ddof=1) * span / 3, rates.std(ddof=1) / np.sqrt(runs)
-        error = max(error, flow.errors.log_growth[-1] / span)  # which holds any bias at a lethal wall
-        settled = abs((late - early).mean()) < 4 * (late - early).std(ddof=1) / np.sqrt(runs) + 1e-12 * abs(energy)
-        if not settled or (flow.sd[3] - 1.1 * flow.sd[2] > 4 * flow.errors.sd[3]).any():
-            if (doublings := doublings + 1) > 5:
-                raise no_ground_state("however long the time, the population keeps changing")
-            span *= 2
-        elif not count and tol and particles < 1e5 and 1 < error / peaks.energy / tol < 2 * np.sqrt(128e3 / particles):
-            particles *= 4
-        else:
-            figures = dict(energy=float(energy), energy_error=float(error), error=float(error / peaks.energy))
-            return GroundState(method="moran", **figures, landscape=landscape, population=partial(flow.law, -1))  # type: ignore[arg-type]
+def _sampled(refinement: GrowthRefinement) -> GroundState:
+    *_, growth = adapt(refinement)
+    return GroundState(
+        method="moran",
+        energy=growth.energy,
+        energy_error=growth.error,
+        error=float(growth.error / refinement.peaks.energy),
+        landscape=refinement.landscape,
+        population=partial(growth.flow.law, -1),
+    )

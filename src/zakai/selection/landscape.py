@@ -16,7 +16,14 @@ from zakai.numerics.jaxprs import switches
 from zakai.numerics.quadrature import crossings
 from zakai.selection.fitness import Fitness, Population, undefined
 
-CHUNK, STARTS = 4096, 256
+CHUNK = 4096
+"""Points in each call of a compiled fitness."""
+
+STARTS = 256
+
+MOST_POLISHED = 50
+"""Dimensions. Beyond them a Hessian at each start is too dear."""
+
 FAR = 1e9
 """Peaks are looked for between 1 / FAR and FAR from the origin."""
 
@@ -55,8 +62,9 @@ def _corners(fitness: Fitness, centre: Array, probes: Array) -> Array:
 
 
 def climb(height: Height, x: np.ndarray, radius: np.ndarray, rounds: int) -> tuple[np.ndarray, np.ndarray]:
-    """From each of x, go uphill by the best of some random steps, whose length follows the last."""
-    rng, level, each = np.random.default_rng(0), height(x), np.arange(len(x))
+    """From each of x (n, dim), go uphill by the best of some random steps. Returns the ends and their heights."""
+    rng = np.random.default_rng(0)
+    level, each = height(x), np.arange(len(x))
     shape = len(x), CHUNK // len(x), x.shape[1]
     for _ in range(rounds):
         steps = rng.uniform(-1, 1, shape) * 10 ** rng.uniform(-1, 0.6, (*shape[:2], 1)) * radius[:, None, None]
@@ -69,6 +77,7 @@ def climb(height: Height, x: np.ndarray, radius: np.ndarray, rounds: int) -> tup
 
 
 def directions(count: tuple[int, ...], dim: int) -> np.ndarray:
+    """Unit vectors (*count, dim), scattered evenly and the same in every call."""
     z = np.random.default_rng(1).normal(size=(*count, dim))
     return z / np.linalg.norm(z, axis=-1, keepdims=True)
 
@@ -89,17 +98,20 @@ class Landscape:
     axes: np.ndarray
 
     def place(self, u: np.ndarray) -> np.ndarray:
+        """From u (..., dim) to x."""
         return self.origin + u @ self.axes.T
 
     def inner(self, x: np.ndarray) -> np.ndarray:
+        """From x (..., dim) to u."""
         return (x - self.origin) @ np.linalg.inv(self.axes).T
 
     @property
-    def walls(self) -> np.ndarray:
-        """(dim, 2). Axes are turned only where there are none."""
+    def boundaries(self) -> np.ndarray:
+        """The bounds of u, (dim, 2). Axes are turned only where there are none."""
         return (self.bounds - self.origin[:, None]) / np.linalg.norm(self.axes, axis=1)[:, None]
 
     def raw(self, u: np.ndarray) -> np.ndarray:
+        """The fitness at u (..., dim), whatever the bounds."""
         return heights(self.fitness, self.place(u))
 
     def __call__(self, u: np.ndarray) -> np.ndarray:
@@ -110,27 +122,36 @@ class Landscape:
         return np.where(inside & ~np.isnan(values), values, -np.inf)
 
     def peaks(self) -> Peaks:
-        """Those near which one of the two lowest states may live."""
-        dim, (low, high) = self.fitness.dim, self.bounds.T
-        radii = np.geomspace(1 / FAR, FAR, STARTS * 64).reshape(STARTS // 2, 1, -1, 1)
-        halves = directions((STARTS // 2, 2, radii.shape[2]), dim)
-        halves[..., 0] = abs(halves[..., 0]) * np.array([[1], [-1]])
-        centre = np.clip(0, low, high)
-        cloud = (centre + halves * radii).reshape(STARTS, -1, dim)
-        # What falls beyond a wall is reflected or, between two, spread evenly.
-        even = low + (high - low) * np.random.default_rng(2).random(cloud.shape)
-        mirrored = np.where(cloud < low, 2 * low - cloud, 2 * high - cloud)
-        cloud = self.inner(np.where((cloud < low) | (cloud > high), np.where(np.isfinite(even), even, mirrored), cloud))
-        u = cloud[np.arange(STARTS), self(cloud).argmax(1)]
+        """Those near which one of the two lowest states may live. An `AccuracyError` says if there is none."""
+        centre = np.clip(0, *self.bounds.T)
+        u = self._starts(centre)
         u, level = climb(self, u, 0.03 * abs(u - self.inner(centre)).max(1), 25)
         u, level = climb(self, u, 0.1 * np.nan_to_num(self._widths(u, level).min(1), posinf=0), 30)
         if not (level > -np.inf).any():
             raise undefined(self.place(u[STARTS // 2]))
-        if dim <= 50:
+        if self.fitness.dim <= MOST_POLISHED:
             u, level = self._polished(u, level)
-        widths = self._widths(u, level)
+        return self._contenders(u, level, far=abs(self.place(u) - centre).max(1) > FAR / 30)
+
+    def _starts(self, centre: np.ndarray) -> np.ndarray:
+        """(STARTS, dim): the best of some random points in each half of each shell about the centre."""
+        dim = self.fitness.dim
+        low, high = self.bounds.T
+        radii = np.geomspace(1 / FAR, FAR, STARTS * 64).reshape(STARTS // 2, 1, -1, 1)
+        halves = directions((STARTS // 2, 2, radii.shape[2]), dim)
+        halves[..., 0] = abs(halves[..., 0]) * np.array([[1], [-1]])
+        x = (centre + halves * radii).reshape(STARTS, -1, dim)
+        # What falls beyond a boundary is reflected or, between two, spread evenly.
+        even = low + (high - low) * np.random.default_rng(2).random(x.shape)
+        mirrored = np.where(x < low, 2 * low - x, 2 * high - x)
+        u = self.inner(np.where((x < low) | (x > high), np.where(np.isfinite(even), even, mirrored), x))
+        return u[np.arange(STARTS), self(u).argmax(1)]
+
+    def _contenders(self, u: np.ndarray, level: np.ndarray, far: np.ndarray) -> Peaks:
+        """The distinct peaks among these points whose zero-point energy is near the least."""
+        dim, widths = self.fitness.dim, self._widths(u, level)
         energy = np.where(np.isfinite(widths).all(1) & (level > -np.inf), (0.5 / widths**2).sum(1) - level, np.inf)
-        best, far = np.argmin(energy), abs(self.place(u) - centre).max(1) > FAR / 30
+        best = np.argmin(energy)
         if level.max() == np.inf:
             raise no_ground_state("the fitness is not bounded above")
         if not np.isfinite(energy[best]) or level[far].max(initial=-np.inf) >= level[best]:
@@ -139,15 +160,19 @@ class Landscape:
         sloping = around.max(1) - level > 1e-3 / widths.min(1) ** 2
         chosen = (energy <= energy[best] + 3 / widths[best].min() ** 2) & ~far & ~(sloping & (level < level[best]))
         kept = np.flatnonzero(chosen)[np.argsort(-level[chosen])]
-        near = np.tril((abs(u[kept, None] - u[kept]) < 0.3 * widths[kept]).all(-1), -1).any(1)
-        return Peaks(u[kept[~near]], widths[kept[~near]], float((0.5 / widths[best] ** 2).sum()))
+        repeats = np.tril((abs(u[kept, None] - u[kept]) < 0.3 * widths[kept]).all(-1), -1).any(1)
+        return Peaks(u[kept[~repeats]], widths[kept[~repeats]], float((0.5 / widths[best] ** 2).sum()))
 
     def threshold(self) -> float:
         """Where the continuum begins, if the fitness levels off far out."""
         return float(-self(self.inner(FAR * directions((CHUNK,), self.fitness.dim))).max())
 
     def _polished(self, u: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """By Newton's steps, which place a smooth peak to the last digit, although its height no longer changes."""
+        """By Newton's steps, which place a smooth peak to the last digit, although its height no longer changes.
+
+        A centre of symmetry needs that. `numerics.newton` cannot serve: it chooses each step by the height gained, stops
+        once that is 1e-6, and takes the peak's width to be about one.
+        """
         for _ in range(6):
             slope, bend = (np.nan_to_num(a, posinf=0, neginf=0) for a in _slopes(self.fitness, self.place(u)))
             bends, turn = np.linalg.eigh(-bend)
@@ -178,11 +203,13 @@ class Landscape:
 
     def turned(self, peaks: Peaks) -> tuple["Landscape", Peaks]:
         """With the axes along the line of the peaks, or along the principal axes of a single one."""
-        if self.fitness.dim == 1 or np.isfinite(self.bounds).any() or self.fitness.kinked:
+        if self.fitness.dim == 1 or np.isfinite(self.bounds).any() or self.fitness.kinked or len(peaks.x) > 2:
             return self, peaks
+        single = len(peaks.x) == 1
         bend = np.asarray(_slopes(self.fitness, np.resize(self.place(peaks.x[:1]), (STARTS, self.fitness.dim)))[1][0])
-        form = np.cov(peaks.x.T) if len(peaks.x) == 2 else -self.axes.T @ bend @ self.axes * (len(peaks.x) == 1)
-        if not abs(np.triu(form, 1)).max() > 1e-3 * np.trace(form) > 1e-3 * peaks.energy**2 * (len(peaks.x) == 1):
+        form = -self.axes.T @ bend @ self.axes if single else np.cov(peaks.x.T)
+        least = peaks.energy**2 if single else 0
+        if not (abs(np.triu(form, 1)).max() > 1e-3 * np.trace(form) and np.trace(form) > least):
             return self, peaks
         other = Landscape(self.fitness, self.bounds, self.origin, self.axes @ np.linalg.eigh(form)[1])
         u = other.inner(self.place(peaks.x))
@@ -197,12 +224,15 @@ class Landscape:
         first, second = rng.integers(len(peaks.x), size=(2, CHUNK // 2))
         share = rng.random((len(first), 1)) * (rng.random((len(first), 1)) < 0.3)
         u = peaks.x[first] + share * (peaks.x[second] - peaks.x[first])
-        u = np.clip(u + 2 * peaks.widths[first] * rng.normal(size=u.shape), *self.walls.T)
+        u = np.clip(u + 2 * peaks.widths[first] * rng.normal(size=u.shape), *self.boundaries.T)
         values = self.raw(u)
         size = np.nan_to_num(abs(values) + abs(values - np.nanmax(values)), posinf=0) + peaks.energy
         slack = 2e-14 * size * (1 + abs(self.inner(np.zeros(dim)) - u).max(1) / peaks.widths.min())
 
-        marks = [np.sort(np.r_[pins, walls]) for pins, walls in zip(self.kinks(peaks), self.walls, strict=True)]
+        marks = [
+            np.sort(np.r_[pins, boundaries])
+            for pins, boundaries in zip(self.kinks(peaks), self.boundaries, strict=True)
+        ]
 
         def mirrors(centre: np.ndarray) -> list[np.ndarray]:
             lines = zip(marks, centre, peaks.widths[0], strict=True)
@@ -211,14 +241,14 @@ class Landscape:
             seen = ((signs, self.raw(centre + (u - centre) * signs)) for signs in flips)
             return [signs for signs, there in seen if np.isclose(there, values, 0, slack, equal_nan=True).all()]
 
+        # Midway between the kinks and boundaries or, along an axis that has none, between the peaks.
         fixed = (line[np.isfinite(line)] for line in marks)
-        middle = np.array(
-            [(v.min() + v.max()) / 2 for v in (a if a.size else b for a, b in zip(fixed, peaks.x.T, strict=True))]
-        )
-        centre, group = max(((c, mirrors(c)) for c in (0 * middle, middle)), key=lambda pair: len(pair[1]))
+        places = [line if line.size else tops for line, tops in zip(fixed, peaks.x.T, strict=True)]
+        middle = np.array([(line.min() + line.max()) / 2 for line in places])
+        centre, symmetries = max(((c, mirrors(c)) for c in (0 * middle, middle)), key=lambda pair: len(pair[1]))
         other = Landscape(self.fitness, self.bounds, self.place(centre), self.axes)
-        x = np.concatenate([(peaks.x - centre) * signs for signs in group])
-        return other, Peaks(x, np.tile(peaks.widths, (len(group), 1)), peaks.energy), group
+        x = np.concatenate([(peaks.x - centre) * signs for signs in symmetries])
+        return other, Peaks(x, np.tile(peaks.widths, (len(symmetries), 1)), peaks.energy), symmetries
 
     def kinks(self, peaks: Peaks) -> list[np.ndarray]:
         """Along each axis through the best peak, where the fitness may jump or kink."""

@@ -8,7 +8,7 @@ each step, and spreads scattered points. This one stays put, so each operator is
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from math import comb
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,25 +21,31 @@ from zakai.laws.named import Named
 from zakai.laws.on_grid.law import Joint, Marginal, line_marginal
 from zakai.laws.on_grid.measure import law_nodes
 from zakai.laws.state_space import StateSpace
+from zakai.laws.states import log_density
 from zakai.numerics.lattice import SmoothingKernel
-from zakai.selection.laws import independent, log_density
+from zakai.numerics.trees import Numbers
+from zakai.selection.laws import independent
 
 ORDER, REACH = 14, 24
 """Of the smoothing kernel, and the cells that it spans on either side."""
 
 BLOCK = 16
+"""Nodes in each block of a convolution along a line."""
 
 SIZES = {1: (512, 1280, 3072), 2: (64, 96, 144, 216, 324, 486, 730), 3: (40, 56, 80, 112, 160, 224)}
 """Axes are padded with idle nodes to one of these, so that lattices share compiled code."""
 
 
 class Lattice(NamedTuple):
-    low: Any  # (dim,) the first node
-    spacing: Any
-    count: Any  # nodes in use along each axis
+    """Each field has shape (dim,)."""
+
+    low: Numbers  # the first node
+    spacing: Numbers
+    count: Numbers  # nodes in use along each axis
 
     @classmethod
     def between(cls, low: np.ndarray, high: np.ndarray, spacing: np.ndarray) -> "Lattice":
+        """The smallest with this spacing that covers the box, and has the same centre."""
         count = np.minimum(np.ceil((high - low) / spacing - 1e-9) + 1, 1e9).astype(int)
         return cls((low + high - (count - 1) * spacing) / 2, spacing, count)
 
@@ -48,7 +54,7 @@ class Lattice(NamedTuple):
         return self.low + (self.count - 1) * self.spacing
 
     @property
-    def rim(self) -> Any:
+    def rim(self) -> Numbers:
         """The cells at each end that a check goes without."""
         return 2 + self.count // 24
 
@@ -58,7 +64,7 @@ class Lattice(NamedTuple):
         sizes = SIZES[len(self.count)]
         return None if self.count.max() > sizes[-1] else tuple(min(n for n in sizes if n >= k) for k in self.count)
 
-    def changed(self, outwards: Any = 0.0, finer: Any = 1.0) -> "Lattice":
+    def changed(self, outwards: Numbers = 0.0, finer: Numbers = 1.0) -> "Lattice":
         """With each end moved out by so many cells, (2, dim), and the cells divided by `finer`."""
         below, above = np.broadcast_to(outwards, (2, len(self.count))) * self.spacing
         return Lattice.between(self.low - below, self.high + above, self.spacing / finer)
@@ -70,7 +76,8 @@ class Lattice(NamedTuple):
 
     def masses(self, law: Law, shape: tuple[int, ...]) -> np.ndarray:
         """A law on the nodes: one that is narrow or rough by its moments, and a joint one by its density."""
-        parts, (x, used) = independent(law, len(shape)), self.nodes(shape)
+        x, used = self.nodes(shape)
+        parts = independent(law, len(shape))
         if parts and isinstance(law, Named):
             lines = map(line_masses, parts, self.low, self.spacing, shape)
             return reduce(np.multiply.outer, lines).ravel() * used
@@ -79,8 +86,10 @@ class Lattice(NamedTuple):
         return np.exp(log_density(law, x)) * used * self.spacing.prod()
 
     def law(self, masses: np.ndarray, shape: tuple[int, ...]) -> Law:
+        """The law, with a density, that has these masses (n,) on the nodes."""
         count, dim = tuple(self.count.tolist()), len(shape)
-        x, masses = self.nodes(count)[0], masses.reshape(shape)[tuple(map(slice, count))].ravel()
+        x, _ = self.nodes(count)
+        masses = masses.reshape(shape)[tuple(map(slice, count))].ravel()
         if dim > 1:
             return Joint(x, masses, count, everywhere(dim))
         # The table of its density is interpolated by Fourier's series.
@@ -90,6 +99,7 @@ class Lattice(NamedTuple):
 
 
 def everywhere(dim: int) -> StateSpace:
+    """The space with no bounds and no periods."""
     return StateSpace((-np.inf,) * dim, (np.inf,) * dim, (np.inf,) * dim)
 
 
@@ -112,7 +122,7 @@ def _deposit(law: Law, low: Array, spacing: Array, size: int) -> Array:
     return jnp.zeros(size).at[jnp.where(nodes < 0, size, nodes)].add(shares, mode="drop")
 
 
-def convolved(axis: int, stencil: Any, masses: Array) -> Array:
+def convolved(axis: int, stencil: Numbers, masses: Array) -> Array:
     """Move the share stencil[size - 1 + k] of each mass k cells up the axis."""
     size, count = masses.shape[axis], len(masses) // BLOCK
     if masses.ndim > 1:
@@ -145,14 +155,15 @@ def differences(size: int) -> tuple[np.ndarray, np.ndarray]:
 class Shifts:
     """A jump whose parts along the axes are independent, and the same from every place."""
 
-    stencils: list[Any]
+    stencils: list[Numbers]
 
     @classmethod
     def of(cls, laws: list[Law], lattice: Lattice, shape: tuple[int, ...]) -> "Shifts":
         parts = zip(laws, lattice.spacing, shape, strict=True)
         return cls([line_masses(law, (1 - size) * step, step, 2 * size - 1) for law, step, size in parts])
 
-    def __call__(self, masses: Array) -> Array:
+    def push(self, masses: Array) -> Array:
+        """The masses on the lattice after one jump."""
         masses = masses.reshape([(len(stencil) + 1) // 2 for stencil in self.stencils])
         for axis, stencil in enumerate(self.stencils):
             masses = convolved(axis, stencil, masses)

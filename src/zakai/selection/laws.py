@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from zakai.errors import ModelError
 from zakai.laws import Law, Stationary
@@ -82,33 +80,21 @@ def independent(law: Law, dim: int) -> list[Law] | None:
     return [law.marginal(i) for i in range(dim)] if isinstance(law, Scalar | Independent) else None
 
 
-def draw(law: Law, key: Array, dim: int) -> Array:
-    """One type. Traced."""
-    if not isinstance(law, Named) or law.size not in (1, dim):
-        raise ModelError(f"it must give a law of one number or of {dim}, not {law!r:.60}")
-    return jnp.ravel(law.sample(dim // law.size, key)).astype(float)
-
-
-def log_density(law: Law, x: Any) -> Any:
-    """At types (n, dim)."""
-    return law.logpdf(x).reshape(len(x), -1).sum(1)
-
-
 def bumps(law: Law, dim: int) -> tuple[np.ndarray, np.ndarray]:
-    """The centres and widths of a law's bumps, each (bumps, dim)."""
+    """The locations and scales of a law's components, each (components, dim)."""
     centres, widths = (np.reshape(part, (-1, law.size)) * np.ones(dim) for part in jax.device_get(law.landmarks()))
     return centres, widths
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Extrapolated(Law):
-    """Laws from longer and longer time steps, and the weights that take any figure of theirs to a step of zero."""
+    """Laws from longer and longer time steps, and the weights that take any statistic of theirs to a step of zero."""
 
     weights: Sequence[float]
     laws: Sequence[Any]
 
-    def _mix(self, figure: Callable[[Any], Any]) -> Any:
-        return sum(weight * np.asarray(figure(law)) for weight, law in zip(self.weights, self.laws, strict=True))
+    def _mix(self, statistic: Callable[[Any], Any]) -> Any:
+        return sum(weight * np.asarray(statistic(law)) for weight, law in zip(self.weights, self.laws, strict=True))
 
     def __repr__(self) -> str:
         return f"<law on a grid: mean {self.mean}, sd {self.sd}>"
@@ -140,9 +126,9 @@ class Extrapolated(Law):
         return self._mix(lambda law: law.expect(f))
 
     def sample(self, shape: Any = (), seed: Any = 0) -> Any:
-        return (
-            self.laws[0].sample(shape, seed) if self.shape else self.quantile(np.random.default_rng(seed).random(shape))
-        )
+        if self.shape:
+            return self.laws[0].sample(shape, seed)
+        return self.quantile(np.random.default_rng(seed).random(shape))
 
     def marginal(self, i: int) -> Law:
         return Extrapolated(self.weights, [law.marginal(i) for law in self.laws])

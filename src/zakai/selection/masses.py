@@ -5,100 +5,114 @@ of the step. Each half of selection follows the population's effect on its fitne
 
 The filter's grids cannot serve here. They take a likelihood that is free of the law, and a diffusion; a population acts
 on its own fitness, jumps, or has finitely many types. They also drop or round off the faint tails that selection
-magnifies. So only flows with walls, kinks or heavy tails go to them, through `filtering`.
+magnifies. So only flows with bounds, kinks or heavy tails go to them, through `filtering`.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.core.kernel import Kernel, StepInfo
+from zakai.core.kernel import StepInfo
 from zakai.laws import Law
 from zakai.laws.on_grid.law import Atoms
 from zakai.laws.state_space import moments
+from zakai.model.feynman_kac import Transition
 from zakai.model.table import Steps
 from zakai.numerics.lattice import SignedLog
 from zakai.numerics.runge_kutta import RK4_TIMES, rk4
-from zakai.numerics.trees import static
-from zakai.selection.fitness import Fitness, Population
-from zakai.selection.kernels import Mutation
+from zakai.numerics.trees import Numbers, static
+from zakai.selection.dynamics import Diffusing, FlowKernel
+from zakai.selection.fitness import Population, fitness_moments
 from zakai.selection.lattice import Lattice, convolved, differences, smoothing
-from zakai.selection.task import fitness_moments
-
-Operator = Callable[[Array], Array]
+from zakai.transitions.jumps import Operator, uniformised
 
 
-class Signs(NamedTuple):
-    """What a step tells the planner."""
+class Indicators(NamedTuple):
+    """What shows whether a step's length and the nodes suit the flow."""
 
-    pace: Any  # half the step × the sd of the fitness
-    lost: Any  # mass that mutated off the nodes
-    undefined: Any  # mass where the fitness is
-    undefined_at: Any  # the heaviest such node
+    selection: Numbers  # its strength: half the step × the sd of the fitness
+    lost: Numbers  # mass that mutated off the nodes
+    undefined: Numbers  # mass where the fitness is
+    undefined_at: Numbers  # the heaviest such node
+
+
+class Diagnostics(NamedTuple):
+    """Of one step. The first three are worked out only at rows."""
+
+    mean_fitness: Numbers
+    fitness_variance: Numbers
+    energy: Numbers
+    indicators: Indicators
+    rims: Numbers  # (2, dim): the mass near each end of each axis
 
 
 class State(NamedTuple):
-    masses: Array
-    growth: Array  # its log, in this step
-    signs: Signs
+    masses: Array  # (n,), which sum to one
+    log_growth: Array  # in this step
+    indicators: Indicators
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class Masses(Kernel):
-    fitness: Fitness = static()
-    shape: tuple[int, ...] = static(default=())  # of the lattice, if there is one
-    mutation: Mutation  # whose kernel is a function of masses
-    lattice: Lattice | None = None
-    x: Any  # (n, dim)
-    used: Any  # (n,)
-    start: Any
-    floor: float = 0.0  # smaller masses are dropped, so that a check can show whether underflow matters
-    spectrum: Any = None  # the Fourier transform of an interaction that depends only on x - y
+class Masses(FlowKernel[State]):
+    """The kernel of any jumps in its `fk` must have `push`, for masses on these nodes."""
 
-    def init(self, row: Steps) -> State:
+    shape: tuple[int, ...] = static(default=())  # of the lattice, if there is one
+    lattice: Lattice | None = None
+    x: Numbers  # (n, dim) the nodes
+    used: Numbers  # (n,) False for those that only pad the lattice
+    start: Numbers  # (n,) the initial masses
+    floor: float = 0.0  # smaller masses are dropped, so that a check can show whether underflow matters
+    spectrum: Numbers = None  # the Fourier transform of an interaction that depends only on x - y
+
+    def init(self, step: Steps) -> State:
         return _fresh(self.start / self.start.sum())
 
-    def predict(self, state: State, row: Steps) -> State:
+    def predict(self, state: State, step: Steps) -> State:
+        transition = self.fk.transition(step)
+
         def generation(state: State) -> State:
-            state = self._weighted(state, self._rates(state.masses, row.t - 1))
-            return self._kept(state, self.mutation.kernel(state.masses))
+            state = _weighted(state, self._evaluate(state.masses, step.t - 1))
+            return self._normalised(state, _jump_operator(transition)[1](state.masses))
 
         def half(k: Array, state: State) -> State:
-            state = self._selected(state, row.t - row.dt * (0.75 - k / 2), row.dt / 2)
-            return lax.cond(k == 0, lambda: self._kept(state, self._mutated(state.masses, row)), lambda: state)
+            state = self._select(state, step.t - step.dt * (0.75 - k / 2), step.dt / 2)
+            return lax.cond(
+                k == 0, lambda: self._normalised(state, self._mutate(state.masses, transition)), lambda: state
+            )
 
-        step = generation if self.mutation.generations else lambda state: lax.fori_loop(0, 2, half, state)
-        return lax.cond(row.dt > 0, step, lambda same: same, state)
+        def split(state: State) -> State:
+            return lax.fori_loop(0, 2, half, state)
 
-    def update(self, state: State, row: Steps) -> tuple[State, Any]:
+        return lax.cond(step.dt > 0, generation if self.generations else split, lambda same: same, state)
+
+    def update(self, state: State, step: Steps) -> tuple[State, tuple[StepInfo, Array]]:
         masses = state.masses
 
-        def figures() -> tuple[Array, ...]:
-            values = self._rates(masses, row.t)
-            counted = jnp.where(values < jnp.inf, masses, 0)
-            found = *fitness_moments(values, counted), self._energy(masses, values)
-            return *moments(self.x, masses, self.mutation.space), *found
+        def statistics() -> tuple[Array, ...]:
+            values = self._evaluate(masses, step.t)
+            mean_fitness, variance = fitness_moments(values, jnp.where(values < jnp.inf, masses, 0))
+            energy = self._energy(masses, values, self.fk.transition(step))
+            return *moments(self.x, masses, self.fk.space), mean_fitness, variance, energy
 
         nothing = (jnp.zeros(self.fk.dim),) * 2 + (jnp.zeros(()),) * 3
-        mean, sd, *rest = lax.cond(row.is_row, figures, lambda: nothing)
-        info = StepInfo(state.growth, mean, sd, jnp.zeros(()), (rest, state.signs, self._rims(masses)))
-        return _fresh(masses), (info, masses)
+        mean, sd, mean_fitness, variance, energy = lax.cond(step.is_row, statistics, lambda: nothing)
+        diagnostics = Diagnostics(mean_fitness, variance, energy, state.indicators, self._rims(masses))
+        return _fresh(masses), (StepInfo(state.log_growth, mean, sd, jnp.zeros(()), diagnostics), masses)
 
-    def info(self, snapshot: Any, row: Steps) -> StepInfo:
-        return snapshot[0]
-
-    def law(self, snapshot: Any) -> Law:
-        """The bare masses, for the planner to combine."""
+    def law(self, snapshot: tuple[StepInfo, Numbers]) -> Law:
+        """The bare masses, for the refinement to combine."""
         return Atoms(np.asarray(self.x), snapshot[1])
 
-    def _rates(self, masses: Array, t: Array) -> Array:
+    # Selection.
+
+    def _evaluate(self, masses: Array, t: Array) -> Array:
+        """The fitness at each node."""
         pull = None
         if self.spectrum is not None:
             padded = [2 * size for size in self.shape]
@@ -106,53 +120,55 @@ class Masses(Kernel):
             pull = pull[tuple(map(slice, self.shape))].ravel()
         return self.fitness.on(Population(self.x, masses), t, pull)
 
-    def _selected(self, state: State, t: Array, h: Array) -> State:
+    def _select(self, state: State, t: Array, h: Array) -> State:
         if self.fitness.linear:
-            return self._weighted(state, h * self._rates(state.masses, t))
+            return _weighted(state, h * self._evaluate(state.masses, t))
 
-        def rates(logs: Array, _: Array) -> Array:
-            return self._rates(_tilted(state.masses, logs)[0], t)
+        def slope(logs: Array, _: Array) -> Array:
+            return self._evaluate(_tilted(state.masses, logs)[0], t)
 
-        return self._weighted(state, rk4(rates, jnp.zeros(len(self.x)), RK4_TIMES, h, looped=True)[0])
+        return _weighted(state, rk4(slope, jnp.zeros(len(self.x)), RK4_TIMES, h, looped=True)[0])
 
-    def _weighted(self, state: State, logs: Array) -> State:
-        (masses, growth), size, signs = _tilted(state.masses, logs), abs(state.masses), state.signs
-        pace = jnp.sqrt(size @ jnp.where(jnp.isfinite(logs), jnp.minimum((logs - growth) ** 2, 16), 0))
-        undefined = jnp.where(logs < jnp.inf, 0, size)
-        at = lax.cond(undefined.sum() > signs.undefined, lambda: jnp.argmax(undefined), lambda: signs.undefined_at)
-        signs = Signs(jnp.maximum(signs.pace, pace), signs.lost, jnp.maximum(signs.undefined, undefined.sum()), at)
-        return State(masses, state.growth + growth, signs)
+    # Mutation.
 
-    def _kept(self, state: State, moved: Array) -> State:
-        moved = jnp.where(self.used & (abs(moved) >= self.floor), moved, 0)
-        total = moved.sum()
-        return State(moved / total, state.growth + jnp.log(total), state.signs._replace(lost=abs(1 - total)))
+    def _mutate(self, masses: Array, transition: Transition) -> Array:
+        """Brownian noise is a convolution, which comes between two halves of any jumps."""
+        t, dt = transition.step.t, transition.step.dt
+        has_more = self.diffusing is Diffusing.GENERAL or transition.jumps() is not None
+        generator = self._generator(transition, t - dt / 2) if has_more else None
 
-    def _mutated(self, masses: Array, row: Steps) -> Array:
-        mutation, lattice = self.mutation, self.lattice
-        rest = self._generator(row.t - row.dt / 2) if mutation.diffuses or mutation.kernel is not None else None
-        if mutation.noise is None or lattice is None:
-            return _exponential(*rest, row.dt, masses) if rest else masses
-        masses = (_exponential(*rest, row.dt / 2, masses) if rest else masses).reshape(self.shape)
+        def carry(masses: Array, time: Array) -> Array:
+            return uniformised(*generator, time, masses) if generator else masses
+
+        if self.diffusing is not Diffusing.BROWNIAN:
+            return carry(masses, dt)
+        masses = carry(masses, dt / 2).reshape(self.shape)
         for axis, size in enumerate(self.shape):
-            masses = convolved(axis, smoothing(row.dt * (mutation.noise / lattice.spacing)[axis] ** 2, size), masses)
-        return _exponential(*rest, row.dt / 2, masses.ravel()) if rest else masses.ravel()
+            masses = convolved(axis, smoothing(dt * self._noise(transition)[axis] ** 2, size), masses)
+        return carry(masses.ravel(), dt / 2)
 
-    def _generator(self, t: Array) -> tuple[Operator, Array]:
-        """L* on masses for all but `noise`, and a bound on half the size of its eigenvalues."""
-        mutation, system, shape = self.mutation, self.system, self.shape
+    def _noise(self, transition: Transition) -> Array:
+        """Brownian motion's c along each axis, in cells."""
+        assert self.lattice is not None
+        return transition.C_or_diagonal(self.x[0], transition.step.t) / self.lattice.spacing
 
-        def jumps(masses: Array) -> Any:
-            return 0 if mutation.kernel is None else mutation.rate * (self.used * mutation.kernel(masses) - masses)
+    def _generator(self, transition: Transition, t: Array) -> tuple[Operator, Numbers]:
+        """L* on masses for all but Brownian noise, and a bound on half the size of its eigenvalues."""
+        shape = self.shape
+        rate, push = _jump_operator(transition)
 
-        if not mutation.diffuses or self.lattice is None:
-            return jumps, mutation.rate
-        b = jax.vmap(lambda x: system.drift(x, t, {}))(self.x) / self.lattice.spacing
-        C = jax.vmap(lambda x: system.diffusion(x, t, {}))(self.x) / self.lattice.spacing[:, None]
+        def jumps(masses: Array) -> Numbers:
+            return 0 if transition.jumps() is None else rate * (self.used * push(masses) - masses)
+
+        if self.diffusing is not Diffusing.GENERAL:
+            return jumps, rate
+        assert self.lattice is not None
+        b = jax.vmap(lambda x: transition.b(x, t))(self.x) / self.lattice.spacing
+        C = jax.vmap(lambda x: transition.C(x, t))(self.x) / self.lattice.spacing[:, None]
         a = (C[:, :, None] * C[:, None]).sum(-1)
         first, second = zip(*map(differences, shape), strict=True)
 
-        def generator(masses: Array) -> Array:
+        def fokker_planck(masses: Array) -> Array:
             def times(factor: Array) -> Array:
                 return (factor * masses).reshape(shape)
 
@@ -162,33 +178,63 @@ class Masses(Kernel):
                 total += convolved(i, first[i], flux) + convolved(i, second[i], times(a[:, i, i] / 2))
             return self.used * total.ravel() + jumps(masses)
 
-        return generator, mutation.rate + (np.pi * abs(b).sum(1) + np.pi**2 / 4 * abs(a).sum((1, 2))).max()
+        return fokker_planck, rate + (np.pi * abs(b).sum(1) + np.pi**2 / 4 * abs(a).sum((1, 2))).max()
 
-    def _energy(self, masses: Array, values: Array) -> Array:
+    def _normalised(self, state: State, moved: Array) -> State:
+        """The state whose masses are those that stayed on the nodes."""
+        moved = jnp.where(self.used & (abs(moved) >= self.floor), moved, 0)
+        total = moved.sum()
+        return State(moved / total, state.log_growth + jnp.log(total), state.indicators._replace(lost=abs(1 - total)))
+
+    # Diagnostics.
+
+    def _energy(self, masses: Array, values: Array, transition: Transition) -> Array:
         """-⟨h, (L* + σ) h⟩ for h = μ / ‖μ‖₂."""
-        mutation = self.mutation
-        if mutation.generations or mutation.diffuses:
+        if self.generations or self.diffusing is Diffusing.GENERAL:
             return jnp.full((), jnp.nan)
-        change = self._generator(jnp.zeros(()))[0](masses) + jnp.where(masses == 0, 0, values * masses)
-        if mutation.noise is not None and self.lattice is not None:
-            for axis, (size, c) in enumerate(zip(self.shape, mutation.noise / self.lattice.spacing, strict=True)):
+        jumps, _ = self._generator(transition, transition.step.t)
+        change = jumps(masses) + jnp.where(masses == 0, 0, values * masses)
+        if self.diffusing is Diffusing.BROWNIAN:
+            for axis, (size, c) in enumerate(zip(self.shape, self._noise(transition), strict=True)):
                 change += c**2 / 2 * convolved(axis, differences(size)[1], masses.reshape(self.shape)).ravel()
         return -(masses @ change) / (masses @ masses)
 
     def _rims(self, masses: Array) -> Array:
-        """The mass near each end of each axis, (2, dim)."""
         if self.lattice is None:
             return jnp.zeros(0)
-        found, table = [], masses.reshape(self.shape)
+        table, rims = masses.reshape(self.shape), []
         for axis, (count, rim) in enumerate(zip(self.lattice.count, self.lattice.rim, strict=True)):
-            line = abs(reduce(jnp.sum, [a for a in range(table.ndim) if a != axis][::-1], table))
-            found.append(jnp.stack([jnp.arange(len(line)) < rim, jnp.arange(len(line)) >= count - rim]) @ line)
-        return jnp.stack(found, 1)
+            other_axes = [other for other in reversed(range(table.ndim)) if other != axis]
+            marginal = abs(reduce(jnp.sum, other_axes, table))
+            nodes = jnp.arange(len(marginal))
+            rims.append(jnp.stack([nodes < rim, nodes >= count - rim]) @ marginal)
+        return jnp.stack(rims, 1)
+
+
+def _jump_operator(transition: Transition) -> tuple[Numbers, Operator]:
+    """The rate of the jumps, and what one does to masses."""
+    jumps = transition.jumps()
+    return (0.0, lambda same: same) if jumps is None else (jumps[0], jumps[1].push)  # type: ignore[attr-defined]
 
 
 def _fresh(masses: Array) -> State:
     zero = jnp.zeros(())
-    return State(masses, zero, Signs(zero, zero, zero, jnp.zeros((), int)))
+    return State(masses, zero, Indicators(zero, zero, zero, jnp.zeros((), int)))
+
+
+def _weighted(state: State, logs: Array) -> State:
+    """After selection by exp(logs)."""
+    masses, growth = _tilted(state.masses, logs)
+    size, before = abs(state.masses), state.indicators
+    strength = jnp.sqrt(size @ jnp.where(jnp.isfinite(logs), jnp.minimum((logs - growth) ** 2, 16), 0))
+    undefined = jnp.where(logs < jnp.inf, 0, size)
+    at = lax.cond(undefined.sum() > before.undefined, lambda: jnp.argmax(undefined), lambda: before.undefined_at)
+    indicators = before._replace(
+        selection=jnp.maximum(before.selection, strength),
+        undefined=jnp.maximum(before.undefined, undefined.sum()),
+        undefined_at=at,
+    )
+    return State(masses, state.log_growth + growth, indicators)
 
 
 def _tilted(masses: Array, logs: Array) -> tuple[Array, Array]:
@@ -196,20 +242,3 @@ def _tilted(masses: Array, logs: Array) -> tuple[Array, Array]:
     joint, top = SignedLog(masses, logs).where((masses != 0) & (logs < jnp.inf)).plain()
     total = joint.sum()
     return joint * (1 / total), top + jnp.log(total)
-
-
-def _exponential(generator: Operator, rate: Any, time: Array, masses: Array) -> Array:
-    """exp(time L*) masses, as Poisson's mixture of the powers of I + L* / rate. For jumps, every term is positive."""
-    pieces = jnp.minimum(jnp.ceil(rate * time / 20), 1e4).astype(int)
-    mean = rate * time / pieces
-
-    def term(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        k, chance, power, total = state
-        chance, power = chance * mean / k, power + generator(power) / rate
-        return k + 1, chance, power, total + chance * power
-
-    def piece(_: Any, masses: Array) -> Array:
-        start = 1.0, jnp.exp(-mean), masses, jnp.exp(-mean) * masses
-        return lax.while_loop(lambda state: state[1] > 1e-16, term, start)[3]
-
-    return jnp.where(mean > 21, jnp.nan, lax.fori_loop(0, pieces, piece, masses))

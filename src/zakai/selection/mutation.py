@@ -1,26 +1,37 @@
 """The ways in which a user can say how types change, and the checks that make a `Mutation` of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 
 from zakai.arguments import whole
 from zakai.errors import InputError, ModelError
 from zakai.laws import Law
 from zakai.laws.paths import Weight
+from zakai.model.feynman_kac import bind
 from zakai.model.model import Model, State
 from zakai.model.system import System
+from zakai.model.terms import MarkovKernel
+from zakai.selection.dynamics import Diffusing, Mutation
 from zakai.selection.fitness import arity, blaming, stamp
-from zakai.selection.kernels import Flip, Leap, Matrix, Mutation, Step
 from zakai.selection.laws import widened
+from zakai.transitions.jumps import AdditiveJump, JumpKernel, SiteFlip, TransitionMatrix
 
 
 @dataclass(frozen=True, eq=False)
 class Diffusion:
-    """dx = drift dt + diffusion dW. Each is a constant, f(x) or f(x, t), with the shapes that a `Model` takes."""
+    """Mutation by dx = drift dt + diffusion dW. Each coefficient is a constant, or a JAX function f(x) or f(x, t).
+
+    Attributes:
+        drift: A number, or of shape (dim,).
+        diffusion: A number, a diagonal of shape (dim,), or a matrix of shape (dim, noises).
+    """
 
     drift: Any = 0.0
     diffusion: Any = 1.0
@@ -28,23 +39,41 @@ class Diffusion:
 
 @dataclass(frozen=True)
 class Jumps:
-    """At this rate, a draw from `law` is added to x; or, if it is a function of x, x is drawn from the law it gives."""
+    """Mutation by jumps at random times.
+
+    Attributes:
+        rate: The mean number of jumps in a unit of time.
+        law: A law of one number or of dim, whose draws are added to x. Or a JAX function from x (dim,) to the law of
+            the new type.
+    """
 
     rate: float
-    law: Any
+    law: Law | Callable[[Array], Law]
 
 
 @dataclass(frozen=True)
 class Rates:
-    """matrix[i, j] is the rate from type i to type j. `types` holds each type's x: by default 0, 1, 2, ..."""
+    """Mutation among n types, in continuous time.
 
-    matrix: Any
-    types: Any = None
+    Attributes:
+        matrix: Of shape (n, n). Its entry [i, j] is the rate from type i to type j. Its diagonal is zero, or makes each
+            row sum to zero.
+        types: Each type's x, of shape (n,) or (n, dim). By default 0, 1, 2, ...
+    """
+
+    matrix: ArrayLike
+    types: ArrayLike | None = None
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """x holds `length` letters 0, 1, ...; each changes at this rate, to any other letter alike."""
+    """Mutation of a sequence x of the letters 0, 1, ..., each of which changes to any other alike.
+
+    Attributes:
+        length: The number of sites, which is the dimension of x.
+        rate: The rate at which each site changes.
+        letters: The size of the alphabet.
+    """
 
     length: int
     rate: float
@@ -53,80 +82,103 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Generations:
-    """In each unit of time, select by exp(fitness), then mutate by a stochastic matrix, or as `Jumps` does by a law."""
+    """Discrete generations: in each unit of time, select by exp(fitness) and then mutate once.
+
+    Attributes:
+        kernel: A matrix of shape (n, n) whose rows sum to one, or a law or a function as in `Jumps`.
+        types: Each of n types' x, of shape (n,) or (n, dim). For a matrix they are by default 0, 1, 2, ... For a law
+            they confine mutation to these types, and by default it is not confined.
+    """
 
     kernel: Any
-    types: Any = None
+    types: ArrayLike | None = None
+
+
+Bounds = tuple[tuple[float, float], ...]
 
 
 @dataclass
 class Parts:
-    """What the user gave, checked but for the dimension."""
+    """What the user gave as `mutation`, checked but for the dimension."""
 
-    diffusion: Any = None  # a `Diffusion`, or c
-    rate: float = 0.0
-    kernel: Any = None
+    continuous: Diffusion | np.ndarray | None = None  # an array is c in the generator (c²/2)Δ
+    rate: float = 1.0
+    kernel: MarkovKernel | None = None
     generations: bool = False
     sizes: dict[str, int] = field(default_factory=dict)  # the dimension, by each thing that tells it
 
     @classmethod
     def of(cls, given: Any) -> "Parts":
         several = isinstance(given, list | tuple) and any(hasattr(part, "__dataclass_fields__") for part in given)
-        found = cls()
+        parts = cls()
         for part in given if several else [given]:
             jumps = isinstance(part, Jumps | Rates | Sequences | Generations)
-            taken = found.kernel if jumps else found.diffusion
+            taken = parts.kernel if jumps else parts.continuous
             if several and (taken is not None or jumps and not isinstance(part, Jumps)):
                 raise ModelError("mutation: a list holds one diffusion and one Jumps, and nothing else.")
-            found._jump(part) if jumps else found._diffuse(part)
-        return found
+            if jumps:
+                parts._read_jumps(part)
+            else:
+                parts._read_diffusion(part)
+        return parts
 
-    def _diffuse(self, part: Any) -> None:
+    def _read_diffusion(self, part: Any) -> None:
         if not isinstance(part, Diffusion):
             part = _numbers("mutation", 0.0 if part is None else part, (0, 1))
-            self.sizes |= {"mutation": part.size} if part.ndim else {}
-        self.diffusion = part
+            if part.ndim:
+                self.sizes["mutation"] = part.size
+        self.continuous = part
 
-    def _jump(self, part: Any) -> None:
+    def _read_jumps(self, part: Jumps | Rates | Sequences | Generations) -> None:
         if isinstance(part, Jumps):
-            self.rate, self.kernel = float(_numbers("the rate of Jumps", part.rate)), _kernel(part.law)
+            self.rate = float(_numbers("the rate of Jumps", part.rate))
+            self.kernel = _kernel(part.law)
         elif isinstance(part, Sequences):
-            self.kernel = Flip(whole("length", part.length), whole("letters", part.letters, 2))
-            self.rate, self.sizes["mutation"] = part.length * float(_numbers("the rate", part.rate)), part.length
+            self.kernel = SiteFlip(whole("length", part.length), whole("letters", part.letters, 2))
+            self.rate = part.length * float(_numbers("the rate", part.rate))
+            self.sizes["mutation"] = part.length
         elif isinstance(part, Rates):
+            # One clock runs at the highest rate, and a slower type stays as it is at some of its ticks.
             rates = _square(part.matrix, diagonal=False)
             self.rate = rates.sum(1).max() or 1.0
             self.kernel = _matrix((rates + np.diag(self.rate - rates.sum(1))) / self.rate, part.types)
         else:
-            self.generations, self.kernel = True, _generation(part)
-        if isinstance(self.kernel, Matrix):
-            self.sizes["types"] = self.kernel.types.shape[1]
-        elif isinstance(self.kernel, Step) and self.kernel.law.size > 1:
+            self.generations = True
+            self.kernel = _generation(part)
+        if isinstance(self.kernel, TransitionMatrix):
+            self.sizes["types"] = self.kernel.nodes.shape[1]
+        elif isinstance(self.kernel, AdditiveJump) and self.kernel.law.size > 1:
             self.sizes["the law of the jumps"] = self.kernel.law.size
 
-    def mutation(self, dim: int, bounds: tuple[tuple[float, float], ...] | None) -> Mutation:
-        diffusion, kernel = self.diffusion, self.kernel
-        if bounds and kernel is not None:
-            raise ModelError("bounds reflect a diffusion, and cannot hold jumps. Make the fitness -inf beyond them.")
-        if isinstance(kernel, Step):
-            kernel = Step(widened(kernel.law, dim))
-        elif isinstance(kernel, Leap):
-            with blaming("the law of the jumps"):
-                kernel = Leap(kernel.function, stamp(kernel.draw, np.zeros(dim), jax.random.key(0)))
-        free = Mutation(system=_system(dim, _STILL, None), generations=self.generations, rate=self.rate, kernel=kernel)
-        if isinstance(diffusion, Diffusion):
-            return replace(free, system=_system(dim, diffusion, bounds), diffuses=True)
-        noise = np.broadcast_to(0.0 if diffusion is None else diffusion, dim)
+    def mutation(self, dim: int, bounds: Bounds | None) -> Mutation:
+        """In this dimension, and with these reflecting boundaries."""
+        if self.kernel is None:
+            return self._diffusion(dim, bounds)
         if bounds:
-            return replace(free, system=_system(dim, Diffusion(0.0, noise), bounds), diffuses=True)
-        return replace(free, noise=noise) if noise.any() else free
+            raise ModelError("bounds reflect a diffusion, and cannot hold jumps. Make the fitness -inf beyond them.")
+        kernel = self.kernel
+        if isinstance(kernel, AdditiveJump):
+            kernel = AdditiveJump(widened(kernel.law, dim))
+        elif isinstance(kernel, JumpKernel):
+            with blaming("the law of the jumps"):
+                kernel = replace(kernel, stamp=stamp(kernel.draw, np.zeros(dim), jax.random.key(0)))
+        return replace(self._diffusion(dim, None).with_jumps(self.rate, kernel), generations=self.generations)
+
+    def _diffusion(self, dim: int, bounds: Bounds | None) -> Mutation:
+        if isinstance(self.continuous, Diffusion):
+            return Mutation(bind(_system(dim, self.continuous, bounds), {}), Diffusing.GENERAL)
+        noise = np.broadcast_to(0.0 if self.continuous is None else self.continuous, dim)
+        if bounds:
+            return Mutation(bind(_system(dim, Diffusion(0.0, noise), bounds), {}), Diffusing.GENERAL)
+        still = Mutation(bind(_system(dim, _STILL, None), {}))
+        return still.with_noise(noise) if noise.any() else still
 
 
 _STILL = Diffusion(0.0, 0.0)
 
 
 @lru_cache(64)
-def _system(dim: int, diffusion: Diffusion, bounds: tuple[tuple[float, float], ...] | None) -> System:
+def _system(dim: int, diffusion: Diffusion, bounds: Bounds | None) -> System:
     def coefficient(name: str, given: Any) -> Any:
         count = arity(name, given, 2) if callable(given) else 0
         return (lambda x, t, _: given(*(x, t)[:count])) if count else given
@@ -161,7 +213,7 @@ def _numbers(name: str, given: Any, ranks: tuple[int, ...] = (0,)) -> np.ndarray
     except (TypeError, ValueError):
         found = np.array(np.nan)
     if found.ndim not in ranks or not found.size or not ((found >= 0) & (found < np.inf)).all():
-        kind = "a square matrix of numbers" if 2 in ranks else "a number" + ", or one for each dimension" * (1 in ranks)
+        kind = ("a number", "a number, or one for each dimension", "a square matrix of numbers")[max(ranks)]
         raise ModelError(f"{name} is {given!r:.60}: it must be {kind}, finite and not negative.")
     return found
 
@@ -183,8 +235,8 @@ def _square(given: Any, diagonal: bool) -> np.ndarray:
     return matrix
 
 
-def _matrix(chances: np.ndarray, types: Any) -> Matrix:
-    return Matrix(chances, _types(np.arange(len(chances)) if types is None else types, len(chances)))
+def _matrix(chances: np.ndarray, types: Any) -> TransitionMatrix:
+    return TransitionMatrix(chances, _types(np.arange(len(chances)) if types is None else types, len(chances)))
 
 
 def _types(given: Any, count: int | None = None) -> np.ndarray:
@@ -197,13 +249,13 @@ def _types(given: Any, count: int | None = None) -> np.ndarray:
     raise ModelError("mutation: types must be distinct numbers or vectors, one for each row of the matrix.")
 
 
-def _kernel(law: Any) -> Step | Leap:
+def _kernel(law: Any) -> AdditiveJump | JumpKernel:
     if not (isinstance(law, Law) or callable(law)):
         raise ModelError(f"mutation: {law!r:.60} is neither a law nor a function from x to a law.")
-    return Step(law) if isinstance(law, Law) else Leap(law)
+    return AdditiveJump(law) if isinstance(law, Law) else JumpKernel(law)
 
 
-def _generation(part: Generations) -> Step | Leap | Matrix:
+def _generation(part: Generations) -> AdditiveJump | JumpKernel | TransitionMatrix:
     if not (isinstance(part.kernel, Law) or callable(part.kernel)):
         return _matrix(_square(part.kernel, diagonal=True), part.types)
     kernel = _kernel(part.kernel)
@@ -214,4 +266,4 @@ def _generation(part: Generations) -> Step | Leap | Matrix:
         chances = np.exp(jax.jit(jax.vmap(kernel.log_density, (0, None)))(types, types))
         if not (chances.sum(1) > 0).all():
             raise ModelError(f"it leads to none of the types from {types[np.argmin(chances.sum(1) > 0)]}")
-    return Matrix(chances / chances.sum(1, keepdims=True), types)
+    return TransitionMatrix(chances / chances.sum(1, keepdims=True), types)

@@ -1,21 +1,23 @@
-"""Plans for particles: independent populations, whose scatter gives the standard errors."""
+"""Refinement of particles: independent populations, whose scatter gives the standard errors."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from zakai.core.adapt import Refinement, adapt
+from zakai.core.kernel import StepInfo
 from zakai.core.laws import RunLaws
 from zakai.core.run import Run
 from zakai.errors import AccuracyError, ModelError
 from zakai.laws import Law
-from zakai.model.feynman_kac import bind
-from zakai.numerics.chunking import CHUNKS
+from zakai.laws.on_grid.law import Atoms
+from zakai.numerics.chunking import chunk_length
 from zakai.numerics.trees import take
 from zakai.selection.fitness import undefined
 from zakai.selection.moran import KILLED, Moran
-from zakai.selection.task import Figures, Found, Task, worst
+from zakai.selection.problem import FlowProblem, FlowSolution, Summary
 
 SMALL = 64
 """Up to so many particles, Moran's system is by default exact in event time."""
@@ -23,119 +25,167 @@ SMALL = 64
 FEWEST = 30
 """Below this effective sample size the scatter says nothing of the error."""
 
-COUNTS = 2500, 10_000, 40_000, 160_000, 640_000
+PILOT_COUNT, GROWTH = 2500, 4
+"""The particles in each population of the first run, which serves only for comparison, and the factor to the next."""
 
+MOST_COUNT = {False: 40_000, True: 640_000}
+"""Without and with a tol of the user's."""
 
-class Runs(NamedTuple):
-    log_growth: np.ndarray  # (times, runs)
-    ess: np.ndarray | None  # (times,) of all the runs together
+BEYOND_NOISE = 4
+"""A change of more than so many standard errors from one run to the next is a finite population's bias."""
+
+FEWEST_STEPS = 16
+"""In the whole span of time."""
 
 
 class Sampling(NamedTuple):
-    selects: bool
+    """The user's options."""
+
+    selects: bool  # Moran's system, and not plain Feynman–Kac
     particles: int | None
     runs: int
     exact: bool | None
     seed: int
 
 
-def solve(task: Task, how: Sampling) -> Found:
+def solve(problem: FlowProblem, options: Sampling) -> FlowSolution:
     """With the user's number of particles, or with more and more until the error meets the tolerance."""
-    if how.particles:
-        return _sample(task, how, how.particles)
-    last = _sample(task, how, COUNTS[0])
-    for count in COUNTS[1 : None if task.strict else 3]:
-        found = _sample(task, how, count)
-
-        def widen(new: Any, old: Any, error: Any, old_error: Any) -> Any:
-            """A finite population's bias shows as a change beyond the noise."""
-            return np.hypot(error, np.fmax(abs(new - old) - 4 * np.hypot(error, old_error), 0))
-
-        with np.errstate(invalid="ignore"):
-            errors = jax.tree.map(widen, found.figures, last.figures, found.errors, last.errors)
-        last, found = found, found._replace(errors=errors, error=worst(task.relative(errors, found.figures)))
-        if found.error <= task.tol or task.strict and found.error > 2 * task.tol * np.sqrt(COUNTS[-1] / count):
+    if options.particles:
+        return _sample(problem, options, options.particles)
+    # The last is the best, even if a smaller one happened to show less scatter.
+    for solution in adapt(ParticleRefinement(problem, options)):
+        if solution.error <= problem.tol:
             break
-    return found
+    return solution
 
 
-def _sample(task: Task, how: Sampling, count: int) -> Found:
-    exact = how.selects and not task.mutation.generations and (count <= SMALL if how.exact is None else how.exact)
-    method = Moran(
-        fk=bind(task.mutation.system, {}),
-        fitness=task.fitness,
-        selects=how.selects,
-        exact=exact,
-        mutation=task.mutation,
-        start=_draws(task, how.runs * count, how.seed).reshape(how.runs, count, -1).mT,
-        seed=how.seed,
-        roughness=min(1.2 * (how.runs * count) ** -0.375, 0.1),  # the steps' bias is a fraction of a standard error
-        longest=task.span / 16,
-    )
-    run = Run(method, task.rows, CHUNKS[0])
-    info = run.infos({}, snapshots=True)
-    if np.isfinite(at := info.diagnostics[-1].reshape(-1, task.dim)).all(1).any():
-        raise undefined(at[np.isfinite(at).all(1)][0])
-    growth, info = np.cumsum(info.loglik, 0)[run.row_steps], take(info, run.row_steps)
-    if exact and how.exact is None and not np.isfinite(growth).all():  # a lethal type is overwritten at no finite rate
-        return _sample(task, how._replace(exact=False), count)
+class ParticleRefinement(Refinement[int, FlowSolution]):
+    """A resolution is the number of particles in each population."""
+
+    def __init__(self, problem: FlowProblem, options: Sampling) -> None:
+        self.problem, self.options = problem, options
+        self.budget = MOST_COUNT[problem.strict]
+
+    def first(self) -> int:
+        self.previous = _sample(self.problem, self.options, PILOT_COUNT)
+        return GROWTH * PILOT_COUNT
+
+    def solve(self, count: int) -> FlowSolution:
+        old, new = self.previous, _sample(self.problem, self.options, count)
+        self.previous = new
+        with np.errstate(invalid="ignore"):
+            errors = jax.tree.map(_with_bias, new.summary, old.summary, new.errors, old.errors)
+        return new._replace(errors=errors, error=self.problem.error(errors, new.summary))
+
+    def refine(self, count: int, solution: FlowSolution) -> int | None:
+        hopeless = solution.error > 2 * self.problem.tol * np.sqrt(self.budget / count)
+        return None if hopeless and self.problem.strict else GROWTH * count
+
+    def work(self, count: int) -> float:
+        return count
+
+
+def _with_bias(new: np.ndarray, old: np.ndarray, error: np.ndarray, old_error: np.ndarray) -> np.ndarray:
+    bias = np.fmax(abs(new - old) - BEYOND_NOISE * np.hypot(error, old_error), 0)
+    return np.hypot(error, bias)
+
+
+def _sample(problem: FlowProblem, options: Sampling, count: int) -> FlowSolution:
+    kernel = _kernel(problem, options, count)
+    run = Run(kernel, problem.steps, chunk_length(1))  # the shortest, since each step keeps every particle
+    info = run.infos(kernel.fk.params, snapshots=True)
+    places = info.diagnostics.undefined_at.reshape(-1, problem.dim)
+    if (marked := np.isfinite(places).all(1)).any():
+        raise undefined(places[marked][0])
+    growth = np.cumsum(info.loglik, 0)[run.row_steps]
+    if kernel.exact and options.exact is None and not np.isfinite(growth).all():
+        # A lethal type is overwritten at no finite rate.
+        return _sample(problem, options._replace(exact=False), count)
     if (lost := np.isnan(growth).any(1) | np.isneginf(growth).all(1)).any():
         cause = "have all died" if not np.isnan(growth).any() else "explode, or their fitness changes too fast"
-        raise AccuracyError(f"Before t = {task.times[lost.argmax()]:g} the particles {cause}.")
-
+        raise AccuracyError(f"Before t = {problem.times[lost.argmax()]:g} the particles {cause}.")
     with np.errstate(all="ignore"):
-        sizes = np.exp(growth - growth.max(1, keepdims=True))
-        # A Moran population counts as one, whatever its growth, unless it has died out.
-        shares = np.isfinite(growth) * 1.0 if how.selects else sizes
-        shares = shares / shares.sum(1, keepdims=True)
-        figures, errors = _pooled(info, shares)
-        figures = figures._replace(log_growth=growth.max(1) + np.log(sizes.mean(1)))
-        errors = errors._replace(log_growth=sizes.std(1, ddof=1) / sizes.mean(1) / np.sqrt(how.runs))
-        bias = info.error_floor.mean(1)
-        moved = np.minimum(bias, np.sqrt(KILLED * method.roughness))[:, None] * figures.sd
-        errors = Figures(*map(np.hypot, errors, (moved, moved, 0, 0, 0, bias)))
-        ess = None if how.selects else 1 / (shares**2 * info.diagnostics[2]).sum(1)
-        if ess is not None:
-            errors = jax.tree.map(lambda error: np.where(ess < min(FEWEST, count), np.inf, error.T).T, errors)
-    laws = RunLaws(run, {})
+        return _solution(problem, kernel, RunLaws(run, kernel.fk.params), take(info, run.row_steps), growth)
+
+
+def _kernel(problem: FlowProblem, options: Sampling, count: int) -> Moran:
+    mutation, total = problem.mutation, options.runs * count
+    exact = count <= SMALL if options.exact is None else options.exact
+    return Moran(
+        fk=mutation.fk,
+        fitness=problem.fitness,
+        diffusing=mutation.diffusing,
+        generations=mutation.generations,
+        selects=options.selects,
+        exact=options.selects and not mutation.generations and exact,
+        start=_draws(problem, total, options.seed).reshape(options.runs, count, -1).mT,
+        seed=options.seed,
+        roughness=min(1.2 * total**-0.375, 0.1),  # the steps' bias is a fraction of a standard error
+        longest=problem.span / FEWEST_STEPS,
+    )
+
+
+def _solution(problem: FlowProblem, kernel: Moran, laws: RunLaws, info: StepInfo, growth: np.ndarray) -> FlowSolution:
+    """From each population's info and log growth at each of the times, (times, runs)."""
+    runs, _, count = kernel.start.shape
+    sizes = np.exp(growth - growth.max(1, keepdims=True))
+    # A Moran population counts as one, whatever its growth, unless it has died out.
+    shares = np.isfinite(growth).astype(float) if kernel.selects else sizes
+    shares = shares / shares.sum(1, keepdims=True)
+    summary, errors = _pooled(info, shares)
+    summary = summary._replace(log_growth=growth.max(1) + np.log(sizes.mean(1)))
+    errors = errors._replace(log_growth=sizes.std(1, ddof=1) / sizes.mean(1) / np.sqrt(runs))
+
+    lethal_bias = info.error_floor.mean(1)
+    moved = np.minimum(lethal_bias, np.sqrt(KILLED * kernel.roughness))[:, None] * summary.sd
+    errors = jax.tree.map(np.hypot, errors, Summary(moved, moved, 0, 0, 0, lethal_bias))
+
+    ess, advice = None, "Use more particles."
+    if not kernel.selects:
+        ess = 1 / (shares**2 * info.diagnostics.inverse_ess).sum(1)
+        degenerate = ess < min(FEWEST, count)
+        errors = jax.tree.map(lambda error: np.where(degenerate, np.inf, error.T).T, errors)
+        advice = "The weights degenerate as time goes on: use method='moran'."
 
     def law(row: int) -> Law:
-        pooled: Any = laws[row]
+        pooled = laws[row]
+        assert isinstance(pooled, Atoms)
         return replace(pooled, weights=pooled.weights * np.repeat(shares[row], count))
 
-    failure_reason = (
-        "Use more particles." if how.selects else "The weights degenerate as time goes on: use method='moran'."
-    )
-    return Found(figures, errors, worst(task.relative(errors, figures)), law, failure_reason, Runs(growth, ess))
+    return FlowSolution(summary, errors, problem.error(errors, summary), law, advice, growth, ess)
 
 
-def _pooled(info: Any, shares: np.ndarray) -> tuple[Figures, Figures]:
-    """The figures of all the runs' particles together, and their standard errors."""
+def _pooled(info: StepInfo, shares: np.ndarray) -> tuple[Summary, Summary]:
+    """The moments of all the runs' particles together, and their standard errors."""
 
     def pool(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From (times, runs, k) to (times, k)."""
-        weights, values = shares[..., None], np.where(shares[..., None] > 0, values, 0)
+        """From (times, runs, k) to the mean over the runs and its standard error, each (times, k)."""
+        weights = shares[..., None]
+        values = np.where(weights > 0, values, 0)
         mean = (weights * values).sum(1)
         return mean, np.sqrt(((weights * (values - mean[:, None])) ** 2).sum(1) / (1 - (weights**2).sum(1)))
 
-    own = np.concatenate([info.mean, info.diagnostics[0][..., None]], -1)
-    mean, mean_error = pool(own)
-    var, var_error = pool(np.concatenate([info.sd**2, info.diagnostics[1][..., None]], -1) + (own - mean[:, None]) ** 2)
-    sd, none = np.sqrt(var[:, :-1]), np.full(len(shares), np.nan)
+    # The fitness goes last, as one more dimension.
+    means = np.concatenate([info.mean, info.diagnostics.mean_fitness[..., None]], -1)
+    variances = np.concatenate([info.sd**2, info.diagnostics.fitness_variance[..., None]], -1)
+    mean, mean_error = pool(means)
+    var, var_error = pool(variances + (means - mean[:, None]) ** 2)
+    sd = np.sqrt(var[:, :-1])
     sd_error = np.where(sd > 0, var_error[:, :-1] / (2 * sd), 0)
+    none = np.full(len(shares), np.nan)
     return (
-        Figures(mean[:, :-1], sd, mean[:, -1], var[:, -1], none, none),
-        Figures(mean_error[:, :-1], sd_error, mean_error[:, -1], var_error[:, -1], none, none),
+        Summary(mean[:, :-1], sd, mean[:, -1], var[:, -1], none, none),
+        Summary(mean_error[:, :-1], sd_error, mean_error[:, -1], var_error[:, -1], none, none),
     )
 
 
-def _draws(task: Task, count: int, seed: int) -> np.ndarray:
-    """From the initial law, cut to the bounds."""
-    law, walls, kept = task.initial, task.mutation.space, []
-    for attempt in range(100):
-        key = int(np.random.SeedSequence([seed, attempt]).generate_state(1)[0])
-        x = np.asarray(law.sample(count * task.dim // law.size, key), float).reshape(count, task.dim)
-        kept.append(x[((x >= walls.low) & (x <= walls.high)).all(1)])
+def _draws(problem: FlowProblem, count: int, seed: int) -> np.ndarray:
+    """(count, dim), from the initial law cut to the bounds."""
+    law, space, kept = problem.initial, problem.mutation.space, []
+    for batch in range(100):
+        key = int(np.random.SeedSequence([seed, batch]).generate_state(1)[0])
+        x = np.asarray(law.sample(count * problem.dim // law.size, key), float).reshape(count, problem.dim)
+        kept.append(x[((x >= space.low) & (x <= space.high)).all(1)])
         if sum(map(len, kept)) >= count:
             return np.concatenate(kept)[:count]
     raise ModelError("The initial law has next to no mass within the bounds.")

@@ -1,14 +1,14 @@
 """The two lowest states of H = -Δ/2 + V on a product of spectral elements.
 
-A state is held by its values times the roots of the nodes' weights, which makes H symmetric. A wall reflects, and the
-states vanish at an open end and wherever V is infinite.
+A state is held by its values times the roots of the nodes' weights, which makes H symmetric. A boundary reflects, and
+the states vanish at an open end and wherever V is infinite.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import legendre
@@ -20,10 +20,13 @@ from zakai.numerics.matrices import EPS
 from zakai.selection.landscape import Landscape
 
 BLOCK = 3
+"""States that are found together. The third keeps the second converging where it is close to the next."""
+
 LETHAL = 1e200
+"""Stands for an infinite V, so that sums stay finite."""
 
 
-def along(matrices: Any, values: np.ndarray) -> np.ndarray:
+def along(matrices: Iterable[np.ndarray | None], values: np.ndarray) -> np.ndarray:
     """Apply a matrix, or None, along each of the first axes."""
     for axis, matrix in enumerate(matrices):
         if matrix is not None:
@@ -34,7 +37,8 @@ def along(matrices: Any, values: np.ndarray) -> np.ndarray:
     return values
 
 
-def product_of(lines: Any) -> np.ndarray:
+def product_of(lines: Iterable[np.ndarray]) -> np.ndarray:
+    """All points (*sizes, dim) that have a coordinate from each line."""
     return np.stack(np.meshgrid(*lines, indexing="ij"), -1)
 
 
@@ -53,11 +57,13 @@ class States(NamedTuple):
     gap: float
     values: np.ndarray  # (*nodes, BLOCK): the ground state, and those above it
     residuals: tuple[float, float]  # of the first two
-    noise: float  # the rounding in the gap
+    roundoff: float  # in the gap
 
 
 @dataclass(frozen=True)
 class Hamiltonian:
+    """H in the landscape's coordinates, on the product of a mesh for each axis."""
+
     landscape: Landscape
     meshes: list[Mesh]
     scale: float  # of the spectrum
@@ -91,6 +97,7 @@ class Hamiltonian:
 
     @cached_property
     def live(self) -> np.ndarray:
+        """The nodes at which the states need not vanish."""
         live = self._potential[0] < 1e14 * self.scale
         for axis, mesh in enumerate(self.meshes):
             np.moveaxis(live, axis, 0)[np.array([0, -1])[mesh.open]] = False
@@ -102,9 +109,11 @@ class Hamiltonian:
 
     @cached_property
     def kinetic(self) -> list[np.ndarray]:
+        """-Δ/2 along each axis."""
         found = []
         for mesh in self.meshes:
-            (_, rule, derivative, _), matrix = lobatto(mesh.degree), np.zeros((mesh.size, mesh.size))
+            _, rule, derivative, _ = lobatto(mesh.degree)
+            matrix = np.zeros((mesh.size, mesh.size))
             local = (derivative.T * rule) @ derivative / np.diff(mesh.edges)[:, None, None]
             np.add.at(matrix, (mesh.index[:, :, None], mesh.index[:, None]), local)
             found.append(matrix / np.sqrt(np.outer(mesh.weights, mesh.weights)))
@@ -145,53 +154,58 @@ class Hamiltonian:
 
         return solve
 
-    def lowest(self, guess: np.ndarray | None, residual: float, group: list[np.ndarray]) -> States:
-        """`guess` is nodal values, and `group` the changes of sign that leave V as it is."""
-        root, count = np.sqrt(self.weights)[..., None], int(self.live.sum())
+    def _eigenvectors(self, guess: np.ndarray | None, residual: float) -> np.ndarray:
+        """(live nodes, BLOCK): directly on a line, and otherwise by LOBPCG (Knyazev, 2001)."""
+        count = int(self.live.sum())
         if len(self.shape) == 1:
             # Through the inverse, whose largest eigenvalues no fine element can blur.
             inverse = self._inverse(-0.3 * self.scale)(np.eye(count))
-            vectors = linalg.eigh(inverse, subset_by_index=(count - BLOCK, count - 1))[1][:, ::-1]
-        else:
-            solve = self._inverse(-0.1 * self.scale) if len(self.shape) == 2 else self._separable()
-            noise = solve(solve(np.random.default_rng(0).normal(size=(count, BLOCK)) + np.eye(1, BLOCK)))
-            start = noise / np.linalg.norm(noise, axis=0)
-            with warnings.catch_warnings(action="ignore"):
-                start = start if guess is None else (root * guess)[self.live] + 1e-4 * start
-                vectors = lobpcg(
-                    lambda vectors: self(self._filled(vectors))[self.live],
-                    start,
-                    M=solve,
-                    tol=residual,
-                    maxiter=25 if guess is None else 120,
-                    largest=False,
-                )[1]
-        states = self._filled(vectors)
+            return linalg.eigh(inverse, subset_by_index=(count - BLOCK, count - 1))[1][:, ::-1]
+        solve = self._inverse(-0.1 * self.scale) if len(self.shape) == 2 else self._separable()
+        noise = solve(solve(np.random.default_rng(0).normal(size=(count, BLOCK)) + np.eye(1, BLOCK)))
+        start = noise / np.linalg.norm(noise, axis=0)
+        with warnings.catch_warnings(action="ignore"):
+            return lobpcg(
+                lambda vectors: self(self._filled(vectors))[self.live],
+                start if guess is None else guess[self.live] + 1e-4 * start,
+                M=solve,
+                tol=residual,
+                maxiter=25 if guess is None else 120,
+                largest=False,
+            )[1]
+
+    def lowest(self, guess: np.ndarray | None, residual: float, symmetries: list[np.ndarray]) -> States:
+        """The lowest states to this residual, from any guess of their values (*nodes, BLOCK).
+
+        The `symmetries` are the changes of sign, each (dim,), that leave V as it is.
+        """
+        root = np.sqrt(self.weights)[..., None]
+        states = self._filled(self._eigenvectors(None if guess is None else root * guess, residual))
         images = self(states)
         levels = (states * images)[self.live].sum(0)
         residuals = np.linalg.norm((images - levels * states)[self.live], axis=0)
         # States closer than rounding come out mixed. The ground state is their even part.
-        even = _projected(states, group)
+        even = _projected(states, symmetries)
         sizes = np.linalg.norm(even[self.live], axis=0)
         k = int(np.argmax(sizes > 0.1))
         ground = even[..., k] / sizes[k] * np.sign((even[..., k] * root[..., 0]).sum())
         stiffness = sum(np.diag(T) @ (ground**2).sum(others(a, ground.ndim)) for a, T in enumerate(self.kinetic))
-        gap, blur = abs(levels[1] - levels[0]), EPS * (stiffness + abs(self._potential[2]))
-        if len(group) > 1 and len(self.shape) < 3 and gap < 1e-4 * self.scale:
-            ground, found = self._tunnelling(ground, levels[0], group)
-            if abs(found - gap) < 1e3 * blur + 10 * residuals[:2].sum():
-                gap, blur, residuals = found, 0.0, np.zeros(2)
-        elif len(group) > 1 and gap < 0.1 * self.scale:
+        gap = abs(levels[1] - levels[0])
+        roundoff = EPS * (stiffness + abs(self._potential[2]))
+        if len(symmetries) > 1 and len(self.shape) < 3 and gap < 1e-4 * self.scale:
+            ground, found = self._tunnelling(ground, levels[0], symmetries)
+            if abs(found - gap) < 1e3 * roundoff + 10 * residuals[:2].sum():
+                gap, roundoff, residuals = found, 0.0, np.zeros(2)
+        elif len(symmetries) > 1 and gap < 0.1 * self.scale:
             residuals[0] *= gap / self.scale  # what is left of the nearest state in it is odd, and so is gone
         if k or gap < 1e-4 * self.scale:
             rest = states - ground[..., None] * (ground[..., None] * states)[self.live].sum(0)
-            states = np.concatenate(
-                [states[..., :1], rest[..., np.sort(np.argsort(np.linalg.norm(rest[self.live], axis=0))[1:])]], -1
-            )
+            unlike_ground = np.sort(np.argsort(np.linalg.norm(rest[self.live], axis=0))[1:])
+            states = np.concatenate([states[..., :1], rest[..., unlike_ground]], -1)
         states[..., 0] = ground
-        return States(levels[0] + self._potential[2], gap, states / root, (residuals[0], residuals[1]), 4 * blur)
+        return States(levels[0] + self._potential[2], gap, states / root, (residuals[0], residuals[1]), 4 * roundoff)
 
-    def _tunnelling(self, ground: np.ndarray, level: float, group: list[np.ndarray]) -> tuple[np.ndarray, float]:
+    def _tunnelling(self, ground: np.ndarray, level: float, symmetries: list[np.ndarray]) -> tuple[np.ndarray, float]:
         """A gap far below rounding, from Herring's identity: it is the flux between two wells over their overlap.
 
         That needs both states to all their digits inside the barrier, which inverse iteration on a sparse matrix gives.
@@ -200,14 +214,15 @@ class Hamiltonian:
 
         def settled(state: np.ndarray, signs: list[int]) -> np.ndarray:
             for _ in range(24):
-                state = _projected(self._filled(solve(state[self.live][:, None])), group, signs)[..., 0]
+                state = _projected(self._filled(solve(state[self.live][:, None])), symmetries, signs)[..., 0]
                 state /= np.linalg.norm(state)
             return state
 
-        ground, gaps, seen = settled(ground, [1] * len(group)), [np.inf], [[1] * len(group)]
+        seen, gaps = [[1] * len(symmetries)], [np.inf]
+        ground = settled(ground, seen[0])
         planes = [abs(np.take(ground, size // 2, axis)).max() for axis, size in enumerate(self.shape)]
         for axis in np.argsort(planes):
-            signs, middle = [flips[axis] for flips in group], self.shape[axis] // 2
+            signs, middle = [flips[axis] for flips in symmetries], self.shape[axis] // 2
             if signs not in seen and planes[axis] < 0.1 * ground.max():
                 side = np.sign(np.arange(self.shape[axis]) - middle).reshape([-1] + [1] * (dim - 1 - axis))
                 even, odd = (np.moveaxis(state, axis, 0) for state in (ground, settled(ground * side, signs)))
@@ -219,10 +234,11 @@ class Hamiltonian:
 
 
 def others(axis: int, dim: int) -> tuple[int, ...]:
+    """The axes but this one."""
     return tuple(other for other in range(dim) if other != axis)
 
 
-def _projected(states: np.ndarray, group: list[np.ndarray], signs: Any = None) -> np.ndarray:
-    """The part that each of the group multiplies by its sign."""
-    pairs = zip(group, signs or [1] * len(group), strict=True)
+def _projected(states: np.ndarray, symmetries: list[np.ndarray], signs: list[int] | None = None) -> np.ndarray:
+    """The part that each of the symmetries multiplies by its sign."""
+    pairs = zip(symmetries, signs or [1] * len(symmetries), strict=True)
     return np.mean([sign * np.flip(states, tuple(np.flatnonzero(flips < 0))) for flips, sign in pairs], 0)

@@ -10,13 +10,23 @@ from zakai.errors import InputError
 from zakai.laws import Law
 from zakai.laws.on_grid.law import Marginal, Weighted
 from zakai.laws.state_space import StateSpace
+from zakai.laws.states import log_density
 from zakai.numerics.elements import Mesh
 from zakai.numerics.quadrature import panels
-from zakai.selection.laws import Resampled, bumps, log_density
+from zakai.numerics.trees import Numbers
+from zakai.selection.laws import Resampled, bumps
 from zakai.selection.spectrum import Hamiltonian, States, along, interpolation, product_of
 
+LAW_NODES = {2: 160, 3: 56}
+"""By dimension, along each axis of the even lattice from which quantiles and draws come."""
 
-class Solved(NamedTuple):
+PANELS = {1: 256, 2: 32, 3: 6}
+"""By dimension, along each axis of the quadrature of an overlap."""
+
+
+class MeshSolution(NamedTuple):
+    """The lowest states on one mesh."""
+
     hamiltonian: Hamiltonian
     states: States
 
@@ -29,6 +39,7 @@ class Solved(NamedTuple):
         return self.hamiltonian.landscape.place(u).reshape(len(masses), -1), masses / masses.sum()
 
     def moments(self) -> np.ndarray:
+        """(2, dim): the stationary law's mean, from the landscape's origin, and its sd."""
         x, masses = self.population
         origin = self.hamiltonian.landscape.origin
         shift = masses @ (x - origin)
@@ -38,8 +49,10 @@ class Solved(NamedTuple):
         """The states on a product of points."""
         return along(list(map(interpolation, self.hamiltonian.meshes, lines)), self.states.values)
 
-    def minimiser(self, x: Any) -> Any:
-        landscape, meshes, x = self.hamiltonian.landscape, self.hamiltonian.meshes, np.asarray(x, float)
+    def minimiser(self, x: Numbers) -> Numbers:
+        """h* at types (..., dim), or at numbers in one dimension."""
+        landscape, meshes = self.hamiltonian.landscape, self.hamiltonian.meshes
+        x = np.asarray(x, float)
         shape = x.shape[:-1] if len(meshes) > 1 else x.shape
         if len(meshes) > 1 and x.shape[-1:] != (len(meshes),):
             raise InputError(f"x has shape {x.shape}, and its last axis must have {len(meshes)} entries.")
@@ -53,13 +66,15 @@ class Solved(NamedTuple):
         return (np.maximum(np.concatenate(found), 0) / np.sqrt(abs(np.linalg.det(landscape.axes)))).reshape(shape)[()]
 
     def law(self) -> Law:
-        (x, masses), landscape, meshes = self.population, self.hamiltonian.landscape, self.hamiltonian.meshes
+        """The stationary law h* / ∫h*."""
+        landscape, meshes = self.hamiltonian.landscape, self.hamiltonian.meshes
+        x, masses = self.population
         if len(meshes) == 1:
             edges = np.interp(np.arange(8 * len(meshes[0].edges) - 7) / 8, range(len(meshes[0].edges)), meshes[0].edges)
             fine = Mesh(landscape.place(edges[:, None])[:, 0], meshes[0].degree)
             table = self.at([Mesh(edges, fine.degree).nodes])[:, 0] * fine.weights
             return Marginal(x[:, 0], masses, *fine.tabulate(table / table.sum()))
-        ground, size = self.states.values[..., 0], (160, 56)[len(meshes) - 2]
+        ground, size = self.states.values[..., 0], LAW_NODES[len(meshes)]
         held = [
             mesh.nodes[indices] for mesh, indices in zip(meshes, np.nonzero(ground > 1e-8 * ground.max()), strict=True)
         ]
@@ -82,7 +97,7 @@ class Solved(NamedTuple):
         ends = np.transpose([mesh.edges[[0, -1]] for mesh in meshes])
 
         def sampled(low: np.ndarray, high: np.ndarray) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-            cuts: Any = np.linspace(low, high, (257, 33, 7)[len(meshes) - 1]).T
+            cuts: Any = np.linspace(low, high, PANELS[len(meshes)] + 1).T
             lines, weights = (np.reshape(part, (len(cuts), -1)) for part in panels(cuts[:, :-1], cuts[:, 1:], 16))
             x = landscape.place(product_of(lines)).reshape(-1, len(cuts))
             return list(lines), reduce(np.multiply.outer, weights).ravel(), np.exp(log_density(law, x))
