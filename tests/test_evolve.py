@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -86,7 +87,7 @@ def test_the_error_covers_a_threshold_between_the_nodes(cut, tol):
 
 
 @slow
-def test_a_lethal_wall_kills_as_the_reflection_principle_says():
+def test_a_lethal_boundary_kills_as_the_reflection_principle_says():
     flow = evolve(lethal, 1.0, [0, 1])
     assert abs(flow.log_growth[1] - np.log(2 * stats.norm.cdf(1) - 1)) < flow.errors.log_growth[1] < 1e-3
 
@@ -192,7 +193,7 @@ def test_any_diffusion(bounds):
 
 
 @slow
-def test_walls_and_kinks_settle_on_the_ground_state():
+def test_bounds_and_kinks_settle_on_the_ground_state():
     for fitness, bounds in ((lambda x: -abs(x), None), (lambda x: -3 * x**2, [(0, 1)])):
         state = zk.selection.ground_state(fitness, bounds=bounds)
         flow = evolve(fitness, Normal(0, 1), [0, 12], bounds=bounds, tol=1e-5)
@@ -227,23 +228,19 @@ def test_sequences_with_an_additive_fitness_evolve_site_by_site():
     close([*flow.mean[1], flow.log_growth[1]], [u[1] / u.sum()] * 6 + [6 * np.log(u.sum())], 1e-8)
 
 
-def test_a_changed_variable_is_seen_by_the_next_call_though_it_moves_only_one_type():
+def test_a_changed_variable_is_seen_by_the_next_call():
+    """In a fitness, though it moves only one type, and in the law of the jumps."""
+
     def fitness(x):
         return jnp.where(x[2] == 1, k, 0)
+
+    def law(x):
+        return Normal(k, 0.6)
 
     for k in (1.0, 2.0):
         flow = evolve(fitness, [0.2, 0.3, 0.5], [0, 1], mutation=Rates(np.zeros((3, 3)), types=np.eye(3)))
         close(flow.log_growth[1], np.log(0.5 + np.exp(k) / 2))
-
-
-@slow
-def test_a_changed_variable_is_seen_in_the_law_of_the_jumps():
-    def law(x):
-        return Normal(centre, 0.6)
-
-    for centre in (1.0, 2.0):
-        flow = evolve(bowl, START, [0, 1], Generations(law), particles=100, runs=4)
-        close(flow.mean[1], centre, 0.15)
+        close(evolve(bowl, START, [0, 1], Generations(law), particles=100, runs=4).mean[1], k, 0.15)
 
 
 @pytest.mark.parametrize(
@@ -252,6 +249,7 @@ def test_a_changed_variable_is_seen_in_the_law_of_the_jumps():
         (dict(fitness=lambda x: x[1]), "beyond the end"),
         (dict(fitness=lambda x: np.sin(x)), "cannot trace"),
         (dict(fitness=lambda x: x, dim=2), "one real number"),
+        (dict(fitness=lambda x: jax.pure_callback(np.sin, x[0], x[0])), "vmap"),
         (dict(fitness=3), "must be a function"),
         (dict(fitness=lambda x: jnp.log(x)), "undefined"),
         (dict(times=[1, 0]), "must increase"),

@@ -18,6 +18,7 @@ from zakai.core.splitting import SplittingLevels
 from zakai.errors import AccuracyError
 from zakai.io.tables import read_table
 from zakai.laws import Law
+from zakai.laws.on_grid.law import Weighted
 from zakai.laws.paths import Potential
 from zakai.model import equations
 from zakai.model.feynman_kac import bind
@@ -138,7 +139,7 @@ def _as_filter(problem: FlowProblem) -> Problem:
 
 def _fitness_moments(problem: FlowProblem, law: Law, t: float) -> tuple[float, float]:
     """Of a law on a grid's nodes, or of a single point."""
-    x, weights = getattr(law, "nodes", law.mean), getattr(law, "weights", np.ones(1))
+    x, weights = (law.nodes, law.weights) if isinstance(law, Weighted) else (law.mean, np.ones(1))
     values = heights(problem.fitness, np.reshape(x, (-1, problem.dim)), t)
     return fitness_moments(values, np.where(np.isnan(values) | (abs(weights) < 1e-20), 0, weights), np)
 

@@ -1,14 +1,13 @@
 """What `evolve` found, and the forms that it can take."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from zakai.display.presented import Presented
 from zakai.inference.result import LEVELS, defined, statistics
@@ -90,8 +89,8 @@ class Flow(Presented):
             raise IndexError(f"there is no time {index}: the flow has {len(self.times)}, counted from 0")
         return self.laws(int(index) % len(self.times))
 
-    def quantiles(self, levels: ArrayLike) -> np.ndarray:
-        """Each dimension's quantiles at levels between 0 and 1: (times, dim, levels), or (times, dim) for one number."""
+    def quantiles(self, levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
+        """The quantiles at levels between 0 and 1: (times, dim, levels), or (times, dim) for one number."""
         asked, laws = read_levels(levels), map(self.law, range(len(self.times)))
         found = [[law.marginal(j).quantile(asked.ravel()) for j in range(len(self.names))] for law in laws]
         return np.reshape(found, self.mean.shape + asked.shape)

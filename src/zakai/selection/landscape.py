@@ -170,8 +170,8 @@ class Landscape:
     def _polished(self, u: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By Newton's steps, which place a smooth peak to the last digit, although its height no longer changes.
 
-        A centre of symmetry needs that. `numerics.newton` cannot serve: it chooses each step by the height gained, stops
-        once that is 1e-6, and takes the peak's width to be about one.
+        A centre of symmetry needs that. `numerics.newton` cannot serve: it chooses each step by the height gained,
+        stops once that is 1e-6, and takes the peak's width to be about one.
         """
         for _ in range(6):
             slope, bend = (np.nan_to_num(a, posinf=0, neginf=0) for a in _slopes(self.fitness, self.place(u)))

@@ -124,7 +124,7 @@ class Moran(FlowKernel[Particles]):
         snapshot = jax.vmap(one)(state), (state.x, state.log_weights)
         return state._replace(log_growth=jnp.zeros_like(state.log_growth)), snapshot
 
-    def law(self, snapshot: tuple[StepInfo, tuple[Array, Array]]) -> Law:
+    def law(self, snapshot: tuple[StepInfo, tuple[np.ndarray, np.ndarray]]) -> Law:
         """All the populations, run by run. Their shares are the caller's to set."""
         x, log_weights = snapshot[1]
         points = np.moveaxis(x, 1, 2).reshape(-1, self.fk.dim)
@@ -219,8 +219,9 @@ class Moran(FlowKernel[Particles]):
         killed = jnp.where(lived & ~alive, weights, 0).sum()
         # Each of these grows in proportion to the step, and should be at most one.
         ratios = jnp.array([spread / SPREAD, jnp.cbrt(rough / self.roughness**2), killed / (KILLED * self.roughness)])
-        factor = step_factor(ratios.max(), 1, LEAST_FACTOR, MOST_FACTOR * particles.step / h, safety=1)
-        particles = particles._replace(step=jnp.minimum(h * factor, self.longest))
+        wanted = h * step_factor(ratios.max(), 1, LEAST_FACTOR, np.inf, safety=1)
+        longest = jnp.minimum(MOST_FACTOR * particles.step, self.longest)
+        particles = particles._replace(step=jnp.minimum(wanted, longest))
         if self.diffusing is Diffusing.NO:
             return particles
         # Steps move a lethal boundary out by about 0.6 of their reach, which goes as the root of the share killed.
