@@ -228,6 +228,20 @@ def test_sequences_with_an_additive_fitness_evolve_site_by_site():
     close([*flow.mean[1], flow.log_growth[1]], [u[1] / u.sum()] * 6 + [6 * np.log(u.sum())], 1e-8)
 
 
+def test_other_numbers_in_the_mutation_compile_nothing(caplog):
+    def flat(x):
+        return 0 * x
+
+    def flow(c, rate, sd):
+        return evolve(flat, 0.0, [0, 1], [c, Jumps(rate, Normal(0, sd))], particles=2000)
+
+    flow(0.5, 1.0, 0.5)
+    with jax.log_compiles():
+        found = flow(1.0, 2.0, 2.0)
+    assert "Compiling" not in caplog.text
+    close(found.sd[1], 3, 4 * found.errors.sd[1, 0])
+
+
 def test_a_changed_variable_is_seen_by_the_next_call():
     """In a fitness, though it moves only one type, and in the law of the jumps."""
 

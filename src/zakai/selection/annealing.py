@@ -141,7 +141,7 @@ class TemperingState(NamedTuple):
     x: Array  # (dim, n)
     values: Array  # (n,) their fitness
     beta: Array
-    count: Array  # generations so far
+    count: Numbers  # generations so far
     done: Array
 
 

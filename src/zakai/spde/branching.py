@@ -4,10 +4,12 @@ Both samplers run on the host, where exact Poisson and Gamma draws are cheap and
 Particles here have no weights and never meet, so there is nothing for a filter's resampler to do.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from zakai.arguments import whole
 from zakai.core.progress import progress
@@ -28,10 +30,13 @@ def densities(problem: Problem, equation: SuperBrownian, step: float | None, see
     Each cell's mass M becomes γh Gamma(N), N ~ Poisson(M / γh). Between cells it moves as a random walk, whose kernel
     is positive where the spectral one is not. So no mass is made, and the total has its exact law at any step.
     """
-    space, rng, tell = problem.space, np.random.default_rng(seed), progress.get()
+    space = problem.space
+    rng = np.random.default_rng(seed)
+    tell = progress.get()
     require_density("initial", problem.initial)
     spacings, cells = [x[1] for x in space.coordinates()], space.cells()
-    if not problem.truncated and 0 < (reach := (2 * equation.viscosity[0] * problem.span) ** 0.5) < max(spacings):
+    reach = (2 * equation.viscosity[0] * problem.span) ** 0.5
+    if not problem.truncated and 0 < reach < max(spacings):
         raise AccuracyError(
             f"The solution is under-resolved: mass moves about {reach:.2g} in the whole run, which is less than a "
             "cell. Give more points, or accept this lattice with truncated=True."
@@ -52,7 +57,8 @@ def densities(problem: Problem, equation: SuperBrownian, step: float | None, see
         return spread * (mass(u) / np.maximum(mass(spread), np.finfo(float).tiny))
 
     u = np.repeat(problem.initial, (problem.paths or 1) // len(problem.initial), 0)
-    values, done, total = np.empty((len(u), len(problem.times), *u.shape[1:])), 0, int(counts.sum())
+    values = np.empty((len(u), len(problem.times), *u.shape[1:]))
+    done, total = 0, int(counts.sum())
     values[:, 0] = u
     for i, (gap, count) in enumerate(zip(np.diff(problem.times), counts.astype(int), strict=True), 1):
         h = gap / max(count, 1)
@@ -70,16 +76,24 @@ def densities(problem: Problem, equation: SuperBrownian, step: float | None, see
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Population(Summarised):
-    """Particles of equal `mass`. At `times[i]` they are at `positions[i]`, and belong to the paths `owners[i]`."""
+    """Branching particles at each of the times.
+
+    Attributes:
+        times: Of shape (times,).
+        mass: The mass of each particle.
+        paths: The number of independent populations.
+        positions: For each time, an array of shape (particles,) or (particles, dim).
+        owners: For each time, the path that each particle belongs to, counted from 0.
+    """
 
     times: np.ndarray
     mass: float
     paths: int
-    positions: list[np.ndarray]  # each (particles,) or (particles, dim)
+    positions: list[np.ndarray]
     owners: list[np.ndarray]
 
-    def integral(self, f: Any = None) -> np.ndarray:
-        """⟨η, f⟩ for a NumPy function of the positions, as paths × times. Without one, the total mass."""
+    def integral(self, f: Callable[[np.ndarray], ArrayLike] | None = None) -> np.ndarray:
+        """⟨η, f⟩ for a NumPy function of the positions, of shape (paths, times). Without one, the total mass."""
         weights = [None if f is None else np.broadcast_to(f(x), len(x)) for x in self.positions]
         sums = [np.bincount(own, w, self.paths) for own, w in zip(self.owners, weights, strict=True)]
         return self.mass * np.stack(sums, 1)
@@ -90,22 +104,34 @@ class Population(Summarised):
 
 def particles(
     equation: SuperBrownian,
-    positions: Any,
-    times: Any,
+    positions: ArrayLike,
+    times: ArrayLike,
     *,
     mass: float,
     paths: int = 1,
     seed: int = 0,
     free: bool = False,
 ) -> Population:
-    """Brownian particles of this `mass` that each split or die, with equal odds, at the rate 2 branching / mass.
+    """Simulate Brownian particles that each split or die, with equal odds, at the rate 2 branching / mass.
 
-    They start at `positions`, of shape (particles,) or (particles, dim). With `free` they move in the whole space
-    instead of the equation's domain. There is no time step, and only lines of descent that survive are drawn.
+    There is no time step, and only lines of descent that survive are drawn.
+
+    Args:
+        equation: A `SuperBrownian`, which is their limit as the mass falls.
+        positions: Where they are at `times[0]`, of shape (particles,) or (particles, dim).
+        times: The times to report, in order, of shape (times,).
+        mass: The mass of each particle.
+        paths: The number of independent populations.
+        seed: The seed of the draws.
+        free: Whether they move in the whole space, instead of the equation's domain.
+
+    Returns:
+        Every particle's position at each of the times.
     """
     require_branching(equation)
-    start, times, mass = finite("positions", positions), ordered(times), number("mass", mass, strictly=True)
-    paths, rng = whole("paths", paths), np.random.default_rng(whole("seed", seed, 0))
+    start, times = finite("positions", positions), ordered(times)
+    mass, paths = number("mass", mass, strictly=True), whole("paths", paths)
+    rng = np.random.default_rng(whole("seed", seed, 0))
     dim = start.shape[1] if start.ndim == 2 else 1
     if start.ndim not in (1, 2) or not dim or dim != (equation.dim or dim):
         raise InputError(f"positions has shape {start.shape}: it must be (particles,) or (particles, dim).")

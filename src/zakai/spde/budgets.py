@@ -1,12 +1,13 @@
 """Where a field's energy lies, and what changes it: spectra, the right-hand side, and Itô's formula for ½ Σ w |c|².
 
 The energy is ½∫u². For a vorticity Q it is ½∫ψQ, and ½∫Q² is the enstrophy. Norms are integrals, not averages.
-Between Dirichlet walls, u is measured from the straight line that joins their values.
+Between Dirichlet boundaries, u is measured from the straight line that joins their values.
 """
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from zakai.errors import InputError
 from zakai.numerics.precision import float64
@@ -20,8 +21,17 @@ if TYPE_CHECKING:
 
 
 @float64
-def tendency(equation: Equation, values: Any, t: float = 0.0) -> np.ndarray:
-    """The right-hand side without its noise, on the modes that the grid of `values` holds."""
+def tendency(equation: Equation, values: ArrayLike, t: float = 0.0) -> np.ndarray:
+    """The right-hand side of an equation without its noise, on the modes that a grid holds.
+
+    Args:
+        equation: An `Equation`.
+        values: The field, of shape ([species,] *grid).
+        t: The time at which the terms are read.
+
+    Returns:
+        ∂u/∂t, in the shape of `values`.
+    """
     problem = Problem.of(equation, values, [t])
     dynamics, c = problem.dynamics(), problem.space.analyse(problem.initial - problem.base)
     change = np.asarray(explicit(dynamics, c, problem.times[0])) - dynamics.decay * c
@@ -30,7 +40,15 @@ def tendency(equation: Equation, values: Any, t: float = 0.0) -> np.ndarray:
 
 @float64
 def spectrum(field: Field) -> "xr.Dataset":
-    """The energy, and any enstrophy, in each shell of |k| at each time. Their sums over k are the totals."""
+    """The energy in each shell of |k|, at each time.
+
+    Args:
+        field: A result of `solve`.
+
+    Returns:
+        Over [path,] time and k: `energy`, and `enstrophy` for a vorticity. A system has such as `u_energy` for each
+            species. Their sums over k are the totals.
+    """
     space = field.problem.space
     width = max(k.ravel()[1] for k in space.wavenumbers)
     shells = np.rint(np.sqrt(space.squares) / width).astype(int).ravel()
@@ -46,13 +64,18 @@ def spectrum(field: Field) -> "xr.Dataset":
 
 @float64
 def budget(field: Field) -> "xr.Dataset":
-    """The energy at each time, and the terms of d(mean energy)/dt = energy_input + energy_work − energy_dissipation.
+    """The terms of d(mean energy)/dt = energy_input + energy_work − energy_dissipation, at each time.
 
-    These are from the noise, from F, and from viscosity and damping. Any enstrophy has the same four.
+    Args:
+        field: A result of `solve`.
+
+    Returns:
+        Over [path,] time: `energy`, `energy_input` from the noise, `energy_work` from the drift and the flux, and
+            `energy_dissipation` from viscosity and damping. Any enstrophy has the same four.
     """
     problem, space = field.problem, field.problem.space
     dynamics, rows = problem.dynamics(), []
-    if dynamics.multiplier is not None and space.walled:
+    if dynamics.multiplier is not None and space.bounded:
         raise InputError("A budget with multiplicative noise needs a periodic domain.")
     quantities = _quantities(field.equation, dynamics)
     q = np.zeros_like(dynamics.decay) if dynamics.noise is None else dynamics.noise

@@ -1,9 +1,9 @@
 """The Laplace functional of super-Brownian motion: E exp(−⟨η_t, f⟩) = exp(−⟨η_0, u_t⟩), ∂u/∂t = νΔu − γu², u_0 = f."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from zakai.errors import InputError
 from zakai.spde.branching import require_branching, require_density
@@ -13,13 +13,24 @@ from zakai.spde.solving import solve
 from zakai.spde.terms import number
 
 
-def laplace_functional(equation: SuperBrownian, f: Any, initial: Any, t: float, *, tol: float = 1e-8) -> float:
-    """E exp(−∫ f η_t) to within `tol`, from the dual equation. `f` and the density `initial` share one grid.
+def laplace_functional(
+    equation: SuperBrownian, f: ArrayLike, initial: ArrayLike, t: float, *, tol: float = 1e-8
+) -> float:
+    """E exp(−∫ f η_t) for super-Brownian motion, from the dual equation and with no sampling.
 
-    A point mass m at a point of the grid is the density m / (cell volume) there.
+    Args:
+        equation: A `SuperBrownian`.
+        f: A number, or values on the grid of `initial`. They must be 0 or more.
+        initial: The density at time 0, of shape (points,) or (x, y). A point mass m is the density m / (cell volume).
+        t: The time.
+        tol: The error allowed in the result.
+
+    Returns:
+        The expectation, between 0 and 1.
     """
     require_branching(equation)
-    tol, f, initial = number("tol", tol, strictly=True), finite("f", f), finite("initial", initial)
+    tol = number("tol", tol, strictly=True)
+    f, initial = finite("f", f), finite("initial", initial)
     require_density("f", f)
     problem = Problem.of(equation, initial, [0.0, number("t", t)])
     require_density("initial", initial)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.numerics.noise import normal
-from zakai.numerics.trees import static
+from zakai.numerics.trees import Numbers, static
 from zakai.spde.space import Grid, Space
 from zakai.spde.terms import Term
 
@@ -21,36 +20,37 @@ class Dynamics:
     """Numbers are arrays, so that another viscosity or noise compiles nothing."""
 
     space: Space = static()
-    drift: Term | None = static()
+    source: Term | None = static()  # the equation's drift, reaction or forcing
     fluxes: tuple[Term, ...] = static()
     multiplier: Term | None = static()
     conservative: bool = static()
-    decay: Any  # λ, (species, *modes)
-    noise: Any  # q, likewise; None without noise
-    stream: Any  # from a vorticity's coefficients to those of ψ; None unless the field is one
-    ends: Any  # (species, 2): the coefficients are those of the field less the ramp between these. Or None
-    viscosity: Any  # (species,)
-    damping: Any  # (species,), which acts on the ramp too
-    reads: Any  # 1 for the modes that N reads, else 0; None for all that are held
-    writes: Any  # likewise, for the modes that it moves
-    folds: Any = None  # likewise, for the modes in which the drift's aliasing is exaggerated, to show its effect
+    decay: Numbers  # λ, (species, *modes)
+    noise: Numbers  # q, likewise; None without noise
+    stream: Numbers  # from a vorticity's coefficients to those of ψ; None unless the field is one
+    ends: Numbers  # (species, 2): the coefficients are those of the field less the ramp between these. Or None
+    viscosity: Numbers  # (species,)
+    damping: Numbers  # (species,), which acts on the ramp too
+    reads: Numbers  # 1 for the modes that N reads, else 0; None for all that are held
+    writes: Numbers  # likewise, for the modes that it moves
+    folds: Numbers = None  # likewise, for the modes in which the source's aliasing is exaggerated, to show its effect
 
     @property
     def linear(self) -> bool:
-        return self.drift is None and not self.fluxes and self.stream is None and self.ends is None
+        """Whether N is zero."""
+        return self.source is None and not self.fluxes and self.stream is None and self.ends is None
 
     def explicit(self, c: Array, t: Array) -> Array:
-        """N(c, t)."""
+        """N(c, t), in the shape of c: all of the right-hand side but the decay and the noise."""
         if self.linear:
             return jnp.zeros_like(c)
         c = c if self.reads is None else scaled(self.reads, c)
         space, parts = self.space, []
-        if self.drift or self.fluxes:
+        if self.source or self.fluxes:
             u = self.field(c)
             slopes = zip(self.fluxes, space.wavenumbers, strict=False)
             parts = [turned(-k, space.from_fine(self._apply(flux, u, t))) for flux, k in slopes]
-        if self.drift or self.ends is not None:
-            source = self._apply(self.drift, u, t) if self.drift else 0.0
+        if self.source or self.ends is not None:
+            source = self._apply(self.source, u, t) if self.source else 0.0
             if self.ends is not None:
                 source = source - self.damping.reshape(-1, *[1] * space.dim) * ramp(space, self.ends, space.fine)
             sides = tuple(map(len, space.coordinates(space.fine)))
@@ -72,7 +72,7 @@ class Dynamics:
 
     def blurring(self, C: Array, h: Array) -> Array:
         """The mean square of what the viscosity would change in C(u) within a time h."""
-        space = replace(self.space, boundary="neumann" if self.space.walled else "periodic", wide=True)
+        space = replace(self.space, boundary="neumann" if self.space.bounded else "periodic", wide=True)
         modes, rates = space.transform(C), self.viscosity.reshape(-1, *[1] * space.dim) * space.squares
         power = space.weights / space.volume * (modes.real**2 + modes.imag**2)
         return (power * jnp.expm1(-h * rates) ** 2).sum(space.axes).mean()
@@ -115,18 +115,18 @@ class Dynamics:
 explicit, loading = jax.jit(Dynamics.explicit), jax.jit(Dynamics.loading)
 
 
-def ramp(space: Space, ends: Any, shape: tuple[int, ...] | None = None) -> Any:
+def ramp(space: Space, ends: Numbers, shape: tuple[int, ...] | None = None) -> Numbers:
     """The straight line between each species' ends, of shape (species, *grid) or one that broadcasts to it."""
     x = np.ix_(*space.coordinates(shape))[0] / space.lengths[0]
     left, right = ends.T.reshape(2, -1, *[1] * space.dim)
     return left + (right - left) * x
 
 
-def scaled(factor: Any, c: Array) -> Array:
+def scaled(factor: Numbers, c: Array) -> Array:
     """Real times complex, without the four products that promotion to complex would cost."""
     return lax.complex(factor * c.real, factor * c.imag)
 
 
-def turned(factor: Any, c: Array) -> Array:
+def turned(factor: Numbers, c: Array) -> Array:
     """i times real times complex."""
     return lax.complex(-factor * c.imag, factor * c.real)

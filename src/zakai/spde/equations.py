@@ -18,12 +18,21 @@ TURN = 2 * np.pi
 class Equation:
     """du = (viscosity Δu − damping u + drift(u) − div flux(u)) dt + multiplier(u) dW.
 
-    `drift`, `flux` and `multiplier` are formulas in the species, x, y and t, or JAX functions f(u), f(u, t) or
-    f(u, t, grid) of the whole field. In two dimensions `flux` is a pair of them. `noise` is a number, for white noise
-    of that size, or the amplitude q of the mode |k|, as a formula in k or a NumPy function.
+    A term is a formula in the species, x, y and t, or a JAX function f(u), f(u, t) or f(u, t, grid) of the whole field,
+    whose shape is ([species,] *grid). In a system, each term and number may be a list or a dict by species.
 
-    Several viscosities make a system: a list for the species u, v, w, or a dict by name. `ends` are the values held at
-    Dirichlet walls, a number or (left, right). `dim` is by default that of the initial values.
+    Args:
+        viscosity: The diffusivity, 0 or more. Several make a system: a list for the species u, v, w, or a dict by name.
+        drift: A term.
+        flux: A term, or in two dimensions a pair of them. It needs a periodic domain.
+        noise: A number, for white noise of that size, or the amplitude q of the mode |k|, as a formula in k or a NumPy
+            function.
+        multiplier: A term that multiplies the noise.
+        damping: A rate of linear decay, which is integrated exactly.
+        length: The domain's side, or a pair of them. By default 2π.
+        boundary: "periodic", "dirichlet" or "neumann".
+        ends: The values held at Dirichlet boundaries: a number, or in one dimension (left, right).
+        dim: 1 or 2. By default that of the initial values.
     """
 
     name = "SPDE"
@@ -56,7 +65,7 @@ class Equation:
         self.dim = 2 if len(self.lengths) == 2 else dim
         self.noise = by_species("noise", 0.0 if noise is None else noise, species)
         self.noisy = noise is not None and bool(self.amplitudes(np.arange(3.0)).any() or any(map(varies, self.noise)))
-        self.drift = Term.of("reaction" if isinstance(self, ReactionDiffusion) else "drift", drift, species)
+        self.source = Term.of("reaction" if isinstance(self, ReactionDiffusion) else "drift", drift, species)
         self.multiplier = Term.of("multiplier", multiplier, species)
         self.flux = flux
         self._fluxes: dict[int, tuple[Any, ...]] = {}
@@ -93,7 +102,13 @@ class Equation:
 
 
 class ReactionDiffusion(Equation):
-    """du = (viscosity Δu − damping u + reaction(u)) dt + multiplier(u) dW, with the keywords of `Equation`."""
+    """du = (viscosity Δu − damping u + reaction(u)) dt + multiplier(u) dW.
+
+    Args:
+        viscosity: The diffusivity, or one for each species as in `Equation`.
+        reaction: A formula or a JAX function, as `Equation`'s drift.
+        **keywords: Those of `Equation`.
+    """
 
     name = "Reaction-diffusion"
 
@@ -123,7 +138,10 @@ class _Fluid(Equation):
 
 
 class Burgers(_Fluid):
-    """du = (viscosity u_xx − u u_x − damping u + forcing) dt + multiplier dW on a circle. W has no mean in space."""
+    """du = (viscosity u_xx − u u_x − damping u + forcing) dt + multiplier dW on a circle. W has no mean in space.
+
+    Its arguments are those of `Equation`, whose drift is here called `forcing`.
+    """
 
     name, _form = "Burgers", ("u", 1, "u * u / 2")
 
@@ -132,6 +150,7 @@ class NavierStokes(_Fluid):
     """dω = (viscosity Δω − u·∇ω − damping ω + forcing) dt + multiplier dW on a torus.
 
     The field is the vorticity ω = −Δψ of the velocity u = (∂ψ/∂y, −∂ψ/∂x). Its mean is zero, and stays so.
+    Its arguments are those of `Equation`, whose drift is here called `forcing`.
     """
 
     name, _form = "Navier-Stokes", ("vorticity", 2, None)
@@ -142,6 +161,10 @@ class Euler(NavierStokes):
     """Euler-α on a torus: ∂Q/∂t + u·∇Q = 0 for the field Q = (1 − α² Δ) ω, by steps that conserve ∫Q² and ∫ψQ.
 
     With `alpha` 0 it is the Galerkin truncation of Euler's equation to the modes that the grid holds.
+
+    Args:
+        alpha: The length below which the velocity is smoothed, 0 or more.
+        length: The torus's side, or a pair of them.
     """
 
     name, conservative = "Euler", True
@@ -159,7 +182,15 @@ class Euler(NavierStokes):
 
 
 class SuperBrownian(Equation):
-    """dη = viscosity Δη dt + √(2 branching η) dW, with white noise: the density of a critical branching population."""
+    """dη = viscosity Δη dt + √(2 branching η) dW, with white noise: the density of a critical branching population.
+
+    Args:
+        viscosity: The diffusivity, 0 or more.
+        branching: The positive rate γ. The total mass M has the variance 2γMt.
+        length: The domain's side, or a pair of them.
+        boundary: "periodic" or "neumann".
+        dim: 1 or 2. By default that of the initial values.
+    """
 
     name = "Super-Brownian motion"
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,13 @@ ANIMATION_SUFFIXES = (".gif", ".webp")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Field(Presented):
-    """`error` estimates the largest error of any value, cautiously. With noise or fixed steps it is None."""
+    """A solution on its grid, at each of the times.
+
+    Attributes:
+        steps: The number of time steps.
+        error: A cautious estimate of the largest error of any value. With noise or fixed steps it is None.
+        seed: The seed of the noise, if there is any.
+    """
 
     problem: Problem
     frames: np.ndarray  # (paths, times, species, *points); one path stands for all if they are the same
@@ -37,23 +44,34 @@ class Field(Presented):
 
     @property
     def times(self) -> np.ndarray:
+        """Of shape (times,)."""
         return self.problem.times
 
     @property
     def x(self) -> np.ndarray:
+        """The grid's points along the first axis."""
         return self.problem.space.coordinates()[0]
 
     @property
     def y(self) -> np.ndarray | None:
+        """Those along the second, or None in one dimension."""
         return self.problem.space.coordinates()[1] if self.problem.space.dim == 2 else None
 
     @property
     def values(self) -> np.ndarray:
-        """[paths ×] times × [species ×] grid."""
+        """The solution, of shape ([paths,] times, [species,] *grid)."""
         return self.public(self.frames if len(self.equation.species) > 1 else self.frames[:, :, 0])
 
-    def integral(self, f: Any = None) -> "xr.DataArray":
-        """The integral over the domain of f(u), or f(u, v, ...) of each species. By default, that of the first."""
+    def integral(self, f: Callable[..., np.ndarray] | None = None) -> "xr.DataArray":
+        """The integral over the domain at each time.
+
+        Args:
+            f: A NumPy function f(u), or f(u, v, ...) of each species, that works point by point. By default the first
+                species itself is integrated.
+
+        Returns:
+            An array over [path,] time.
+        """
         space, fields = self.problem.space, self.frames.transpose(2, 0, 1, *range(3, self.frames.ndim))
         sums = ((fields[0] if f is None else f(*fields)) * space.cells()).sum(space.axes)
         return self.labelled({"integral": sums})["integral"]

@@ -11,9 +11,10 @@ import numpy as np
 from zakai.arguments import whole
 from zakai.errors import InputError, ModelError
 from zakai.model.model import blaming_the_function, located
+from zakai.numerics.trees import Numbers
 from zakai.spde.dynamics import Dynamics, ramp
 from zakai.spde.equations import Equation
-from zakai.spde.space import Grid, Space
+from zakai.spde.space import Grid, Space, Usage
 from zakai.spde.terms import Term
 
 FEWEST_POINTS = 4
@@ -29,6 +30,8 @@ _spaces = lru_cache(32)(Space)
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """Made by `of`, which checks what the user gave."""
+
     equation: Equation
     space: Space
     initial: np.ndarray  # (1 or paths, species, *points)
@@ -43,10 +46,11 @@ class Problem:
         if not isinstance(truncated, bool | np.bool_):
             raise InputError(f"truncated is {truncated!r}: it must be True or False.")
         paths = None if paths is None else whole("paths", paths)
-        values, times = _shaped(equation, finite("initial", initial), paths), ordered(times)
+        values = _shaped(equation, finite("initial", initial), paths)
+        times = ordered(times)
         points = values.shape[2:]
         lengths = equation.lengths * (len(points) // len(equation.lengths))
-        padding = 1.5 if equation.quadratic or not (equation.drift or equation.flux or equation.multiplier) else 2.0
+        padding = 1.5 if equation.quadratic or not (equation.source or equation.flux or equation.multiplier) else 2.0
         space = _spaces(points, lengths, equation.boundary, padding)
         require_room(space, (paths or 1) * len(equation.species), len(times))
         problem = cls(equation, space, values, times, paths, bool(truncated) or equation.truncation)
@@ -60,27 +64,30 @@ class Problem:
     @property
     def terms(self) -> list[Term]:
         equation = self.equation
-        return [term for term in (equation.drift, *equation.fluxes(self.space.dim), equation.multiplier) if term]
+        return [term for term in (equation.source, *equation.fluxes(self.space.dim), equation.multiplier) if term]
 
     @cached_property
-    def orders(self) -> set[int]:
-        """Of the derivatives that the terms take, with 0 if any reads a coordinate."""
-        return {order for term in self.terms for order in _orders(term, self.space)}
+    def usage(self) -> Usage:
+        """What the terms ask of the grid. It traces them, so a mistake in one shows here."""
+        each = [_usage(term, self.space) for term in self.terms]
+        return Usage(max((one.order for one in each), default=0), any(one.coordinates for one in each))
 
     @cached_property
-    def base(self) -> Any:
-        """What the coefficients leave out."""
+    def base(self) -> Numbers:
+        """What the coefficients leave out: the straight line between Dirichlet ends, or 0."""
         return ramp(self.space, self.equation.ends) if self.equation.ends.any() else 0.0
 
     def widened(self) -> Space:
+        """The space that holds all modes of the finer grid."""
         space = self.space
         return _spaces(space.points, space.lengths, space.boundary, space.padding, True)
 
     def dynamics(self, space: Space | None = None) -> Dynamics:
         """On the modes of the user's grid, held in this space."""
         equation, space = self.equation, space or self.space
-        _ = self.orders  # a mistake in a term shows here
-        squares, writes, noise, stream = space.squares, space.kept, None, None
+        _ = self.usage  # a mistake in a term shows here
+        squares, writes = space.squares, space.kept
+        noise = stream = None
         if equation.alpha is not None:
             writes = writes & (squares > 0)
             stream = 1 / np.where(squares > 0, squares * (1 + equation.alpha**2 * squares), np.inf)
@@ -91,7 +98,7 @@ class Problem:
                 raise ModelError(f"noise: its amplitude at |k| = {k:g} is not a finite number.")
         return Dynamics(
             space=space,
-            drift=equation.drift,
+            source=equation.source,
             fluxes=equation.fluxes(space.dim),
             multiplier=equation.multiplier if equation.noisy else None,
             conservative=equation.conservative,
@@ -124,11 +131,13 @@ class Problem:
             near, far = equation.amplitudes(k).max(-1).T
             slopes = np.where(far > 0, np.log10(near / far) / 2, np.inf)
         smoothness = np.where(far < np.inf, slopes, -np.inf) + (equation.viscosity > 0) - dim / 2
-        order, i = max(self.orders, default=0), smoothness.argmin()
+        order, i = self.usage.order, smoothness.argmin()
         if smoothness[i] > order + 1e-3:
             return
         kind = "white noise" if abs(slopes[i]) < 1e-3 else f"noise of amplitude |k|^{-slopes[i]:.3g}"
-        where = ("one dimension", "two dimensions")[dim - 1] + " without viscosity" * bool(equation.viscosity[i] == 0)
+        where = "one dimension" if dim == 1 else "two dimensions"
+        if equation.viscosity[i] == 0:
+            where += " without viscosity"
         if smoothness[i] > 1e-3:
             cause = f"has no derivative of order {order}, which the equation reads. Write transport as a flux, or give"
         else:
@@ -141,6 +150,7 @@ class Problem:
         )
 
     def with_initial(self, initial: np.ndarray) -> "Problem":
+        """With a start for each path, (paths, species, *points)."""
         return replace(self, initial=initial, paths=len(initial))
 
     def _require_fitting_values(self) -> None:
@@ -160,14 +170,15 @@ class Problem:
 
 
 @lru_cache(256)
-def _orders(term: Term, space: Space) -> list[int]:
+def _usage(term: Term, space: Space) -> Usage:
     grid, shape = Grid(space), (len(term.species), *map(len, space.coordinates(space.fine)))
     with located(term.name), blaming_the_function():
         jax.eval_shape(lambda u, t: term(u, t, grid), jax.ShapeDtypeStruct(shape, float), np.zeros(()))
-    return grid.orders
+    return grid.usage
 
 
 def require_room(space: Space, fields: int, times: int) -> None:
+    """Refuse so many fields (paths × species) at so many times, if they would not fit in memory."""
     if (count := fields * math.prod(space.period)) > MOST_AT_ONCE:
         raise InputError(
             f"These paths hold {count:,} values at once, and the limit is {MOST_AT_ONCE:,}. Give fewer paths or points."
@@ -194,6 +205,7 @@ def finite(name: str, given: Any) -> np.ndarray:
 
 
 def ordered(given: Any) -> np.ndarray:
+    """Refuse anything but a list of times that never go back."""
     times = finite("times", given)
     if times.ndim != 1 or not times.size:
         raise InputError(f"times has shape {times.shape}: give a list whose first entry is the start, such as [0, 1].")

@@ -21,14 +21,15 @@ ROUGH = 0.13
 modes that a grid twice as fine would add."""
 
 
-def unseen(problem: Problem, frames: np.ndarray) -> float:
+def aliasing_error(problem: Problem, frames: np.ndarray) -> float:
     """Roughly, how far the solution is moved by waves in a term that pass for longer ones on the fine grid.
 
     That is the change in N on a grid with other points, kept up for as long as N takes to turn the field over.
     """
-    if 0 not in problem.orders or problem.truncated:
+    if not problem.usage.coordinates or problem.truncated:
         return 0.0
-    space, dynamics, found = problem.space, problem.dynamics(), [0.0]
+    space, dynamics = problem.space, problem.dynamics()
+    found = [0.0]
     other = replace(dynamics, space=replace(space, padding=2.3 * space.padding))
     for t in problem.times[0] + problem.span * np.array([0.013, 0.382, 0.877]):
         c = space.analyse(frames[:1, np.searchsorted(problem.times, t)] - problem.base)
@@ -39,29 +40,38 @@ def unseen(problem: Problem, frames: np.ndarray) -> float:
     return float(np.nanmax(found))
 
 
-class Watch:
+class SpectrumMonitor:
     """Running totals for each species, averaged over the paths."""
 
     def __init__(self, problem: Problem, dynamics: Dynamics, start: np.ndarray) -> None:
-        self.problem, self.dynamics, space = problem, dynamics, problem.space
+        space = problem.space
+        self.problem, self.dynamics = problem, dynamics
         self.waves = space.weights * (space.squares > 0)
         self.upper = self.waves * ~space.below(0.25)
         self.start, self.paths = self._power(start), len(start)
-        self.level, self.looks = 0.0, 0  # the largest mean square of the multiplier; the fields seen
+        self.level = 0.0  # the largest mean square of the multiplier
+        self.seen = 0  # the fields seen
         self.largest = self._sum(self.start, self.waves + 1e-20 * space.weights)
         self.excess, self.when, self.top, self.total = np.zeros((4, len(self.start)))
 
     def see(self, t: float, c: np.ndarray, level: float) -> None:
-        power, faded = self._power(c), np.exp(-2 * (t - self.problem.times[0]) * self.dynamics.decay)
+        """Take in the coefficients (paths, species, *modes) at one more time."""
+        power = self._power(c)
+        faded = np.exp(-2 * (t - self.problem.times[0]) * self.dynamics.decay)
         total = self._sum(power, self.waves + 1e-20 * self.problem.space.weights)
         top = np.maximum(self._sum(power - (1 + self.dynamics.linear) * faded * self.start, self.upper), 0)
-        self.when, self.excess = np.where(top > self.excess, t, self.when), np.maximum(top, self.excess)
-        self.largest, self.level = np.maximum(self.largest, total), level
-        self.top, self.total, self.looks = self.top + top, self.total + total, self.looks + len(c)
+        self.when = np.where(top > self.excess, t, self.when)
+        self.excess = np.maximum(top, self.excess)
+        self.largest = np.maximum(self.largest, total)
+        self.level = level
+        self.top = self.top + top
+        self.total = self.total + total
+        self.seen += len(c)
 
     def complaint(self, frames: np.ndarray) -> str | None:
+        """How the solution is under-resolved, if it is."""
         space, allowed = self.problem.space, SHARE * self.largest
-        if unseen(self.problem, frames) > SHARE**0.5 * abs(frames[0]).max():
+        if aliasing_error(self.problem, frames) > SHARE**0.5 * abs(frames[0]).max():
             return "a term varies too fast in space for the grid"
         if self.dynamics.noise is not None:
             larger = Space(tuple(2 * n for n in space.points), space.lengths, space.boundary)
@@ -72,9 +82,9 @@ class Watch:
                 return f"{share:.0%} or more of the noise's effect lies in waves too short for the grid"
             forced = response * inside * ~larger.below(0.25, space.period)
             expected = self._sum(forced, 1.0)
-            scatter = np.sqrt(self._sum(forced**2, 1.0) * (1 + space.walled) / self.paths)
+            scatter = np.sqrt(self._sum(forced**2, 1.0) * (1 + space.bounded) / self.paths)
             allowed = allowed + 2 * expected + 10 * scatter
-            chance = 1 + 2 / max(self.looks, 1) ** 0.5  # a few fields may happen to lack long waves
+            chance = 1 + 2 / max(self.seen, 1) ** 0.5  # a few fields may happen to lack long waves
             if not self.dynamics.linear and (self.top > ROUGH * chance * self.total).any():
                 return f"{np.nanmax(self.top / self.total):.0%} of its variance lies in the upper half of the modes"
         if (self.excess > allowed).any():

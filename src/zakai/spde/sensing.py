@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from zakai.arguments import one_of, whole
 from zakai.errors import InputError, ModelError
 from zakai.laws import Normal
 from zakai.model.model import Model, Parameter
 from zakai.numerics.precision import float64, namespace
+from zakai.numerics.trees import Numbers
 from zakai.spde.dynamics import scaled
 from zakai.spde.equations import Equation, SuperBrownian
 from zakai.spde.field import Field
@@ -32,12 +34,14 @@ class Basis:
     """Products of one sine or cosine along each axis. The constant is left out of a vorticity's."""
 
     def __init__(self, space: Space, constant: bool) -> None:
-        self.space, self.skip, self.waves = space, int(not constant), []
+        self.space = space
+        self.skip = 0 if constant else 1
+        self.waves = []  # along each axis: the wavenumbers, phases and heights
         for n, length in zip(space.period, space.lengths, strict=True):
             j = np.arange(1, (n + 1) // 2)
             cosines = j[:0] if space.boundary == "dirichlet" else np.append(0, j)
             sines = j[:0] if space.boundary == "neumann" else j
-            k = np.append(cosines, sines) * (np.pi if space.walled else 2 * np.pi) / length
+            k = np.append(cosines, sines) * (np.pi if space.bounded else 2 * np.pi) / length
             self.waves.append((k, np.pi / 2 * (np.arange(len(k)) >= len(cosines)), np.sqrt((1 + (k > 0)) / length)))
         self.squares = reduce(np.add.outer, [k**2 for k, *_ in self.waves]).ravel()[self.skip :]
         self.matrices = [self.along(axis, x) for axis, x in enumerate(space.coordinates())]
@@ -52,25 +56,32 @@ class Basis:
         sides = [self.along(axis, x, int(axis == derivative)) for axis, x in enumerate(points.T)]
         return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), sides)[:, self.skip :]
 
-    def values(self, a: Any, space: Space | None = None) -> Any:
+    def values(self, a: Numbers, space: Space | None = None) -> Numbers:
         """From (..., functions) to (..., *points), on its own grid or another."""
         matrices = self.matrices if space is None else [self.along(*side) for side in enumerate(space.coordinates())]
         a = namespace(a).pad(a, [(0, 0)] * (a.ndim - 1) + [(self.skip, 0)])
         a = a.reshape(*a.shape[:-1], *(B.shape[1] for B in matrices)) @ matrices[-1].T
         return a if self.space.dim == 1 else matrices[0] @ a
 
-    def coefficients(self, u: Any) -> Any:
+    def coefficients(self, u: Numbers) -> Numbers:
+        """From (..., *points) to (..., functions)."""
         a = (u * self.space.cells()) @ self.matrices[-1]
         return (a if self.space.dim == 1 else (self.matrices[0].T @ a).reshape(*u.shape[:-2], -1))[..., self.skip :]
 
 
 class SensorModel(Model):
-    """An SPDE read by sensors at fixed places, each with independent Gaussian errors of sd `sd`.
+    """An SPDE observed by sensors at fixed places, as a `Model` whose states are the field's modes.
 
-    The prior has mean `initial`, whose grid sets the modes, and an sd `spread` in each mode: a number, a formula in k
-    or a function of |k|. `sensors` has shape (sensors,) or (sensors, 2), or is a dict of such by species. For a
-    vorticity, `reads="velocity"` gives each sensor two columns. The parameters are `sd`, and the factors
-    `viscosity_factor` and `noise_factor` on the equation's own.
+    Its parameters are `sd`, and the factors `viscosity_factor` and `noise_factor` on the equation's own.
+
+    Args:
+        equation: An `Equation`, other than `SuperBrownian`.
+        initial: The prior's mean, of shape ([species,] *grid). Its grid sets the modes.
+        sensors: Their places, of shape (sensors,) or (sensors, 2), or a dict of such by species.
+        sd: The sd of each sensor's independent Gaussian errors.
+        spread: The prior's sd in each mode: a number, a formula in k or a function of |k|.
+        reads: "field" or, for a vorticity, "velocity", which gives each sensor two columns.
+        truncated: As for `solve`.
     """
 
     problem: Problem
@@ -82,7 +93,7 @@ class SensorModel(Model):
     def __init__(
         self,
         equation: Equation,
-        initial: Any,
+        initial: ArrayLike,
         sensors: Any,
         *,
         sd: float,
@@ -143,9 +154,14 @@ class SensorModel(Model):
         return f"<{self.problem.equation}: {self.system.dim} modes, {len(self.columns)} columns>"
 
     def read(self, field: Field, seed: int = 0) -> dict[str, np.ndarray]:
-        """What the sensors read in the first path of a field, errors included: a table to filter.
+        """Simulate the sensors in the first path of a field, errors included.
 
-        The field may have a finer grid than the model. Then the sensors see its finer modes too.
+        Args:
+            field: A result of `solve` on the model's domain. On a finer grid, the sensors see its finer modes too.
+            seed: The seed of the errors.
+
+        Returns:
+            A table to filter: "time" and each of the model's columns, each of shape (times,).
         """
         space, own = field.problem.space, self.problem.space
         if (space.lengths, space.boundary, field.equation.species) != (own.lengths, own.boundary, self._species):
@@ -157,8 +173,17 @@ class SensorModel(Model):
         return {"time": field.times} | dict(zip(self.columns, (exact + offsets + errors).T, strict=True))
 
     def field(self, result: Any, points: int | None = None) -> Field:
-        """The mean field at each row of a result of `filter` or `smooth`, on the model's grid or on so many points."""
-        problem, mean, space = self.problem, np.asarray(result.mean), self.problem.space
+        """The mean field at each row of a result.
+
+        Args:
+            result: From `filter` or `smooth` with this model.
+            points: Along each axis, no fewer than the model's. By default the model's own grid.
+
+        Returns:
+            A field at the result's times.
+        """
+        problem, space = self.problem, self.problem.space
+        mean = np.asarray(result.mean)
         if points is not None:
             space = replace(space, points=(whole("points", points, max(space.points)),) * space.dim)
             require_room(space, len(self._species), len(mean))

@@ -1,6 +1,6 @@
 """Fields as Fourier coefficients, on an interval or a rectangle.
 
-A field between walls is continued by reflection to twice the length: evenly for Neumann ends, oddly for Dirichlet
+A bounded field is continued by reflection to twice the length: evenly for Neumann ends, oddly for Dirichlet
 ones. So one transform serves all three. A period of n points holds the modes |k| < n/2. Products are formed on a finer
 grid, where none of degree two (3n/2 points) or three (2n points) aliases onto those modes (Orszag's rule).
 
@@ -10,12 +10,12 @@ Coefficients are laid out as `rfftn` gives them, scaled so that u(x) = sum c_k e
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from zakai.errors import ModelError
 from zakai.numerics.precision import namespace
+from zakai.numerics.trees import Numbers
 
 BOUNDARIES = ("periodic", "dirichlet", "neumann")
 Shape = tuple[int, ...]
@@ -37,10 +37,11 @@ class Space:
 
     @property
     def axes(self) -> Shape:
+        """Of space in an array, which are its last."""
         return tuple(range(-self.dim, 0))
 
     @property
-    def walled(self) -> bool:
+    def bounded(self) -> bool:
         return self.boundary != "periodic"
 
     @property
@@ -50,14 +51,16 @@ class Space:
     @cached_property
     def period(self) -> Shape:
         """Points in one period of the continued field."""
-        return tuple(2 * n - 2 if self.walled else n for n in self.points)
+        return tuple(2 * n - 2 if self.bounded else n for n in self.points)
 
     @cached_property
     def fine(self) -> Shape:
+        """The same for the finer grid."""
         return tuple(_fast_size(self.padding * n) for n in self.period)
 
     @property
     def held(self) -> Shape:
+        """The period whose coefficients are held."""
         return self.fine if self.wide else self.period
 
     @cached_property
@@ -69,7 +72,7 @@ class Space:
 
     @cached_property
     def wavenumbers(self) -> list[np.ndarray]:
-        turn = np.pi if self.walled else 2 * np.pi
+        turn = np.pi if self.bounded else 2 * np.pi
         return [index * (turn / length) for index, length in zip(self.indices, self.lengths, strict=True)]
 
     @cached_property
@@ -85,7 +88,7 @@ class Space:
     @cached_property
     def counts(self) -> np.ndarray:
         """How many real eigenfunctions each coefficient stands for."""
-        return self.kept * (1.0 * (self.indices[0] >= 0) if self.walled else self.weights / self.volume)
+        return self.kept * (1.0 * (self.indices[0] >= 0) if self.bounded else self.weights / self.volume)
 
     def below(self, fraction: float, shape: Shape | None = None) -> np.ndarray:
         """The modes with fewer waves along each axis than this fraction of the points in a period, or in `shape`."""
@@ -99,33 +102,35 @@ class Space:
         return self.below(0.5) & ~((self.boundary == "dirichlet") & (constant[0] | constant[-1]))
 
     def coordinates(self, shape: Shape | None = None) -> list[np.ndarray]:
-        """Along each axis, of the user's grid or of that with `shape` points in a period. Walls are points of it."""
-        counts = [n // 2 + 1 if self.walled else n for n in shape or self.period]
-        return [np.linspace(0, length, n, self.walled) for n, length in zip(counts, self.lengths, strict=True)]
+        """Along each axis, of the user's grid or of that with `shape` points in a period. Any ends are points of it."""
+        counts = [n // 2 + 1 if self.bounded else n for n in shape or self.period]
+        return [np.linspace(0, length, n, self.bounded) for n, length in zip(counts, self.lengths, strict=True)]
 
     def cells(self, shape: Shape | None = None) -> np.ndarray:
         """The volume that each point stands for."""
         sides = [np.full(len(x), x[1]) for x in self.coordinates(shape)]
-        for side in sides if self.walled else ():
+        for side in sides if self.bounded else ():
             side[[0, -1]] /= 2
         return sides[0] if self.dim == 1 else np.outer(*sides)
 
-    def transform(self, values: Any) -> Any:
+    def transform(self, values: Numbers) -> Numbers:
         """The coefficients of values on either grid."""
         return namespace(values).fft.rfftn(self._continued(values), axes=self.axes, norm="forward")
 
-    def values(self, modes: Any, shape: Shape | None = None) -> Any:
+    def values(self, modes: Numbers, shape: Shape | None = None) -> Numbers:
         """The inverse, for coefficients in the layout of `shape`; by default the one that is held."""
         shape = shape or self.held
         return self._cut(namespace(modes).fft.irfftn(modes, shape, self.axes, norm="forward"))
 
-    def to_fine(self, modes: Any) -> Any:
+    def to_fine(self, modes: Numbers) -> Numbers:
+        """Values on the finer grid, from the held coefficients."""
         return self.values(modes if self.wide else self._resized(modes, self.fine), self.fine)
 
-    def from_fine(self, values: Any) -> Any:
+    def from_fine(self, values: Numbers) -> Numbers:
+        """The held coefficients of values on the finer grid."""
         return self.transform(values) if self.wide else self._resized(self.transform(values), self.period)
 
-    def aliases(self, modes: Any) -> Any:
+    def aliases(self, modes: Numbers) -> Numbers:
         """What a grid half as fine along one axis, then along the other, would add to each coefficient."""
         xp = namespace(modes)
         if self.dim == 1:
@@ -140,23 +145,23 @@ class Space:
         """Values on the user's grid, less any waves too short for it."""
         return self._resampled(self.values(modes), self.period) if self.wide else self.values(modes)
 
-    def _continued(self, values: Any) -> Any:
+    def _continued(self, values: Numbers) -> Numbers:
         xp = namespace(values)
-        for axis in self.axes if self.walled else ():
+        for axis in self.axes if self.bounded else ():
             inner = _part(values, slice(1, -1), axis)
             if self.boundary == "neumann":
                 values = xp.concatenate([values, xp.flip(inner, axis)], axis)
             else:
-                wall = xp.zeros_like(_part(values, slice(1), axis))
-                values = xp.concatenate([wall, inner, wall, -xp.flip(inner, axis)], axis)
+                boundary = xp.zeros_like(_part(values, slice(1), axis))
+                values = xp.concatenate([boundary, inner, boundary, -xp.flip(inner, axis)], axis)
         return values
 
-    def _cut(self, values: Any) -> Any:
-        for axis in self.axes if self.walled else ():
+    def _cut(self, values: Numbers) -> Numbers:
+        for axis in self.axes if self.bounded else ():
             values = _part(values, slice(values.shape[axis] // 2 + 1), axis)
         return values
 
-    def _resized(self, modes: Any, shape: Shape) -> Any:
+    def _resized(self, modes: Numbers, shape: Shape) -> Numbers:
         """The modes of the user's grid, in another layout."""
         xp, most = namespace(modes), [(n - 1) // 2 for n in self.period]
         modes = modes[..., : most[-1] + 1]
@@ -176,12 +181,20 @@ class Space:
         return self._cut(values)
 
 
+@dataclass
+class Usage:
+    """What terms have asked of a `Grid`."""
+
+    order: int = 0  # of the highest derivative
+    coordinates: bool = False  # so a term may vary in space faster than the field does
+
+
 @dataclass(frozen=True)
 class Grid:
     """Where a term of an equation is evaluated: finer than the grid of the initial values."""
 
     space: Space
-    orders: list[int] = field(default_factory=list)  # of the derivatives that were asked for; 0 for a coordinate
+    usage: Usage = field(default_factory=Usage)
 
     @property
     def x(self) -> np.ndarray:
@@ -190,28 +203,30 @@ class Grid:
 
     @property
     def y(self) -> np.ndarray:
+        """The second coordinate, likewise."""
         if self.space.dim == 1:
             raise ModelError("there is no y in one dimension")
         return self._coordinate(1)
 
     def _coordinate(self, axis: int) -> np.ndarray:
-        self.orders.append(0)
+        self.usage.coordinates = True
         return np.ix_(*self.space.coordinates(self.space.fine))[axis]
 
-    def integral(self, values: Any) -> Any:
+    def integral(self, values: Numbers) -> Numbers:
+        """Over the domain, of values (..., *grid)."""
         return (values * self.space.cells(self.space.fine)).sum(self.space.axes)
 
-    def derivative(self, values: Any, axis: int = 0, order: int = 1) -> Any:
+    def derivative(self, values: Numbers, axis: int = 0, order: int = 1) -> Numbers:
         """Along x (axis 0) or y (axis 1) of a periodic domain."""
         space = self.space
-        if space.walled:
+        if space.bounded:
             raise ModelError("derivatives need a periodic domain")
-        self.orders.append(order)
+        self.usage.order = max(self.usage.order, order)
         k = Space(space.fine, space.lengths).wavenumbers[axis]
         return space.values((1j * k) ** order * space.transform(values), space.fine)
 
 
-def _part(values: Any, part: slice, axis: int) -> Any:
+def _part(values: Numbers, part: slice, axis: int) -> Numbers:
     return values[(..., part) + (slice(None),) * (-1 - axis)]
 
 

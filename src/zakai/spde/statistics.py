@@ -1,12 +1,14 @@
 """Long-time statistics: averages whose errors allow for autocorrelation, Hölder exponents, and loss of memory."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from zakai.arguments import one_of
 from zakai.errors import AccuracyError, InputError
 from zakai.numerics.precision import float64
+from zakai.numerics.trees import Numbers
 from zakai.spde.equations import Equation, SuperBrownian
 from zakai.spde.field import Field
 from zakai.spde.problem import Problem, finite, require_room
@@ -20,20 +22,42 @@ MANY_PATHS = 16
 """From so many, the scatter between paths gives the error. That holds even where the dynamics are not ergodic."""
 
 FEWEST_EFFECTIVE = 20
+"""With fewer independent samples than this, the autocovariance gives no sound error."""
 
 
 class Estimate(NamedTuple):
-    value: Any
-    error: Any  # one standard error; inf where the record is too short to tell
-    effective: Any  # the number of independent samples that the record is worth
+    """A statistic of a record. Each field is a number, or an array over the dimensions that were kept.
+
+    Attributes:
+        value: The estimate.
+        error: One standard error. It is inf where the record is too short to tell.
+        effective: The number of independent samples that the record is worth.
+    """
+
+    value: Numbers
+    error: Numbers
+    effective: Numbers
 
 
 def average(series: "xr.DataArray", after: float | None = None) -> Estimate:
-    """The mean over the paths and the times from `after` on. Any other dimensions are kept, as NumPy axes."""
+    """The mean over paths and times, with an error that allows for autocorrelation.
+
+    Args:
+        series: An array with the dimension time, and perhaps path, such as `field.integral(np.square)`. With fewer than
+            16 paths its times must be equally spaced.
+        after: The time from which it counts. By default the first.
+
+    Returns:
+        The mean and its standard error. Any other dimensions are kept, as NumPy axes.
+
+    Raises:
+        AccuracyError: If the record is too short for an error bar.
+    """
     if "time" not in getattr(series, "dims", ()) or not hasattr(series, "shape"):
         raise InputError("average needs an xarray DataArray with a dimension time, such as field.integral(np.square).")
     values = (series if "path" in series.dims else series.expand_dims("path")).transpose("path", "time", ...).values
-    found = _mean(finite("series", values)[:, _later(series["time"].values, after, even=len(values) < MANY_PATHS)])
+    values = finite("series", values)
+    found = _mean(values[:, _later(series["time"].values, after, even=len(values) < MANY_PATHS)])
     if np.isinf(found.error).all():
         raise AccuracyError(
             f"The record is worth about {np.max(found.effective):.0f} independent samples, too few for an error bar. "
@@ -73,11 +97,22 @@ def _later(times: np.ndarray, after: float | None, even: bool) -> slice:
     return slice(first, None)
 
 
-def holder_exponent(field: Field, along: str = "space", after: float | None = None, species: Any = None) -> Estimate:
+def holder_exponent(
+    field: Field, along: str = "space", after: float | None = None, species: str | None = None
+) -> Estimate:
     """The exponent H, up to 2, with which increments in "space" or in "time" shrink: 1/2 and 1/4 for white noise.
 
     S(r), the mean square of second differences at lag r, is a r^(2H) less a constant for the modes that the grid
     lacks. So H comes from S(4r) − S(2r) over S(2r) − S(r), with r two cells or one frame.
+
+    Args:
+        field: A result of `solve`, at equally spaced times.
+        along: "space", which needs 64 points on each axis, or "time", which needs 16 times.
+        after: The time from which the field counts. By default the first.
+        species: The name of one. By default the first.
+
+    Returns:
+        H, with its standard error.
     """
     names, space = field.equation.species, field.problem.space
     timed = one_of("along", along, ("space", "time")) == "time"
@@ -104,18 +139,27 @@ def holder_exponent(field: Field, along: str = "space", after: float | None = No
 
 
 class Approach(NamedTuple):
-    rate: float  # the distance falls as exp(−rate t); negative if the solutions part
-    error: float | None  # one standard error, from the scatter between paths
+    """How two solutions come together.
+
+    Attributes:
+        rate: The distance falls as exp(−rate t). It is negative if the solutions part.
+        error: One standard error of that, from the scatter between paths. None for one path.
+        times: Of shape (times,).
+        distance: In the L² norm, of shape (paths, times).
+    """
+
+    rate: float
+    error: float | None
     times: np.ndarray
-    distance: np.ndarray  # paths × times, in the L² norm
+    distance: np.ndarray
 
 
 @float64
 def approach(
     equation: Equation,
-    first: Any,
-    second: Any,
-    times: Any,
+    first: ArrayLike,
+    second: ArrayLike,
+    times: ArrayLike,
     *,
     paths: int = 1,
     step: float | None = None,
@@ -125,6 +169,19 @@ def approach(
     """How fast the solutions from two initial values come together under the same noise.
 
     The rate is that over the later half of the times at which the distance is well above the solver's own errors.
+
+    Args:
+        equation: An `Equation`, other than `SuperBrownian`.
+        first: Initial values, as for `solve`.
+        second: Others on the same grid.
+        times: The times at which to compare the solutions, of shape (times,).
+        paths: The number of independent pairs.
+        step: As for `solve`.
+        seed: As for `solve`.
+        truncated: As for `solve`.
+
+    Returns:
+        The rate, its standard error, and the distance at each time.
     """
     if isinstance(equation, SuperBrownian):
         raise InputError("Super-Brownian motion is drawn by branching, so two solutions have no noise to share.")

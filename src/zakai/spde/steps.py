@@ -33,7 +33,7 @@ def phis(z: Array) -> tuple[Array, Array, Array, Array]:
     return zeroth, first, second, jnp.where(near, series, (second - 0.5) * inverse)
 
 
-def weights(dynamics: Dynamics, h: Array) -> Any:
+def weights(dynamics: Dynamics, h: Array) -> tuple[Array, ...]:
     """What `smooth_step` needs for a step of this length."""
     if dynamics.conservative:
         return ()
@@ -41,8 +41,8 @@ def weights(dynamics: Dynamics, h: Array) -> Any:
     return lax.optimization_barrier((E, h * one, h * two, h * three, half_E, h / 2 * half_one, h * half_two))
 
 
-def smooth_step(dynamics: Dynamics, c: Array, t: Array, h: Array, weights: Any) -> Array:
-    """Without noise: Krogstad's exponential Runge–Kutta method, of order four."""
+def smooth_step(dynamics: Dynamics, c: Array, t: Array, h: Array, weights: tuple[Array, ...]) -> Array:
+    """Without noise: Krogstad's exponential Runge–Kutta method, of order four (Krogstad, 2005)."""
     if dynamics.conservative:
         return _gauss_step(dynamics, c, t, h)
     E, one, two, three, half_E, half_one, half_two = weights
@@ -83,7 +83,7 @@ def spread(dynamics: Dynamics, h: Array) -> Array:
     return jnp.sqrt(h * phis(-2 * h * dynamics.decay)[1])
 
 
-def noisy_step(dynamics: Dynamics, c: Array, t: Array, h: Array, W: Array) -> tuple[Array, Array, Any]:
+def noisy_step(dynamics: Dynamics, c: Array, t: Array, h: Array, W: Array) -> tuple[Array, Array, Array | None]:
     """Exponential Heun. `W` is a draw of the noise's coefficients over a unit of time.
 
     Returns the new coefficients, the corrector's share of them, and C(u) if the noise is multiplicative. C is read
