@@ -32,7 +32,7 @@ def walk(prior):
 def test_a_plan_that_is_too_narrow_is_widened_until_the_posterior_is_whole(monkeypatch, tmp_path):
     """Only the mode is planned for at first, and the tails of r need a finer grid and a wider one."""
     cover, sample, runs = PlanSet.cover, bayes._sample, []
-    monkeypatch.setattr(PlanSet, "cover", lambda atlas, a, b, floor: cover(atlas, a, b if runs else a, floor))
+    monkeypatch.setattr(PlanSet, "cover", lambda plans, a, b, floor: cover(plans, a, b if runs else a, floor))
     monkeypatch.setattr(bayes, "_sample", lambda *args: runs.append(1) or sample(*args))
     fit = zk.fit(walk(LogNormal(-1, 0.7)), DATA, method="grid", tol=1e-7, bayes=True, draws=500, warmup=150, chains=2)
 

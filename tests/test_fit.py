@@ -18,7 +18,7 @@ from zakai.cli.process import run
 from zakai.estimation.objective import LogLikelihood
 from zakai.laws import Normal
 from zakai.numerics.maximum import search
-from zakai.numerics.trust_region import Value
+from zakai.numerics.trust_region import MAX_LOG_STEP, Evaluation
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -60,15 +60,15 @@ def nile():
 
 @pytest.mark.parametrize(("method", "start"), [("kalman", (3e4, 0.02)), ("grid", (400, 30))])
 def test_every_accepted_point_holds_tol_on_the_way_to_the_maximum(method, start, nile, monkeypatch):
-    height, errors = LogLikelihood.height, []
+    evaluate, errors = LogLikelihood.evaluate, []
 
-    def watched(surface, u, floor=-np.inf):
-        found = height(surface, u, floor)
+    def watched(likelihood, u, floor=-np.inf):
+        found = evaluate(likelihood, u, floor)
         if found.value > -np.inf:
             errors.append(abs(found.value - nile_loglik(*np.exp(u))) - 1e-9 * abs(found.value))
         return found
 
-    monkeypatch.setattr(LogLikelihood, "height", watched)
+    monkeypatch.setattr(LogLikelihood, "evaluate", watched)
     model = zk.load_model(EXAMPLES / "nile.toml").with_parameters(wander=start[0], scatter=start[1])
     fit, (loglik, x, covariance) = zk.fit(model, NILE, method=method, tol=1e-5), nile
     assert max(errors) < 1e-5
@@ -154,7 +154,7 @@ def test_several_starts_find_the_higher_maximum():
 
 
 def test_series_of_unequal_length_share_parameters_and_a_range_is_held():
-    """The wall is too far off to matter, so m is the generalised least-squares mean."""
+    """The boundary is too far off to matter, so m is the generalised least-squares mean."""
     model = zk.Model(
         {"x": zk.State(min=lambda p: p.floor)},
         parameters={"m": 1, "floor": -30},
@@ -190,17 +190,32 @@ def test_an_approximate_filter_s_maximum_claims_no_error():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_gradient_that_jumps_still_gives_the_covariance(seed):
-    """As a lattice's does, by many times the error of its heights."""
+    """As a lattice's does, by many times the error of its values."""
     rng, hessian = np.random.default_rng(seed), 100 * np.array([[1, -0.9, 0.1], [-0.9, 1, 0.1], [0.1, 0.1, 1]])
-    terrain = SimpleNamespace(
+    objective = SimpleNamespace(
         logarithmic=np.ones(3, bool),
-        rough=True,
-        height=lambda u, floor=None: Value(-u @ hessian @ u / 2 + rng.uniform(-3e-4, 3e-4), 7e-4),
-        slope=lambda u: -hessian @ u + rng.uniform(-0.1, 0.1, 3),
+        noisy_grad=True,
+        evaluate=lambda u, floor=None: Evaluation(-u @ hessian @ u / 2 + rng.uniform(-3e-4, 3e-4), 7e-4),
+        grad=lambda u: -hessian @ u + rng.uniform(-0.1, 0.1, 3),
     )
-    summit = search(terrain, np.array([0.3, 0.1, -0.4]), np.ones(3, bool), lambda _: None)
-    assert summit.reached
-    np.testing.assert_allclose(np.diag(summit.covariance()[0]), np.diag(np.linalg.inv(hessian)), rtol=0.15)
+    found = search(objective, np.array([0.3, 0.1, -0.4]), np.ones(3, bool), lambda _: None)
+    assert found.converged
+    np.testing.assert_allclose(np.diag(found.covariance()[0]), np.diag(np.linalg.inv(hessian)), rtol=0.15)
+
+
+def test_a_search_that_runs_into_undefined_values_stops_and_claims_no_maximum():
+    tried = []
+
+    def evaluate(u, floor=None):
+        tried.append(u[0])
+        return Evaluation(u[0] - u[0] ** 2 / 100, 0) if u[0] < 9 else Evaluation(-np.inf, 0)
+
+    objective = SimpleNamespace(
+        logarithmic=np.ones(1, bool), noisy_grad=False, evaluate=evaluate, grad=lambda u: 1 - u / 50
+    )
+    found = search(objective, np.zeros(1), np.ones(1, bool), lambda _: None)
+    assert not found.converged and found.point.u[0] == pytest.approx(9, abs=1e-3)
+    assert np.diff(np.maximum.accumulate(tried)).max() <= MAX_LOG_STEP + 1e-12
 
 
 def test_the_command_writes_the_model_back_with_its_comments(tmp_path, monkeypatch, capsys, nile):

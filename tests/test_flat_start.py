@@ -20,7 +20,7 @@ def covariance(k, s, r):
     return s**2 / (2 * k) * np.exp(-k * abs(SECONDS - SECONDS[:, None])) + r**2 * np.eye(len(SECONDS))
 
 
-READINGS = 20 + np.linalg.cholesky(covariance(0.002, 0.16, 1)) @ np.random.default_rng(0).normal(size=len(SECONDS))
+OBSERVED = 20 + np.linalg.cholesky(covariance(0.002, 0.16, 1)) @ np.random.default_rng(0).normal(size=len(SECONDS))
 REVERTING = zk.Model(
     "x",
     parameters={"k": POSITIVE, "mu": 0, "s": POSITIVE, "r": POSITIVE},
@@ -34,7 +34,7 @@ REVERTING = zk.Model(
 @pytest.fixture(scope="module")
 def greatest():
     def cost(u):
-        return -stats.multivariate_normal.logpdf(READINGS - u[0], cov=covariance(*np.exp(u[1:])))
+        return -stats.multivariate_normal.logpdf(OBSERVED - u[0], cov=covariance(*np.exp(u[1:])))
 
     return -optimize.minimize(cost, [20, *np.log([0.002, 0.16, 1])]).fun
 
@@ -52,7 +52,7 @@ def greatest():
     ],
 )
 def test_a_rate_in_the_wrong_unit_of_time(start, method, greatest):
-    fit = zk.fit(REVERTING.with_parameters(**start), {"t": SECONDS, "y": READINGS}, method=method)
+    fit = zk.fit(REVERTING.with_parameters(**start), {"t": SECONDS, "y": OBSERVED}, method=method)
     assert {estimate.status for estimate in fit.parameters.values()} == {"estimated"}
     assert fit.loglik == pytest.approx(greatest, abs=max(4 * (fit.loglik_error or 0), 1e-4))
     assert len(fit.starts) == 1 and fit.starts[0] == pytest.approx(greatest, abs=1e-2)
@@ -91,6 +91,6 @@ def test_what_is_not_identified_is_still_told_so_at_the_true_maximum(greatest):
         prior="stationary",
         observations={"y": lambda x, t, p: Normal(p.mu + p.gain * x[0], p.r)},
     )
-    fit = zk.fit(model, {"t": SECONDS, "y": READINGS})
+    fit = zk.fit(model, {"t": SECONDS, "y": OBSERVED})
     assert [name for name, found in fit.parameters.items() if found.status == "not identified"] == ["s", "gain"]
     assert fit.loglik == pytest.approx(greatest, abs=1e-4)

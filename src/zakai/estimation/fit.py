@@ -8,9 +8,10 @@ from typing import Any
 
 from zakai.arguments import whole
 from zakai.core.problem import Purpose
+from zakai.core.solver import Solver
 from zakai.core.workers import sharing
 from zakai.errors import InputError, ModelError
-from zakai.estimation.mle import Starts, maximum
+from zakai.estimation.mle import Starts, maximum_likelihood
 from zakai.estimation.objective import LogLikelihood
 from zakai.estimation.surrogate import SurrogateLikelihood
 from zakai.inference.panel.errors import SeriesErrors
@@ -40,39 +41,73 @@ def fit(
     executor: Any = None,
     **options: Any,
 ) -> Any:
-    """Maximise the likelihood of `data`, starting from the model's values, and return a `Fit`.
+    """Estimate the model's parameters by maximum likelihood, or sample their posterior.
 
-    `tol` bounds the log-likelihood's error at every point that the search accepts. `starts` is the number of starts,
-    the later ones random, or a list of dicts to try after the model's values. `profile` adds profile-likelihood
-    intervals at `level`. An `AccuracyError` says so if there is no maximum. An `executor` shares out the series among
-    its workers.
+    Every parameter that is not `fixed` is fitted, within its `min` and `max`. Series share the parameters.
 
-    With `bayes`, sample the posterior by NUTS instead, `draws` in each of `chains`, and return a `Posterior`.
+    Args:
+        model: The model. The search starts from its parameters' values.
+        data: A path, a pandas or polars frame, or a dict of columns.
+        method: The filter that gives the likelihood, as in `filter`.
+        tol: A bound on the log-likelihood's error at every point that the search accepts.
+        starts: The number of starts, of which the later ones are random; or a list of dicts of parameter values, to
+            try after the model's.
+        profile: Whether to add profile-likelihood intervals.
+        level: The level of the profile or posterior intervals.
+        seed: Of the random starts, the sampler and any particles.
+        bayes: Whether to sample the posterior by NUTS instead. Each fitted parameter then needs a `prior`, or both
+            bounds.
+        draws: With `bayes`, the draws that are kept in each chain.
+        warmup: With `bayes`, the draws that tune each chain.
+        chains: With `bayes`, the number of independent chains.
+        executor: A `concurrent.futures.Executor` or a Dask client, whose workers share out the series. A Bayesian fit
+            takes none.
+        **options: The method's own options, as in `filter`.
+
+    Returns:
+        A `Fit`, with each parameter's estimate and standard error, their covariance, the log-likelihood and the fitted
+            model. With `bayes` it is a `Posterior`, which has the posterior's means and sds in their place, and the
+            draws.
+
+    Raises:
+        InputError: The model, the data or an option cannot be used, or there is nothing to fit.
+        AccuracyError: There is no maximum, none was found, or `tol` cannot be met.
     """
     if not (isinstance(level, Real) and 0 < float(level) < 1):
         raise InputError(f"level is {level!r}: it must lie between 0 and 1, such as 0.95.")
     if not (isinstance(starts, Sequence) and all(isinstance(start, Mapping) for start in starts)):
         starts = whole("starts", starts)
     asked = Options.of(method=method, tol=tol, seed=seed, **options)
-    table = (errors := SeriesErrors()).read(model, data)
-    errors.pose(model, table, asked, Purpose.LIKELIHOOD)
-    errors.require_none()
+    table = _read_all_series(model, data, asked)
     _require_known_noise(model, table)
-    sampled = (solver := choose(model, asked, exacting=bayes)).monte_carlo
-    asked = replace(asked, method=solver) if sampled else asked
-    if not bayes:
-        with sharing(executor, len(table)):
-            return maximum(
-                SurrogateLikelihood if sampled else LogLikelihood,
-                model,
-                table,
-                asked,
-                starts,
-                level if profile else None,
-            )
+    solver = choose(model, asked, exacting=bayes)
+    if bayes:
+        _require_sampling_possible(solver, executor, profile, starts)
+        from zakai.estimation.bayes import Sampling, posterior
+
+        sampling = Sampling(whole("draws", draws, 10), whole("warmup", warmup, 10), whole("chains", chains), seed)
+        return posterior(model, table, asked, sampling, level)
+    kind = LogLikelihood
+    if solver.monte_carlo:
+        kind = SurrogateLikelihood
+        asked = replace(asked, method=solver)
+    with sharing(executor, len(table)):
+        return maximum_likelihood(kind, model, table, asked, starts, level if profile else None)
+
+
+def _read_all_series(model: Model, data: Any, options: Options) -> Table:
+    """The table. If any series cannot be read or fails the model's checks, one error names them all."""
+    errors = SeriesErrors()
+    table = errors.read(model, data)
+    errors.pose(model, table, options, Purpose.LIKELIHOOD)
+    errors.require_none()
+    return table
+
+
+def _require_sampling_possible(solver: Solver, executor: object, profile: bool, starts: Starts) -> None:
     if executor is not None:
         raise InputError("A Bayesian fit is one compiled program on one machine: give it no executor or scheduler.")
-    if sampled:
+    if solver.monte_carlo:
         raise InputError(
             "A Bayesian fit needs gradients, which a particle filter lacks. Name the method ukf or projection, and "
             "see with check how far off it is."
@@ -83,15 +118,12 @@ def fit(
         from zakai.extras import missing
 
         raise missing("bayes", "A Bayesian fit needs NumPyro and ArviZ")
-    from zakai.estimation.bayes import Effort, posterior
-
-    effort = Effort(whole("draws", draws, 10), whole("warmup", warmup, 10), whole("chains", chains), seed)
-    return posterior(model, table, asked, effort, level)
 
 
 def _require_known_noise(model: Model, table: Table) -> None:
     for name, columns in noise_parameters(model.system, model.values).items():
-        if not (model.parameters[name].fixed or model.parameters[name].min == model.parameters[name].max):
+        parameter = model.parameters[name]
+        if not (parameter.fixed or parameter.min == parameter.max):
             sds = quadratic_variation(model.system, model.values, table)[columns]
             found = ", ".join(f"{sd:.4g} for {c}" for c, sd in zip(model.system.columns[columns], sds, strict=True))
             raise ModelError(

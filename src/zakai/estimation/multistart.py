@@ -1,4 +1,4 @@
-"""Climbs on a likelihood, which get past starting values of the wrong scale."""
+"""Searches of a likelihood that get past starting values of the wrong scale."""
 
 from contextlib import suppress
 
@@ -7,67 +7,84 @@ import numpy as np
 from zakai.core.progress import announce
 from zakai.errors import AccuracyError, InputError
 from zakai.estimation.magnitudes import suggested
-from zakai.estimation.objective import LogLikelihood, Slow
+from zakai.estimation.objective import CostlyGradient, LogLikelihood
+from zakai.numerics.coordinates import off_bounds
 from zakai.numerics.maximum import Maximum, search
-from zakai.numerics.plateau import Spot, spread, survey
+from zakai.numerics.plateau import Candidate, candidates, distinct
 from zakai.numerics.trust_region import Objective
 
 DISTINCT = 0.01
 """Maxima whose log-likelihoods differ by less count as one."""
 
 CONFIRMED = 8
-"""So many of the places that the scout found are tried on the true surface."""
+"""So many of the best points of the cheap approximation are tried on the true likelihood."""
 
 BEYOND = 10.0
-"""Unless heights are quick, a level coordinate is followed only so far past the log scales that the data suggest."""
+"""Unless values are cheap, a flat coordinate is followed only so far past the log scales that the data suggest."""
 
 
-def climb(terrain: Objective, start: np.ndarray, label: str) -> Maximum | None:
-    """Search in every coordinate. One that starts at its limit starts a little inside."""
-    start, span = np.nan_to_num(start, neginf=-4.0, posinf=4.0), None
-    if isinstance(terrain, LogLikelihood) and not terrain.quick:
-        values = suggested(terrain.table.rows, terrain.coordinates)
-        span = np.array([(own.min() - BEYOND, own.max() + BEYOND) for own in values])
+def maximise(objective: Objective, start: np.ndarray, label: str = "log-likelihood") -> Maximum | None:
+    """`search` in every coordinate, showing progress under `label`. One that starts on its bound starts inside."""
+    span = None
+    if isinstance(objective, LogLikelihood) and not objective.cheap:
+        tries = suggested(objective.table.rows, objective.coordinates)
+        span = np.array([(own.min() - BEYOND, own.max() + BEYOND) for own in tries])
     free = np.ones(len(start), bool)
-    return search(terrain, start, free, lambda point: announce(f"{label} {point.height.value:.2f}"), span)
+    return search(objective, off_bounds(start), free, lambda point: announce(f"{label} {point.value:.2f}"), span)
 
 
-def first_climb(surface: LogLikelihood) -> Maximum | None:
-    """From the model's values or, if those are far off and the way from them is slow, from the scout's summit."""
-    start = surface.start
-    with suppress(Slow), surface.hasty():
-        return climb(surface, start, "log-likelihood")
-    if (scout := surface.scout) is not surface:
-        far_off = scout.height(start).value + len(surface.table)  # by more than a nat a row
-        summit = climb(scout, start, "unscented log-likelihood")
-        if summit and summit.point.height.value > far_off and (summit := off_flats(scout, summit)):
-            with surface.exploring(), suppress(InputError, AccuracyError):
-                level = surface.height(start).value
-                start = summit.inside if surface.replan(summit.inside).value > level else start
-    return climb(surface, start, "log-likelihood")
+def first_search(likelihood: LogLikelihood) -> Maximum | None:
+    """From the model's values or, if the way from them is slow, from a `_warm_start`."""
+    with suppress(CostlyGradient), likelihood.cheap_gradients_only():
+        return maximise(likelihood, likelihood.start)
+    return maximise(likelihood, _warm_start(likelihood))
 
 
-def off_flats(surface: LogLikelihood, summit: Maximum | None) -> Maximum | None:
+def _warm_start(likelihood: LogLikelihood) -> np.ndarray:
+    """The cheap approximation's maximum, if the model's values are far off and it is truly higher; else those."""
+    start = likelihood.start
+    cheap = likelihood.cheap_approximation
+    if cheap is likelihood:
+        return start
+    far_higher = cheap.evaluate(start).value + len(likelihood.table)  # by more than a nat a row
+    found = maximise(cheap, start, "unscented log-likelihood")
+    if found and found.point.value > far_higher and (found := restart_if_flat(cheap, found)):
+        with likelihood.exploring(), suppress(InputError, AccuracyError):
+            at_start = likelihood.evaluate(start).value
+            if likelihood.replan(found.inside).value > at_start:
+                return found.inside
+    return start
+
+
+def restart_if_flat(likelihood: LogLikelihood, found: Maximum | None) -> Maximum | None:
     """A search that leaves a parameter open, or finds no maximum, stands only if the data's scales lead no higher."""
-    for _ in range(len(surface.names) + 1):
-        base, flat = surface.start, np.ones(len(surface.names), bool)
-        if summit and summit.reached:
-            base, flat = summit.inside, summit.covariance()[1] | ~summit.point.free
-            if all(_on_bound(surface, summit, i) for i in np.flatnonzero(flat).tolist()):
+    for _ in range(len(likelihood.names) + 1):
+        base = likelihood.start
+        flat = np.ones(len(likelihood.names), bool)
+        if found and found.converged:
+            base = found.inside
+            _, ridge = found.covariance()
+            flat = ridge | ~found.point.free
+            if all(_on_bound(likelihood, found, i) for i in np.flatnonzero(flat).tolist()):
                 break
         announce("trying the scales of the data")
-        floor = summit.point.height.value + DISTINCT + 2 * summit.point.noise if summit else -np.inf
-        with surface.exploring(), (scout := surface.scout).exploring():
-            spots = survey(scout, base, flat, suggested(surface.table.rows, surface.coordinates))
-            if scout is not surface:
-                spots = [Spot(surface.height(spot.u, floor).value, spot.u) for spot in spread(spots, flat, CONFIRMED)]
-        best = max(spots, key=lambda spot: spot.height, default=None)
-        if best is None or best.height <= floor or not (higher := climb(surface, best.u, "log-likelihood")):
+        floor = found.point.value + DISTINCT + 2 * found.point.noise if found else -np.inf
+        best = _best_candidate(likelihood, base, flat, floor)
+        higher = maximise(likelihood, best.u) if best and best.value > floor else None
+        if higher is None:
             break
-        summit = higher
-    return summit
+        found = higher
+    return found
 
 
-def _on_bound(surface: LogLikelihood, summit: Maximum, i: int) -> bool:
-    side = summit.ends.get(i, 0)
-    return bool(side and np.isfinite((surface.coordinates.low if side < 0 else surface.coordinates.high)[i]))
+def _best_candidate(likelihood: LogLikelihood, base: np.ndarray, flat: np.ndarray, floor: float) -> Candidate | None:
+    with likelihood.exploring(), (cheap := likelihood.cheap_approximation).exploring():
+        found = candidates(cheap, base, flat, suggested(likelihood.table.rows, likelihood.coordinates))
+        if cheap is not likelihood:
+            found = [Candidate(likelihood.evaluate(u, floor).value, u) for _, u in distinct(found, flat, CONFIRMED)]
+    return max(found, key=lambda candidate: candidate.value, default=None)
+
+
+def _on_bound(likelihood: LogLikelihood, found: Maximum, i: int) -> bool:
+    side = found.limits.get(i, 0)
+    return bool(side and np.isfinite(likelihood.coordinates.bound(i, side)))

@@ -7,103 +7,114 @@ from one plan to the next, and the host adds a plan wherever there is real densi
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai.core.plan import Plan
 from zakai.estimation.likelihood import checked
-from zakai.estimation.objective import LogLikelihood
+from zakai.estimation.objective import LogLikelihood, Planned
 from zakai.laws import Law
-from zakai.numerics.trust_region import Value
+from zakai.numerics.trees import Numbers
+from zakai.numerics.trust_region import UNDEFINED, Evaluation
+
+FIRST_STEP, SHORTEST_STEP = 1.5, 0.2
+"""Along a line that is to be served, in posterior sds. Short steps keep planning away from absurd values."""
 
 
-class Density:
-    """The log posterior of the coordinates, up to a constant: a `Terrain`."""
+class LogPosterior:
+    """The log density of the coordinates u, up to a constant: an `Objective`. `priors` are on the user's scale."""
 
-    def __init__(self, surface: LogLikelihood, priors: list[Law]) -> None:
-        self.surface, self.priors, self.logarithmic = surface, priors, surface.logarithmic
-        self._prior = jax.jit(jax.value_and_grad(self.log_prior))
+    def __init__(self, likelihood: LogLikelihood, priors: list[Law]) -> None:
+        self.likelihood = likelihood
+        self.priors = priors
+        self.logarithmic = likelihood.logarithmic
+        self._prior_and_grad = jax.jit(jax.value_and_grad(self.log_prior))
 
     @property
-    def rough(self) -> bool:
-        return self.surface.rough
+    def noisy_grad(self) -> bool:
+        return self.likelihood.noisy_grad
 
-    def log_prior(self, u: Any) -> Array:
-        x = self.surface.coordinates.numbers(u)
+    def log_prior(self, u: Numbers) -> Array:
+        coordinates = self.likelihood.coordinates
+        x = coordinates.constrain(u)
         densities = (law.logpdf(x[i]).sum() for i, law in enumerate(self.priors))
-        return sum(densities, self.surface.coordinates.log_slopes(u).sum())
+        return sum(densities, coordinates.log_jacobian(u).sum())
 
-    def height(self, u: np.ndarray, floor: float = -np.inf) -> Value:
-        if not np.isfinite(prior := float(self._prior(u)[0])):
-            return Value(-np.inf, 0)
-        value, error = self.surface.height(u, floor - prior)
-        return Value(value + prior, error)
+    def evaluate(self, u: np.ndarray, floor: float = -np.inf) -> Evaluation:
+        prior = float(self._prior_and_grad(u)[0])
+        if not np.isfinite(prior):
+            return UNDEFINED
+        loglik, error = self.likelihood.evaluate(u, floor - prior)
+        return Evaluation(loglik + prior, error)
 
-    def slope(self, u: np.ndarray) -> np.ndarray:
-        return self.surface.slope(u) + np.asarray(self._prior(u)[1])
+    def grad(self, u: np.ndarray) -> np.ndarray:
+        return self.likelihood.grad(u) + np.asarray(self._prior_and_grad(u)[1])
 
 
 @dataclass
 class PlanSet:
     """It works in whitened coordinates z, where u = centre + root z."""
 
-    density: Density
-    centre: np.ndarray
-    root: np.ndarray
-    plans: list[tuple[Plan, float]] = field(default_factory=list)  # each with the tolerance that it must hold
+    posterior: LogPosterior
+    centre: np.ndarray  # (n,)
+    root: np.ndarray  # (n, n)
+    plans: list[Planned] = field(default_factory=list)
 
     def cover(self, start: np.ndarray, end: np.ndarray, floor: float) -> bool:
-        """Serve the way from `start` to `end` for as long as the log density stays above `floor`.
+        """Add plans along the line from z = `start` to `end`, for as long as the log density stays above `floor`.
 
-        False if it was still above that where no plan could be made. Short steps keep planning away from absurd values.
+        False if it was still above that where no plan could be made.
         """
-        surface, length = self.density.surface, float(np.linalg.norm(end - start))
-        done, step = 0.0, 1.5
-        while step > 0.2:
+        likelihood = self.posterior.likelihood
+        length = float(np.linalg.norm(end - start))
+        done = 0.0
+        step = FIRST_STEP
+        while step > SHORTEST_STEP:
             ahead = min(done + step, length)
             u = self.centre + self.root @ (start + (end - start) * (ahead / length if length else 0))
-            value = self.density.height(u, floor).value
-            if value == -np.inf and surface.unreached:
+            value = self.posterior.evaluate(u, floor).value
+            if value == -np.inf and likelihood.out_of_reach:
                 step /= 3
                 continue
-            if value >= floor and not any(surface.holds(surface.glance(u, plan), tol) for plan, tol in self.plans):
-                self.plans.append((surface.plan, surface.tol))
+            if value >= floor and not any(own.accepts(likelihood.evaluate_with(own.plan, u)) for own in self.plans):
+                self.plans.append(likelihood.planned)
             if value < floor or ahead == length:
                 return True
-            done, step = ahead, step * 1.2
+            done = ahead
+            step *= 1.2
         return False
 
-    def potential(self, escaped: Callable[[np.ndarray], None]) -> Callable[[Array], Array]:
-        """Minus the log density of z, traced. Where no plan holds it is NaN, and `escaped(z)` is called."""
-        surface, values = self.density.surface, self.density.surface.model.values
-        places = np.array([list(values).index(name) for name in surface.names])
-        pages = [checked(surface.model, surface.solver, plan, tol) for plan, tol in self.plans]
+    def potential(self, unserved: Callable[[np.ndarray], None]) -> Callable[[Array], Array]:
+        """Minus the log density of z, traced. Where no plan holds it is NaN, and `unserved(z)` is called."""
+        likelihood = self.posterior.likelihood
+        values = likelihood.model.values
+        fitted = np.array([list(values).index(name) for name in likelihood.names])
+        first, *fallbacks = map(checked, self.plans)
 
-        def read(page: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
-            return jax.value_and_grad(lambda x: page(jnp.array(list(values.values())).at[places].set(x))[0])(x)
+        def value_and_grad(loglik: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+            return jax.value_and_grad(lambda x: loglik(jnp.array(list(values.values())).at[fitted].set(x))[0])(x)
 
         @jax.jit
         def first_that_holds(x: Array) -> tuple[Array, Array]:
-            found = read(pages[0], x)
-            for page in pages[1:]:
-                found = lax.cond(jnp.isnan(found[0]), partial(read, page, x), lambda found=found: found)
+            found = value_and_grad(first, x)
+            for fallback in fallbacks:
+                found = lax.cond(jnp.isnan(found[0]), partial(value_and_grad, fallback, x), lambda found=found: found)
             return found
 
         def potential(z: Array) -> Array:
             u = self.centre + self.root @ z
-            x = surface.coordinates.numbers(u)
+            x = likelihood.coordinates.constrain(u)
             # Differentiating through the fallback would store what every plan needs, used or not.
-            loglik, slope = first_that_holds(held := lax.stop_gradient(x))
+            held = lax.stop_gradient(x)
+            loglik, grad = first_that_holds(held)
             lax.cond(
-                jnp.isnan(loglik + slope.sum()),
-                partial(jax.debug.callback, escaped),
+                jnp.isnan(loglik + grad.sum()),
+                partial(jax.debug.callback, unserved),
                 lambda _: None,
                 lax.stop_gradient(z),
             )
-            return -(loglik + slope @ (x - held) + self.density.log_prior(u))
+            return -(loglik + grad @ (x - held) + self.posterior.log_prior(u))
 
         return potential

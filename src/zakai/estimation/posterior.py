@@ -15,12 +15,11 @@ from zakai.estimation.result import Estimates, held
 from zakai.io.export import FORMAT_VERSION
 from zakai.io.outputs import save_netcdf
 from zakai.model.model import Model
-from zakai.numerics.trust_region import Value
+from zakai.numerics.trust_region import Evaluation
 from zakai.results.estimates import Estimate
 
-MIXED = 1.01
-"""The greatest R-hat of chains that have mixed, and below, the least effective sample size (Vehtari et al., 2021)."""
-ENOUGH = 400
+MAX_R_HAT, MIN_ESS = 1.01, 400
+"""What Vehtari et al. (2021) ask of chains: the greatest R-hat, and the least effective sample size."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,8 @@ class Posterior(Estimates):
     def of(
         cls,
         model: Model,
-        surface: LogLikelihood,
-        loglik: Value,
+        likelihood: LogLikelihood,
+        loglik: Evaluation,
         x: np.ndarray,
         stats: Mapping[str, np.ndarray],
         level: float,
@@ -55,13 +54,14 @@ class Posterior(Estimates):
         plans: int,
         recheck: float,
     ) -> "Posterior":
-        draws = {name: x[..., i] for i, name in enumerate(surface.names)}
+        """From the draws x (chains, draws, parameters), and the model and its log-likelihood at their mean."""
+        draws = {name: x[..., i] for i, name in enumerate(likelihood.names)}
         marginals = {name: _marginal(values, level) for name, values in draws.items()}
         fixed, remarks = held(model)
-        if unmixed := [name for name, found in marginals.items() if not (found.r_hat or np.inf) <= MIXED]:
-            remarks.append(f"R-hat is over {MIXED} for {', '.join(unmixed)}: the chains disagree. Draw more.")
-        elif few := [name for name, found in marginals.items() if not (found.ess or 0) >= ENOUGH]:
-            remarks.append(f"There are fewer than {ENOUGH} effective draws of {', '.join(few)}. Draw more.")
+        if unmixed := [name for name, found in marginals.items() if not (found.r_hat or np.inf) <= MAX_R_HAT]:
+            remarks.append(f"R-hat is over {MAX_R_HAT} for {', '.join(unmixed)}: the chains disagree. Draw more.")
+        elif few := [name for name, found in marginals.items() if not (found.ess or 0) >= MIN_ESS]:
+            remarks.append(f"There are fewer than {MIN_ESS} effective draws of {', '.join(few)}. Draw more.")
         if count := stats["diverging"].sum():
             remarks.append(
                 f"{count} draws diverged, so part of the posterior may have been missed. Give a min or max where the "
@@ -69,10 +69,10 @@ class Posterior(Estimates):
             )
         return cls(
             model=model,
-            table=surface.table,
-            method=surface.name,
+            table=likelihood.table,
+            method=likelihood.method,
             loglik=loglik.value,
-            loglik_error=surface.stated(loglik.error),
+            loglik_error=likelihood.reported_error(loglik.error),
             parameters={name: Marginal(**estimate) for name, estimate in fixed.items()} | marginals,
             names=tuple(draws),
             covariance=np.atleast_2d(np.cov(x.reshape(-1, len(draws)).T)),
@@ -117,14 +117,14 @@ class Posterior(Estimates):
         return convert(self._tree()) if convert else self._tree()
 
     def _tree(self) -> xr.DataTree:
-        attrs: dict[str, Any] = {"inference_library": "zakai", "inference_library_version": version("zakai")}
-        attrs |= (stamp := {"format_version": FORMAT_VERSION})
+        stamp = {"format_version": FORMAT_VERSION}
+        attrs = {"inference_library": "zakai", "inference_library_version": version("zakai"), **stamp}
         coords = dict(zip(("chain", "draw"), map(np.arange, self.stats["lp"].shape), strict=True))
 
         def group(arrays: Mapping[str, np.ndarray]) -> xr.Dataset:
-            return xr.Dataset(
-                {name + "_" * (name in coords): (list(coords), a) for name, a in arrays.items()}, coords, attrs
-            )
+            # A parameter may have the name of an axis.
+            variables = {f"{name}_" if name in coords else name: (list(coords), a) for name, a in arrays.items()}
+            return xr.Dataset(variables, coords, attrs)
 
         groups = {"posterior": group(self.draws), "sample_stats": group(self.stats)}
         return xr.DataTree.from_dict({"/": xr.Dataset(attrs=stamp), **groups})

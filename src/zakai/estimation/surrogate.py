@@ -1,11 +1,10 @@
-"""The particle filter's likelihood as a surface that can be climbed.
+"""The particle filter's likelihood as a smooth objective.
 
 Resampling makes that likelihood jump, so it has no gradient. The unscented filter's is smooth and of much the same
-shape, and their difference changes slowly. So the search climbs the unscented likelihood, plus a parabola through that
-difference along each axis of the peak. It measures the difference again wherever the peak moves out of reach.
+shape, and their difference changes slowly. So the search maximises the unscented likelihood, plus a parabola through
+that difference along each axis of the peak. It measures the difference again wherever the peak moves out of reach.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,11 +15,11 @@ from zakai.core.problem import Purpose
 from zakai.core.progress import announce
 from zakai.core.solve import solve
 from zakai.errors import AccuracyError
-from zakai.estimation.objective import LogLikelihood
+from zakai.estimation.objective import LogLikelihood, Ranges
 from zakai.model.model import Model
 from zakai.model.table import Table
 from zakai.numerics.maximum import Maximum
-from zakai.numerics.trust_region import Value, scales
+from zakai.numerics.trust_region import Evaluation, scales
 from zakai.solvers import SURROGATE
 from zakai.solvers.auto import pose
 from zakai.solvers.options import Options
@@ -35,6 +34,7 @@ TRUST = 4.0
 """A parabola levels out at so many times that reach."""
 
 ROUNDS = 6
+"""A peak that has not settled after so many corrections is one that the unscented filter cannot lead to."""
 
 
 class QuadraticCorrection(NamedTuple):
@@ -67,16 +67,16 @@ class QuadraticCorrection(NamedTuple):
 
 
 class SurrogateLikelihood(LogLikelihood):
-    """Its plans are the unscented filter's. The method in its options is the Monte Carlo `Solver` that corrects them."""
+    """Its plans are the unscented filter's. The method in `options` is the Monte Carlo solver that corrects them."""
 
-    def __init__(self, model: Model, table: Table, options: Options, ranges: Mapping[str, tuple[float, float]]) -> None:
+    def __init__(self, model: Model, table: Table, options: Options, ranges: Ranges) -> None:
         self._sampling, self._errors = options, list[float]()
         self._patches: list[QuadraticCorrection] = []
         self._weight = 1.0  # of the unscented filter's log-likelihood
         super().__init__(model, table, Options(SURROGATE), ranges)
 
     @property
-    def name(self) -> str:
+    def method(self) -> str:
         return self._sampling.method.name
 
     @property
@@ -86,20 +86,20 @@ class SurrogateLikelihood(LogLikelihood):
             f"They leave a Monte Carlo error of about {np.median(self._errors) / REACH:.1g} se in each estimate."
         ]
 
-    def height(self, u: np.ndarray, floor: float = -np.inf) -> Value:
+    def evaluate(self, u: np.ndarray, floor: float = -np.inf) -> Evaluation:
         correction = sum(patch.at(u)[0] for patch in self._patches)
-        value, error = super().height(u, (floor - correction) / self._weight)
-        return Value(self._weight * value + correction, error)
+        value, error = super().evaluate(u, (floor - correction) / self._weight)
+        return Evaluation(self._weight * value + correction, error)
 
-    def slope(self, u: np.ndarray) -> np.ndarray:
-        return sum((patch.at(u)[1] for patch in self._patches), self._weight * super().slope(u))
+    def grad(self, u: np.ndarray) -> np.ndarray:
+        return sum((patch.at(u)[1] for patch in self._patches), self._weight * super().grad(u))
 
-    def stated(self, error: float) -> float:
+    def reported_error(self, error: float) -> float:
         return error
 
-    def answer(self, u: np.ndarray) -> Value:
+    def final_value(self, u: np.ndarray) -> Evaluation:
         """A run of the particle filter, independent of those before."""
-        model, count = self.at(u), len(self._errors)
+        model, count = self.model_at(u), len(self._errors)
         announce(f"particle filter, run {count + 1}")
         sampler = self._sampling.method
         options = replace(self._sampling, method=replace(sampler, seed=(sampler.seed + count) % 2**63))
@@ -112,15 +112,15 @@ class SurrogateLikelihood(LogLikelihood):
                 f"there, give it a min or fix it; or fit with the method ukf, and run check. {short}"
             ) from None
         self._errors.append(float(found.loglik_error))
-        return Value(float(found.loglik.sum()), self._errors[-1])
+        return Evaluation(float(found.loglik.sum()), self._errors[-1])
 
-    def revise(self, summit: Maximum) -> bool:
-        point = summit.point
-        values, vectors = point.modes()
+    def revise(self, maximum: Maximum) -> bool:
+        point = maximum.point
+        values, vectors = point.eigen()
         axes = (REACH * vectors * point.widths[:, None] / np.sqrt(np.maximum(values, 1e-12))).T
         axes /= np.maximum(1, abs(axes / scales(self, point)).max(1, keepdims=True))
         if self._patches and self._patches[-1].serves(point.u, axes):
-            self._confirm_ends(summit)
+            self._confirm_ends(maximum)
             return False
         if len(self._patches) == ROUNDS:
             raise self._misled(point.u, f"the peak had not settled after {ROUNDS} corrections")
@@ -139,17 +139,18 @@ class SurrogateLikelihood(LogLikelihood):
         return True
 
     def _measure(self, u: np.ndarray) -> tuple[float, float, float]:
-        """The height of this surface, what the particle filter finds, and its error."""
-        if (own := self.height(u).value) == -np.inf:
+        """The surrogate's value, what the particle filter finds, and its error."""
+        if (own := self.evaluate(u).value) == -np.inf:
             raise self._misled(u, "it breaks down close to the peak")
-        return own, *self.answer(u)
+        return own, *self.final_value(u)
 
-    def _confirm_ends(self, summit: Maximum) -> None:
+    def _confirm_ends(self, maximum: Maximum) -> None:
         """A parameter that the search left at a limit, or found idle, must be no better elsewhere with particles."""
-        u = summit.point.u
-        for i, side in summit.ends.items():
-            assert summit.inner is not None
-            for value in [summit.inner[i]] if side else u[i] + np.array([-1, 1]) * scales(self, summit.point)[i]:
+        u = maximum.point.u
+        for i, side in maximum.limits.items():
+            assert maximum.last_inside is not None
+            beside = u[i] + np.array([-1, 1]) * scales(self, maximum.point)[i]
+            for value in [maximum.last_inside[i]] if side else beside:
                 own, found, error = self._measure(np.where(np.arange(len(u)) == i, value, u))
                 if abs(found - own) > 0.5 + 4 * error:
                     raise self._misled(u, f"it does not see what the data say of {self.names[i]}")
@@ -161,7 +162,7 @@ class SurrogateLikelihood(LogLikelihood):
         )
 
     def _written(self, u: np.ndarray) -> str:
-        return ", ".join(f"{name} = {x:.4g}" for name, x in zip(self.names, self.coordinates.numbers(u), strict=True))
+        return ", ".join(f"{name} = {x:.4g}" for name, x in zip(self.names, self.coordinates.constrain(u), strict=True))
 
 
 def _parabolas(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,201 +1,243 @@
 """Find a maximum, and what kind it is: a peak, a ridge, a limit at the end of a coordinate, or none at all.
 
-Each round measures the Hessian and climbs from it. The search ends only when a fresh Hessian shows nothing to gain.
+Each round takes trust-region steps and then measures the Hessian. The search ends only when a fresh Hessian shows
+nothing to gain, and the point is on no plateau or saddle from which a longer move would gain.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
-from zakai.numerics.trust_region import LEAP, Objective, Point, ascend, curvature, newton, promise, scales
+from zakai.numerics.trust_region import (
+    MAX_LOG_STEP,
+    Objective,
+    Point,
+    finite_difference_curvature,
+    initial_point,
+    remaining_gain,
+    scales,
+    solve_subproblem,
+    trust_region,
+)
 
-ROUNDS = 20
-GOAL, FINE_GOAL = 1e-6, 1e-13
+MAX_ROUNDS = 20
+"""A search that has not converged by then has met a corner or a jump, or has no maximum to find."""
+
+GAIN_TOL, RIDGE_GAIN_TOL = 1e-6, 1e-13
 """The gain that may be left. Near a ridge it is less, since a ridge looks flat only from its very crest."""
 
-LEVEL = 1e-3
-"""A coordinate is level if moving it by its scale changes the height by less than this."""
+FLAT = 1e-3
+"""A coordinate is flat if moving it by its scale changes the value by less than this."""
 
-ENDLESS = 46.0
+DIVERGED = 46.0
 """A logarithmic coordinate that has come so far, a factor of 1e20, and still gains, will gain for ever."""
 
 
 @dataclass(frozen=True)
 class Maximum:
-    """Where a search ended. `ends` maps a coordinate to the side, -1 or 1, at whose limit it is, or to 0 if idle."""
+    """Where a search ended."""
 
     point: Point
-    reached: bool
-    ends: dict[int, int] = field(default_factory=dict)
-    blur: float = 0.0  # an eigenvalue among `point.modes()` that is smaller is zero
-    inner: np.ndarray | None = None  # `point.u`, but for each coordinate in `ends` a value at which it matters
+    converged: bool
+    limits: dict[int, int] = field(default_factory=dict)  # by coordinate: the side, ±1, where it ended; 0 if it is idle
+    eigenvalue_error: float = 0.0  # an eigenvalue of `point.eigen()` that is smaller is zero
+    last_inside: np.ndarray | None = None  # (n,) for each coordinate at a limit, a value at which it still matters
 
     @property
     def inside(self) -> np.ndarray:
-        """The point, with each coordinate that is at an end brought back to where it matters."""
-        return self.point.u if self.inner is None else np.where(self.point.free, self.point.u, self.inner)
+        """The point, with each coordinate that is at a limit brought back to where it matters."""
+        if self.last_inside is None:
+            return self.point.u
+        return np.where(self.point.free, self.point.u, self.last_inside)
 
     def covariance(self) -> tuple[np.ndarray, np.ndarray]:
-        """The inverse of the curvature, NaN for coordinates that it leaves open; and which of those form ridges."""
-        values, vectors = self.point.modes()
-        flat = values <= self.blur
-        ridge = np.linalg.norm(vectors[:, flat], axis=1) > np.clip(self.blur**0.5, 1e-2, 0.2)
-        spread = vectors[:, ~flat] * self.point.widths[:, None]
+        """The inverse (n, n) of the curvature, NaN for coordinates that it leaves open; and which (n,) form ridges."""
+        eigenvalues, vectors = self.point.eigen()
+        flat = eigenvalues <= self.eigenvalue_error
+        ridge = np.linalg.norm(vectors[:, flat], axis=1) > np.clip(self.eigenvalue_error**0.5, 1e-2, 0.2)
+        axes = vectors[:, ~flat] * self.point.widths[:, None]
         known = self.point.free & ~ridge
-        return np.where(known & known[:, None], spread / values[~flat] @ spread.T, np.nan), ridge
+        return np.where(known & known[:, None], axes / eigenvalues[~flat] @ axes.T, np.nan), ridge
 
 
 def search(
     objective: Objective,
     start: np.ndarray,
     free: np.ndarray,
-    tell: Callable[[Point], None],
+    callback: Callable[[Point], None],
     span: np.ndarray | None = None,
 ) -> Maximum | None:
-    """Climb from `start` in the `free` coordinates. None if it has no height, or no gradient.
+    """Maximise over the `free` coordinates (n,), from `start` (n,). None if that has no value, or no gradient.
 
-    A level logarithmic coordinate is not followed away from its `span`, which is (coordinates, 2).
+    `callback` is given the iterate before each round. A flat logarithmic coordinate is not followed away from its
+    `span`, which is (n, 2).
     """
-    span = np.tile([-np.inf, np.inf], (len(start), 1)) if span is None else span
-    point = stand(objective, start, free)
+    point = initial_point(objective, start, free)
     if point is None:
         return None
-    ends: dict[int, int] = {}
-    goal, inner, blur = GOAL, start.copy(), 0.0
-    for _ in range(ROUNDS):
-        tell(point)
-        enough = max(goal, point.height.error * (0.1 if goal == GOAL else 1e-4))
-        before, point = point, ascend(objective, point, enough, 12 + 3 * point.free.sum())
-        objective.height(point.u)
-        near = promise(objective, point) <= enough or point is before
-        point, blur = _measured(objective, point, near)
-        if (abs(np.where(point.free, point.u - start, 0))[objective.logarithmic] > ENDLESS).any() and not near:
+    limits = _Limits(objective, start, np.tile([-np.inf, np.inf], (len(start), 1)) if span is None else span)
+    on_ridge = False
+    for _ in range(MAX_ROUNDS):
+        callback(point)
+        gain_tol = max(RIDGE_GAIN_TOL, point.error * 1e-4) if on_ridge else max(GAIN_TOL, point.error * 0.1)
+        previous = point
+        point = trust_region(objective, point, gain_tol, max_steps=12 + 3 * point.free.sum())
+        stalled = point is previous
+        objective.evaluate(point.u)  # the last evaluation may have been of a rejected step
+        near = stalled or remaining_gain(objective, point) <= gain_tol
+        point, eigenvalue_error = _measure_curvature(objective, point, central=near)
+
+        travelled = abs(np.where(point.free, point.u - start, 0))
+        if not near and (travelled[objective.logarithmic] > DIVERGED).any():
             break
-        if promise(objective, point) > max(10 * enough, point.noise) and point.u is not before.u:
+        if not stalled and remaining_gain(objective, point) > max(10 * gain_tol, point.noise):
             continue
-        keen = not objective.rough or point.height.error < 100 * GOAL  # the gradient can lead to a ridge's very crest
-        if moved := _off_plateau(objective, point, start, span, ends, inner) or _off_saddle(objective, point, blur):
+        if moved := limits.leave_plateau(point) or _leave_saddle(objective, point, eigenvalue_error):
             point = moved
-        elif goal > FINE_GOAL and keen and (abs(point.modes()[0]) < 4 * blur).any():
-            goal = FINE_GOAL
-        elif promise(objective, point) > max(LEVEL, point.noise):
+        elif not on_ridge and _can_follow_ridge(objective, point, eigenvalue_error):
+            on_ridge = True
+        elif remaining_gain(objective, point) > max(FLAT, point.noise):
             break
-        elif (moved := _off_end(objective, point, ends, inner)) is not None:
+        elif moved := limits.release(point):
             point = moved
         else:
-            return Maximum(_polished(objective, point), True, ends, blur, inner)
+            return Maximum(_last_step(objective, point), True, limits.sides, eigenvalue_error, limits.last_inside)
     return Maximum(point, False)
 
 
-def stand(objective: Objective, u: np.ndarray, free: np.ndarray) -> Point | None:
-    """The point with a rough curvature, taken before anything is known of the peak's widths."""
-    if (height := objective.height(u)).value == -np.inf or not np.isfinite((slope := objective.slope(u))[free]).all():
-        return None
-    point = Point(u, height, slope, np.zeros((len(u), len(u))), free)
-    steps = np.where(objective.logarithmic, 1e-3, 1e-5 * np.maximum(abs(u), u == 0))
-    return replace(point, curvature=curvature(objective, point, steps, central=False)[0])
-
-
-def _measured(objective: Objective, point: Point, central: bool) -> tuple[Point, float]:
+def _measure_curvature(objective: Objective, point: Point, central: bool) -> tuple[Point, float]:
     """The point with its Hessian, and the error of that Hessian's eigenvalues."""
-    if objective.rough and point.free.any() and (found := _measured_widely(objective, point)):
+    if objective.noisy_grad and point.free.any() and (found := _measure_along_axes(objective, point)):
         return found
-    steps = np.clip(point.height.error**0.5, 1e-3, 0.1) * np.minimum(point.widths, scales(objective, point))
-    hessian, skew = curvature(objective, point, steps, central)
-    point = replace(point, curvature=hessian)
-    widths = np.where(point.free & (np.diag(hessian) != 0), point.widths, 0)
-    return point, _blur(point, np.linalg.norm(skew * widths * widths[:, None]))
+    steps = np.clip(point.error**0.5, 1e-3, 0.1) * np.minimum(point.widths, scales(objective, point))
+    curvature, skew = finite_difference_curvature(objective, point, steps, central)
+    point = replace(point, curvature=curvature)
+    widths = np.where(point.free & (np.diag(curvature) != 0), point.widths, 0)
+    return point, _eigenvalue_error(point, float(np.linalg.norm(skew * widths * widths[:, None])))
 
 
-def _measured_widely(objective: Objective, point: Point) -> tuple[Point, float] | None:
+def _measure_along_axes(objective: Objective, point: Point) -> tuple[Point, float] | None:
     """The same by steps that dwarf the gradient's jumps: up to half the peak's width, along each of its own axes."""
-    values, vectors = point.modes()
-    length, free = np.clip(5 * point.height.error ** (1 / 3), 1e-3, 0.5), point.free
-    steps = length * vectors * point.widths[:, None] / np.sqrt(np.maximum(abs(values), 0.01))
+    free = point.free
+    eigenvalues, vectors = point.eigen()
+    length = np.clip(5 * point.error ** (1 / 3), 1e-3, 0.5)
+    steps = length * vectors * point.widths[:, None] / np.sqrt(np.maximum(abs(eigenvalues), 0.01))
     steps /= np.maximum(1, 2 * abs(steps / scales(objective, point)[:, None]).max(0))
-    changes = np.array([objective.slope(point.u - step) - objective.slope(point.u + step) for step in steps.T])
-    if not np.isfinite(bends := changes[:, free] @ steps[free] / 2).all():
+    changes = np.array([objective.grad(point.u - step) - objective.grad(point.u + step) for step in steps.T])
+    along_axes = changes[:, free] @ steps[free] / 2
+    if not np.isfinite(along_axes).all():
         return None
     inverse = np.linalg.inv(steps[free]) @ np.eye(len(free))[free]
-    point = replace(point, curvature=inverse.T @ (bends + bends.T) / 2 @ inverse)
-    longest = np.linalg.norm(steps / point.widths[:, None], axis=0).max()
-    return point, _blur(point, np.linalg.norm(bends - bends.T) / 2 / max(longest, length) ** 2)
+    point = replace(point, curvature=inverse.T @ (along_axes + along_axes.T) / 2 @ inverse)
+    longest = max(np.linalg.norm(steps / point.widths[:, None], axis=0).max(), length)
+    return point, _eigenvalue_error(point, float(np.linalg.norm(along_axes - along_axes.T) / 2 / longest**2))
 
 
-def _blur(point: Point, skew: Any) -> float:
-    # Off the crest of a curved ridge, the slope bends the Hessian.
-    bend = np.linalg.norm(np.where(point.free & (np.diag(point.curvature) != 0), point.slope * point.widths, 0))
-    return float(3e-7 + 3 * skew + min(bend, 0.01))
+def _eigenvalue_error(point: Point, skew: float) -> float:
+    # Off the crest of a curved ridge, the gradient bends the Hessian.
+    bend = np.linalg.norm(np.where(point.free & (np.diag(point.curvature) != 0), point.grad * point.widths, 0))
+    return 3e-7 + 3 * skew + min(float(bend), 0.01)
 
 
-def _off_plateau(
-    objective: Objective, point: Point, start: np.ndarray, span: np.ndarray, ends: dict[int, int], inner: np.ndarray
-) -> Point | None:
-    """Look along the first level coordinate for where it matters. Go there if that is higher; else record its end."""
-    scale, visible = scales(objective, point), max(LEVEL, 10 * point.noise)
-    change = abs(point.slope) * scale + abs(np.diag(point.curvature)) * scale**2
-    level = np.flatnonzero(point.free & (change < visible)).tolist()
-    if (i := next((i for i in level if not _peaks(objective, point, i)), None)) is None:
+def _can_follow_ridge(objective: Objective, point: Point, eigenvalue_error: float) -> bool:
+    """Whether the curvature may be singular, and the gradient is good enough to lead to the ridge's very crest."""
+    precise = not objective.noisy_grad or point.error < 100 * GAIN_TOL
+    eigenvalues, _ = point.eigen()
+    return bool(precise and (abs(eigenvalues) < 4 * eigenvalue_error).any())
+
+
+def _leave_saddle(objective: Objective, point: Point, eigenvalue_error: float) -> Point | None:
+    """A higher point along the direction in which the function curves upwards most, if there is one."""
+    eigenvalues, vectors = point.eigen()
+    if not eigenvalues.size or eigenvalues[0] > -eigenvalue_error:
         return None
-    u, base = point.u.copy(), point.height.value
-    ends[i], back = 0, 1 if start[i] >= u[i] else -1
-    for side in (back, -back):
-        for k in range(1, int(ENDLESS / LEAP) if objective.logarithmic[i] else 3):
-            u = _with(point.u, i, point.u[i] + side * k * LEAP * scale[i])
-            if not abs(gain := objective.height(u).value - base) < 3 * visible:
-                break
-            if objective.logarithmic[i] and (u[i] > span[i, 1] if side > 0 else u[i] < span[i, 0]):
-                break
-        if gain >= 3 * visible and (higher := stand(objective, u, point.free)):
-            del ends[i]
-            return higher
-        if -np.inf < gain <= -3 * visible:
-            ends[i], inner[i] = -side, u[i]
-            break
-    u = _with(point.u, i, ends[i] * np.inf) if ends[i] and objective.logarithmic[i] else point.u
-    # The function may be undefined at the limit itself, as it is for an sd of 0.
-    if (height := objective.height(u, base - point.noise)).value < base - point.noise:
-        u, height = point.u, objective.height(point.u)
-    return Point(u, height, objective.slope(u), point.curvature, _with(point.free, i, False))
-
-
-def _peaks(objective: Objective, point: Point, i: int) -> bool:
-    """Whether a plain number has a true peak, however wide: it has no scale by which to be called level."""
-    if objective.logarithmic[i] or point.curvature[i, i] <= 0:
-        return False
-    sides = (objective.height(_with(point.u, i, point.u[i] + side * point.widths[i])) for side in (-1, 1))
-    return all(0.05 < point.height.value - height.value < 5 for height in sides)
-
-
-def _off_end(objective: Objective, point: Point, ends: dict[int, int], inner: np.ndarray) -> Point | None:
-    """Free a coordinate that was left at its limit, if the others have since moved so that it gains by returning."""
-    for i in [i for i, side in ends.items() if side]:
-        u, floor = _with(point.u, i, inner[i]), point.height.value + point.noise
-        if objective.height(u, floor).value > floor and (higher := stand(objective, u, _with(point.free, i, True))):
-            del ends[i]
-            return higher
-    return None
-
-
-def _off_saddle(objective: Objective, point: Point, blur: float) -> Point | None:
-    values, vectors = point.modes()
-    if not values.size or values[0] > -blur:
-        return None
-    direction, floor = vectors[:, 0] * point.widths, point.height.value + max(GOAL, point.noise)
+    direction = vectors[:, 0] * point.widths
     direction /= abs(direction / scales(objective, point)).max()
+    floor = point.value + max(GAIN_TOL, point.noise)
     for length in np.outer(0.3 ** np.arange(4), (1, -1)).ravel():
-        if objective.height(point.u + length * direction, floor).value > floor:
-            return stand(objective, point.u + length * direction, point.free)
+        u = point.u + length * direction
+        if objective.evaluate(u, floor).value > floor:
+            return initial_point(objective, u, point.free)
     return None
 
 
-def _polished(objective: Objective, point: Point) -> Point:
-    """One last Newton step, too short to change the Hessian."""
-    u = point.u + newton(objective, point, 0.01 * scales(objective, point))[0]
-    floor = point.height.value - point.noise
-    return replace(point, u=u, height=height) if (height := objective.height(u, floor)).value >= floor else point
+def _last_step(objective: Objective, point: Point) -> Point:
+    """One more Newton step, too short to change the Hessian."""
+    step, _ = solve_subproblem(objective, point, 0.01 * scales(objective, point))
+    floor = point.value - point.noise
+    value, error = objective.evaluate(point.u + step, floor)
+    return replace(point, u=point.u + step, value=value, error=error) if value >= floor else point
+
+
+class _Limits:
+    """The active set: coordinates that are held at a limit, or are idle. Its fields are those of `Maximum`."""
+
+    def __init__(self, objective: Objective, start: np.ndarray, span: np.ndarray) -> None:
+        self.objective, self.start, self.span = objective, start, span
+        self.sides: dict[int, int] = {}
+        self.last_inside = start.copy()
+
+    def leave_plateau(self, point: Point) -> Point | None:
+        """Look along the first flat coordinate for where it matters. Go there if that is higher, or else hold it."""
+        scale = scales(self.objective, point)
+        visible = max(FLAT, 10 * point.noise)
+        change = abs(point.grad) * scale + abs(np.diag(point.curvature)) * scale**2
+        flat = np.flatnonzero(point.free & (change < visible)).tolist()
+        i = next((i for i in flat if not self._has_wide_peak(point, i)), None)
+        if i is None:
+            return None
+        back = 1 if self.start[i] >= point.u[i] else -1
+        for side in (back, -back):
+            u, gain = self._plateau_edge(point, i, side * MAX_LOG_STEP * scale[i], 3 * visible)
+            if gain >= 3 * visible and (higher := initial_point(self.objective, u, point.free)):
+                return higher
+            if -np.inf < gain <= -3 * visible:
+                self.last_inside[i] = u[i]
+                return self._hold(point, i, -side)
+        return self._hold(point, i, 0)
+
+    def release(self, point: Point) -> Point | None:
+        """Free a coordinate that is at its limit, if the others have since moved so that it gains by returning."""
+        floor = point.value + point.noise
+        for i in [i for i, side in self.sides.items() if side]:
+            u = _with(point.u, i, self.last_inside[i])
+            if self.objective.evaluate(u, floor).value > floor and (
+                higher := initial_point(self.objective, u, _with(point.free, i, True))
+            ):
+                del self.sides[i]
+                return higher
+        return None
+
+    def _plateau_edge(self, point: Point, i: int, step: float, enough: float) -> tuple[np.ndarray, float]:
+        """Walk along coordinate i until the value has changed by `enough`. Returns the last place, and its gain."""
+        logarithmic = self.objective.logarithmic[i]
+        low, high = self.span[i]
+        for k in range(1, int(DIVERGED / MAX_LOG_STEP) if logarithmic else 3):
+            u = _with(point.u, i, point.u[i] + k * step)
+            gain = self.objective.evaluate(u).value - point.value
+            beyond_span = u[i] > high if step > 0 else u[i] < low
+            if not abs(gain) < enough or logarithmic and beyond_span:
+                break
+        return u, gain
+
+    def _hold(self, point: Point, i: int, side: int) -> Point:
+        """Stop coordinate i from moving, and put it at its limit on this side if it has one."""
+        self.sides[i] = side
+        u = _with(point.u, i, side * np.inf) if side and self.objective.logarithmic[i] else point.u
+        floor = point.value - point.noise
+        value, error = self.objective.evaluate(u, floor)
+        if value < floor:  # the function may be undefined at the limit itself, as it is for an sd of 0
+            u = point.u
+            value, error = self.objective.evaluate(u)
+        return Point(u, value, error, self.objective.grad(u), point.curvature, _with(point.free, i, False))
+
+    def _has_wide_peak(self, point: Point, i: int) -> bool:
+        """Whether a plain number has a true peak, however wide: it has no scale by which to be called flat."""
+        if self.objective.logarithmic[i] or point.curvature[i, i] <= 0:
+            return False
+        beside = (_with(point.u, i, point.u[i] + side * point.widths[i]) for side in (-1, 1))
+        return all(0.05 < point.value - self.objective.evaluate(u).value < 5 for u in beside)
 
 
 def _with(array: np.ndarray, i: int, value: float) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""Look for higher ground than a summit that is flat in some coordinates.
+"""Look for a higher point than a maximum that is flat in some coordinates.
 
-A climb that starts at the wrong scale ends on a plateau, or on a ridge, from which no slope shows the peak. Moving one
-coordinate to the right scale seldom gains by itself, since the others have adapted to the wrong one. So it is held
-there while they climb, which gives a point of its profile. In case several are wrong, some are also moved at once.
+A search that starts at the wrong scale ends on a plateau, or on a ridge, from which no gradient shows the peak. Moving
+one coordinate to the right scale seldom gains by itself, since the others have adapted to the wrong one. So it is held
+there while they are maximised, which gives a point of its profile. In case several are wrong, some also move at once.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,62 +10,72 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zakai.numerics.maximum import LEVEL, stand
-from zakai.numerics.trust_region import Objective, ascend
+from zakai.numerics.maximum import FLAT
+from zakai.numerics.trust_region import Objective, initial_point, trust_region
 
 DRAWS = 128
 """Points at which several coordinates move at once: so many times the square of the flat ones, up to four."""
 
-CLIMBS = 10
-"""The most climbs from the values of one coordinate, or from such draws. The highest points go first."""
+SEARCHES = 10
+"""The most local searches from the values of one coordinate, or from such draws. The highest points go first."""
 
-STEPS, GOAL = 25, 0.01
-"""A climb takes at most so many steps, and ends this near the top."""
+MAX_STEPS, GAIN_TOL = 25, 0.01
+"""Of a local search. It need only rank the starts, since the best is searched from again."""
 
 
-class Spot(NamedTuple):
-    height: float
+class Candidate(NamedTuple):
+    """A point (n,) from which a full search might start."""
+
+    value: float
     u: np.ndarray
 
 
-def survey(terrain: Objective, base: np.ndarray, flat: np.ndarray, values: Sequence[np.ndarray]) -> list[Spot]:
-    """Where short climbs end, the highest first, from `base` with its `flat` coordinates at their `values`.
+def candidates(
+    objective: Objective, base: np.ndarray, flat: np.ndarray, tries: Sequence[np.ndarray]
+) -> list[Candidate]:
+    """Where short local searches end, the highest first.
 
-    A value that is repeated is drawn more often.
+    They start from `base` (n,), with values from `tries` for some coordinates, and chiefly for the `flat` ones (n,).
+    A value that is repeated among a coordinate's tries is drawn more often.
     """
-    level, rng, every = terrain.height(base).value, np.random.default_rng(0), np.ones(len(base), bool)
+    plateau = Candidate(objective.evaluate(base).value, base)
+    every = np.ones(len(base), bool)
 
-    def climbs(points: Iterable[np.ndarray], free: np.ndarray) -> list[Spot]:
-        spots = _ranked(Spot(terrain.height(u).value, u) for u in points)
-        off_plateau = [spot for spot in spots if abs(spot.height - level) > LEVEL]
-        return _ranked(_climbed(terrain, spot, free) for spot in off_plateau[:CLIMBS])
+    def searches(starts: Iterable[np.ndarray], free: np.ndarray) -> list[Candidate]:
+        ranked = _ranked(Candidate(objective.evaluate(u).value, u) for u in starts)
+        off_plateau = [start for start in ranked if abs(start.value - plateau.value) > FLAT]
+        return _ranked(_improved(objective, start, free) for start in off_plateau[:SEARCHES])
 
-    found = [_climbed(terrain, Spot(level, base), every)]
+    found = [_improved(objective, plateau, every)]
     for i in np.flatnonzero(flat).tolist():
         held = np.arange(len(base)) == i
-        profile = climbs((np.where(held, value, base) for value in np.unique(values[i])), ~held)
-        found += [*profile, *(_climbed(terrain, spot, every) for spot in profile[:2])]
-    for chance in (np.where(flat, 0.8, 0.3), 0.7):
-        draws = np.column_stack([rng.choice(own, DRAWS * min(flat.sum(), 4) ** 2) for own in values])
-        found += climbs(np.unique(np.where(rng.random(draws.shape) < chance, draws, base), axis=0), every)
+        profile = searches((np.where(held, value, base) for value in np.unique(tries[i])), ~held)
+        found += profile
+        found += [_improved(objective, start, every) for start in profile[:2]]
+    rng = np.random.default_rng(0)
+    for chance_to_move in (np.where(flat, 0.8, 0.3), 0.7):
+        draws = np.column_stack([rng.choice(own, DRAWS * min(flat.sum(), 4) ** 2) for own in tries])
+        starts = np.where(rng.random(draws.shape) < chance_to_move, draws, base)
+        found += searches(np.unique(starts, axis=0), every)
     return _ranked(found)
 
 
-def spread(spots: Sequence[Spot], flat: np.ndarray, most: int) -> list[Spot]:
-    """The first spots that differ from each other in a `flat` coordinate."""
-    kept: list[Spot] = []
-    for spot in spots:
-        if len(kept) < most and all(abs(spot.u - other.u)[flat].max() > 1 for other in kept):
-            kept.append(spot)
+def distinct(found: Sequence[Candidate], flat: np.ndarray, most: int) -> list[Candidate]:
+    """The first candidates that differ from each other in a `flat` coordinate."""
+    kept: list[Candidate] = []
+    for candidate in found:
+        if len(kept) < most and all(abs(candidate.u - other.u)[flat].max() > 1 for other in kept):
+            kept.append(candidate)
     return kept
 
 
-def _climbed(terrain: Objective, spot: Spot, free: np.ndarray) -> Spot:
-    if not free.any() or (point := stand(terrain, spot.u, free)) is None:
-        return spot
-    point = ascend(terrain, point, GOAL, STEPS)
-    return Spot(point.height.value, point.u)
+def _improved(objective: Objective, start: Candidate, free: np.ndarray) -> Candidate:
+    point = initial_point(objective, start.u, free) if free.any() else None
+    if point is None:
+        return start
+    point = trust_region(objective, point, GAIN_TOL, MAX_STEPS)
+    return Candidate(point.value, point.u)
 
 
-def _ranked(spots: Iterable[Spot]) -> list[Spot]:
-    return sorted((spot for spot in spots if spot.height > -np.inf), key=lambda spot: -spot.height)
+def _ranked(found: Iterable[Candidate]) -> list[Candidate]:
+    return sorted((each for each in found if each.value > -np.inf), key=lambda each: -each.value)

@@ -1,134 +1,181 @@
-"""Climb a costly function by BFGS steps within a trust region (Nocedal and Wright, chapters 4 and 6).
+"""Maximise a costly function by BFGS steps within a trust region (Nocedal and Wright, 2006, chapters 4 and 6).
 
-Nothing depends on units. A logarithmic coordinate has none, and any other is measured in widths of the peak.
+Each step p maximises the model gᵀp - ½ pᵀBp within the region, where g is the gradient and B stands for minus the
+Hessian. Nothing depends on units. A logarithmic coordinate has none, and any other is measured in widths of the peak.
+
+SciPy's optimisers depend on units. From 12 starts on a four-parameter model in units of 1e6, L-BFGS-B and BFGS never
+found the maximum and always reported success, trust-constr found it 3 times, and this 12 times. From a plateau the
+counts were 0, 2, 1 and 9. On well-scaled fits L-BFGS-B takes about as long, and 0.3 s to import.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-LEAP = 2.0
-"""The longest step in a logarithmic coordinate."""
+MAX_LOG_STEP = 2.0
+"""The longest step in a logarithmic coordinate. Far from the maximum, one evaluation on a grid can take minutes."""
+
+FIRST_RADIUS = 0.7
+"""Of the trust region, in `scales`."""
+
+MAX_REJECTIONS = 12
+"""Each rejected step cuts the radius to a third, so after this many in a row no step is worth taking."""
+
+GOOD_RATIO, POOR_RATIO = 0.6, 0.2
+"""The region grows if the actual gain is over the first share of the predicted one, and shrinks under the second."""
 
 
-class Value(NamedTuple):
+class Evaluation(NamedTuple):
+    """A value of the objective, and an estimated bound on its error."""
+
     value: float
     error: float
 
 
+UNDEFINED = Evaluation(-np.inf, 0)
+
+
 class Objective(Protocol):
-    """The function to climb."""
+    """The function to maximise. Each u is a vector (n,) of coordinates without bounds."""
 
     @property
     def logarithmic(self) -> np.ndarray:
-        """Which coordinates are logs, or log odds."""
+        """(n,) Which coordinates are logs, or log odds."""
 
     @property
-    def rough(self) -> bool:
-        """Whether the gradient jumps from point to point, by many times the error of the heights."""
+    def noisy_grad(self) -> bool:
+        """Whether the gradient jumps from point to point, by many times the error of the values."""
 
-    def height(self, u: np.ndarray, floor: float = -np.inf) -> Value:
-        """-inf where there is no value, or where it is plainly below `floor`."""
+    def evaluate(self, u: np.ndarray, floor: float = -np.inf) -> Evaluation:
+        """The value at u. It is `UNDEFINED` where there is none, and may be where it is plainly below `floor`."""
 
-    def slope(self, u: np.ndarray) -> np.ndarray:
-        """The gradient, at or beside the last point whose height was found."""
+    def grad(self, u: np.ndarray) -> np.ndarray:
+        """The gradient (n,), at or beside the last point that was evaluated."""
 
 
 @dataclass(frozen=True)
 class Point:
-    """A point with its gradient. Only the `free` coordinates move, and `curvature` is minus the Hessian in them."""
+    """An iterate, with its quadratic model."""
 
-    u: np.ndarray
-    height: Value
-    slope: np.ndarray
-    curvature: np.ndarray
-    free: np.ndarray
+    u: np.ndarray  # (n,)
+    value: float
+    error: float  # of the value
+    grad: np.ndarray  # (n,)
+    curvature: np.ndarray  # (n, n) minus the Hessian, in the free coordinates
+    free: np.ndarray  # (n,) which coordinates may move
 
     @property
     def noise(self) -> float:
-        """Heights that differ by less cannot be told apart."""
-        return 2 * self.height.error + 1e-13 * abs(self.height.value)
+        """Values that differ by less cannot be told apart."""
+        return 2 * self.error + 1e-13 * abs(self.value)
 
     @property
     def widths(self) -> np.ndarray:
-        """Of the peak along each coordinate, with the others held."""
+        """(n,) Of the peak along each coordinate, with the others held."""
         return np.maximum(abs(np.diag(self.curvature)), 1e-200) ** -0.5
 
-    def modes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The eigenvalues of the curvature in units of `widths`, ascending, and the eigenvectors as columns."""
+    def eigen(self) -> tuple[np.ndarray, np.ndarray]:
+        """The eigenvalues (free,) of the curvature in units of `widths`, ascending, and the eigenvectors (n, free)."""
         scaled = self.curvature * self.widths * self.widths[:, None]
-        values, vectors = np.linalg.eigh(scaled[np.ix_(self.free, self.free)])
-        return values, np.eye(len(self.u))[:, self.free] @ vectors
+        eigenvalues, vectors = np.linalg.eigh(scaled[np.ix_(self.free, self.free)])
+        return eigenvalues, np.eye(len(self.u))[:, self.free] @ vectors
+
+    def positive_curvature(self) -> np.ndarray:
+        """The curvature with its eigenvalues made positive, so that steps lead away from a saddle (section 3.4)."""
+        eigenvalues, vectors = self.eigen()
+        vectors = vectors / self.widths[:, None]
+        return vectors * np.maximum(abs(eigenvalues), 1e-9) @ vectors.T
 
 
 def scales(objective: Objective, point: Point) -> np.ndarray:
-    """How far each coordinate may move in a first step. The number's own size counts only where the peak is flat."""
+    """(n,) How far each coordinate may move in a first step. Its own size counts only where the peak is flat."""
     return np.where(objective.logarithmic, 1, np.minimum(5 * point.widths, 10 * np.maximum(abs(point.u), 1)))
 
 
-def curvature(objective: Objective, point: Point, steps: np.ndarray, central: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Minus the Hessian, by differences of the gradient; and its lack of symmetry, which shows its error."""
+def initial_point(objective: Objective, u: np.ndarray, free: np.ndarray) -> Point | None:
+    """The iterate at u, with a first guess at the curvature. None if it has no value, or no gradient."""
+    value, error = objective.evaluate(u)
+    if value == -np.inf:
+        return None
+    grad = objective.grad(u)
+    if not np.isfinite(grad[free]).all():
+        return None
+    point = Point(u, value, error, grad, np.zeros((len(u), len(u))), free)
+    # Nothing is known yet of the peak's widths.
+    steps = np.where(objective.logarithmic, 1e-3, 1e-5 * np.where(u == 0, 1, abs(u)))
+    curvature, _ = finite_difference_curvature(objective, point, steps, central=False)
+    return replace(point, curvature=curvature)
+
+
+def finite_difference_curvature(
+    objective: Objective, point: Point, steps: np.ndarray, central: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Minus the Hessian, from gradients `steps` (n,) away: its symmetric part, and its skew part, which is error."""
     found = np.zeros((len(steps), len(steps)))
     for i in np.flatnonzero(point.free):
         step = np.eye(len(steps))[i] * steps[i]
-        ahead = point.slope - objective.slope(point.u + step)
-        behind = objective.slope(point.u - step) - point.slope if central or np.isnan(ahead).any() else ahead
+        ahead = point.grad - objective.grad(point.u + step)
+        behind = objective.grad(point.u - step) - point.grad if central or np.isnan(ahead).any() else ahead
         # Beside a place where the function is undefined, one side must do.
         found[i] = (np.where(np.isnan(ahead), behind, ahead) + np.where(np.isnan(behind), ahead, behind)) / 2 / steps[i]
     found = np.where(np.isfinite(found) & point.free, found, 0)
     return (found + found.T) / 2, (found - found.T) / 2
 
 
-def convex(point: Point) -> np.ndarray:
-    """The curvature with its eigenvalues made positive, so that steps lead away from a saddle."""
-    values, vectors = point.modes()
-    vectors = vectors / point.widths[:, None]
-    return vectors * np.maximum(abs(values), 1e-9) @ vectors.T
-
-
-def newton(objective: Objective, point: Point, radius: np.ndarray) -> tuple[np.ndarray, float]:
-    """The step to the top of the quadratic model, damped until it is within `radius`; and the gain that it promises."""
-    radius = np.where(objective.logarithmic, np.minimum(radius, LEAP), radius) * point.free
-    slope = np.where(point.free, point.slope, 0) * radius
-    values, vectors = np.linalg.eigh(convex(point) * radius * radius[:, None])
-    values, along = np.maximum(values, 1e-15 * values.max() + 1e-12), slope @ vectors
+def solve_subproblem(objective: Objective, point: Point, radius: np.ndarray) -> tuple[np.ndarray, float]:
+    """The step p = (B + λI)⁻¹g, with the least damping λ that keeps it within `radius` (n,); and its predicted gain."""
+    radius = np.where(objective.logarithmic, np.minimum(radius, MAX_LOG_STEP), radius) * point.free
+    grad = np.where(point.free, point.grad, 0) * radius
+    eigenvalues, vectors = np.linalg.eigh(point.positive_curvature() * radius * radius[:, None])
+    eigenvalues = np.maximum(eigenvalues, 1e-15 * eigenvalues.max() + 1e-12)
+    along = grad @ vectors
     for damping in (0, *np.geomspace(1e-14, 1, 200) * np.linalg.norm(along)):
-        moves = along / (values + damping)
+        moves = along / (eigenvalues + damping)
         if abs(vectors @ moves).max() <= 1:
             break
-    return radius * (vectors @ moves), float(moves @ (along - values * moves / 2))
+    return radius * (vectors @ moves), float(moves @ (along - eigenvalues * moves / 2))
 
 
-def promise(objective: Objective, point: Point) -> float:
-    """How much higher the top seems to be."""
-    return newton(objective, point, 1e3 * scales(objective, point))[1]
+def remaining_gain(objective: Objective, point: Point) -> float:
+    """How much higher the quadratic model puts the maximum."""
+    _, gain = solve_subproblem(objective, point, 1e3 * scales(objective, point))
+    return gain
 
 
-def ascend(objective: Objective, point: Point, goal: float, most: int) -> Point:
-    """Take up to `most` steps, until the top seems less than `goal` higher or no step leads up."""
-    radius, failures = 0.7 * scales(objective, point), 0
-    while most and failures < 12 and promise(objective, point) > goal:
-        step, gain = newton(objective, point, radius)
-        # A gain too small to see is taken on the gradient's word.
-        floor = point.height.value - point.noise * (gain < point.noise)
-        height = objective.height(point.u + step, floor)
-        slope = objective.slope(point.u + step) if height.value >= floor else np.nan * step
+def trust_region(objective: Objective, point: Point, gain_tol: float, max_steps: int) -> Point:
+    """Iterate until the `remaining_gain` is within `gain_tol`, or no step gains. Returns `point` if it never moves."""
+    radius = FIRST_RADIUS * scales(objective, point)
+    steps = rejections = 0
+    while steps < max_steps and rejections < MAX_REJECTIONS and remaining_gain(objective, point) > gain_tol:
+        step, predicted = solve_subproblem(objective, point, radius)
+        u = point.u + step
         used = abs(step / radius).max()
-        if not np.isfinite(slope[point.free]).all():
-            radius, failures = radius * used / 3, failures + 1
+        # A gain too small to see is taken on the gradient's word.
+        floor = point.value - point.noise if predicted < point.noise else point.value
+        value, error = objective.evaluate(u, floor)
+        grad = objective.grad(u) if value >= floor else np.full(len(u), np.nan)
+        if not np.isfinite(grad[point.free]).all():
+            radius = radius * used / 3
+            rejections += 1
             continue
-        share = (height.value - point.height.value + point.noise) / gain
-        radius = radius * (2 if share > 0.6 and used > 0.7 else used / 2 if share < 0.2 else 1)
-        bent = _updated(convex(point), step, np.where(point.free, point.slope - slope, 0))
-        point, most, failures = Point(point.u + step, height, slope, bent, point.free), most - 1, 0
+        ratio = (value - point.value + point.noise) / predicted
+        if ratio > GOOD_RATIO and used > 0.7:
+            radius = radius * 2
+        elif ratio < POOR_RATIO:
+            radius = radius * (used / 2)
+        curvature = _bfgs_update(point.positive_curvature(), step, np.where(point.free, point.grad - grad, 0))
+        point = Point(u, value, error, grad, curvature, point.free)
+        steps += 1
+        rejections = 0
     return point
 
 
-def _updated(B: np.ndarray, s: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """BFGS with Powell's damping, which keeps B positive."""
+def _bfgs_update(B: np.ndarray, s: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """After a step s over which the gradient fell by y. Powell's damping keeps B positive (procedure 18.2)."""
     Bs = B @ s
-    if not (sBs := s @ Bs) > 0:
+    sBs = s @ Bs
+    if not sBs > 0:
         return B
     if s @ y < 0.2 * sBs:
         y = Bs + (y - Bs) * 0.8 * sBs / (sBs - s @ y)
