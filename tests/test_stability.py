@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 
 import zakai as zk
 from zakai.cli.process import run
+from zakai.diagnostics.stability import dissipation
 from zakai.laws import (
     Binomial,
     Censored,
@@ -28,6 +29,9 @@ from zakai.laws import (
     Poisson,
     StudentT,
 )
+from zakai.model.system import System
+from zakai.model.terms import Term
+from zakai.numerics.proofs.algebra import Unprovable
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -450,3 +454,33 @@ def test_the_command_compares_filters(capsys, tmp_path):
 def test_bad_input(keywords, words):
     with pytest.raises(zk.InputError, match=words):
         zk.stability(LINE, **keywords)
+
+
+class Jumps(Term):
+    title = "jumps"
+
+    def coefficients(self, x, t, values):
+        return []
+
+    def local_moments(self, x, t, values):
+        return jnp.zeros(1), jnp.ones((1, 1))
+
+
+class WithJumps(System):
+    @property
+    def terms(self):
+        return *super().terms, Jumps()
+
+
+@pytest.mark.parametrize("name", ["seasons", "oscillator", "record", "volatility"])
+def test_nothing_is_promised_for_a_kind_of_term_that_no_theorem_covers(name):
+    plain = FAMILIES[name].with_parameters(c=0.5)
+    jumping = plain.with_system(WithJumps(**{key: getattr(plain.system, key) for key in System.__match_args__}))
+
+    found = zk.stability(jumping, every=0.25)
+
+    assert zk.stability(plain, every=0.25).guaranteed_rate > 0
+    assert (found.guaranteed_rate, found.kappa_squared, found.covariance) == (None, None, None)
+    assert "it has jumps" in found.reason
+    with pytest.raises(Unprovable, match="jumps"):
+        dissipation.rates(Normal(0, 1), Normal(1, 1), plain.fk, jumping.fk, 0.0, np.zeros(0))

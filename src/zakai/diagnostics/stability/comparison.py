@@ -9,14 +9,16 @@ from numpy.polynomial import legendre
 
 from zakai.core.laws import RunLaws
 from zakai.diagnostics.divergence import by_row, resolved
+from zakai.diagnostics.stability.decay_rate import settled
 from zakai.diagnostics.stability.dissipation import Rates, rates, thin
-from zakai.diagnostics.stability.slope import settled
+from zakai.diagnostics.stability.terms import require_covered
 from zakai.inference.filter import infer
 from zakai.inference.result import Result, defined
 from zakai.io.inserting import foreseen, series_spans, split
 from zakai.laws.divergences import between
 from zakai.model.model import Model
 from zakai.model.table import Table
+from zakai.numerics.proofs.algebra import Unprovable
 from zakai.numerics.quadrature import gauss
 from zakai.numerics.trees import take
 from zakai.results.stability import Accounts, ComparisonData, running
@@ -90,8 +92,8 @@ def _rates_in_gaps(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `Rates` within each gap (gaps, nodes, fields), and KL(p‖q) at its start and its end (gaps, 2)."""
     steps = p.table.rows
-    dynamics = [(result.model.system, result.model.values) for result in (p, q)]
-    periods = p.model.system.space(p.model.values).period
+    true, wrong = p.model.fk, q.model.fk
+    periods = true.space.period
 
     def kl(row: int) -> float:
         value, error = between(p.law(row), q.law(row), "kl", periods)
@@ -103,7 +105,7 @@ def _rates_in_gaps(
         starts_known = thin(q.law(start))
         for k, step in enumerate(range(start + 1, end)):
             when = steps.t[step], steps.inputs_during[step]
-            found[gap, k], noises_differ = rates(p.law(step), q.law(step), dynamics[0], dynamics[1], *when)
+            found[gap, k], noises_differ = rates(p.law(step), q.law(step), true, wrong, *when)
             if starts_known and noises_differ:  # δ² is then as 1/t, which no rule would show to diverge
                 found[gap, k, 2:] = np.inf
         if end > start:
@@ -156,6 +158,11 @@ def _at_rows(result: Result, table: Table, rows: np.ndarray) -> Result:
 
 def _unaccountable(true: Model, wrong: Model, table: Table, options: Options) -> str | None:
     """Why the gaps have no accounts, if they have none."""
+    try:
+        require_covered(true.fk)
+        require_covered(wrong.fk)
+    except Unprovable as obstacle:
+        return f"they hold only for a diffusion, and {obstacle}"
     if true.system.discrete_time or wrong.system.discrete_time:
         return "a Markov chain has no drift or diffusion"
     if (solver := choose(true, options)).approximate:

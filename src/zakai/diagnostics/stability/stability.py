@@ -119,7 +119,7 @@ def stability(
     if data is None:
         if priors is not None or wrong is not None:
             raise InputError("Comparing two priors or two models needs data to filter.")
-        return Stability(model=model, proof=guarantee(model.system, model.values, _schedule(model, every)))
+        return Stability(model=model, proof=guarantee(model.fk, _schedule(model, every)))
     if every is not None:
         raise InputError("The rows' times come either from the data or from every, not from both.")
     return _on_data(model, data, asked, priors, wrong)
@@ -133,10 +133,10 @@ def _schedule(model: Model, every: Any) -> Schedule:
             raise InputError(f"every is {every:g}: it must be positive.")
     start = model.layout.start
     start = float(start) if isinstance(start, int | float) else 0.0
-    sample: Any = Schedule.without_data(model.system, every or 1.0, start).rows
+    sample: Any = Schedule.without_data(model.fk, every or 1.0, start).rows
     if not model.system.inputs:
         check(model, Table("the model", sample._replace(y=np.nan * sample.y), "t", sample.t, np.arange(1, 3)))
-    return Schedule.without_data(model.system, every, start)
+    return Schedule.without_data(model.fk, every, start)
 
 
 def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any) -> Stability:
@@ -173,7 +173,7 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
 @float64
 def stability_of(result: "Result") -> Stability:
     """The two rates, for a filter that has been run."""
-    from zakai.diagnostics.stability.slope import mean_rate, settled
+    from zakai.diagnostics.stability.decay_rate import mean_rate, settled
     from zakai.diagnostics.stability.tangent import Decay, follow
     from zakai.inference.filter import infer
     from zakai.inference.panel.plan import PanelLaws
@@ -192,7 +192,7 @@ def stability_of(result: "Result") -> Stability:
     for own, rows in parts:
         sizes[rows], vanished[rows], longest[rows] = follow(own, result.sd[rows], table.rows.starts_series[rows])
     continuous = bool(continuous_observation.columns(model.system, model.values).any())
-    schedule = Schedule.of(model.system, model.values, table)
+    schedule = Schedule.of(model.fk, table)
     spans = series_spans(table)
     decay = Decay(sizes, vanished, float(longest.max()))
     uneven = not (schedule.complete and schedule.spacing)
@@ -202,7 +202,7 @@ def stability_of(result: "Result") -> Stability:
     step = decay.longest if continuous else 0.0
     return Stability(
         model=model,
-        proof=guarantee(model.system, model.values, schedule),
+        proof=guarantee(model.fk, schedule),
         table=table,
         solver=result.solver,
         measured_rate=measured and measured.rate,

@@ -2,6 +2,9 @@
 
 An atom is a variable or a function of an expression. Like terms cancel, which intervals alone could never show. A
 model's constants are floats, so terms that agree to 14 digits are taken to cancel exactly.
+
+SymPy 1.14 took 0.04 to 0.24 s to expand the Hessians of three proofs, and 0.13 s to import, against at most 0.012 s
+here. It also writes sech² as 1 - tanh², whose tails intervals cannot bound, and sets no limit on an expression's size.
 """
 
 import math
@@ -15,8 +18,11 @@ import numpy as np
 from zakai.numerics.proofs.intervals import FUNCTIONS, Interval
 
 MOST_TERMS = 3000
+"""In one sum. Past any of these limits a proof gives up, where it would otherwise run for minutes."""
+
 MOST_SYMBOLS = 20_000
 """In an expression written out in full, which definitions that each use the last twice would double at every line."""
+
 POSITIVE = ("exp", "sech2", "softplus")
 
 
@@ -32,8 +38,15 @@ class Variable(NamedTuple):
     high: float = math.inf
     hides: frozenset["Variable"] = frozenset()
 
+    @property
+    def unbounded(self) -> bool:
+        """Whether it ranges over the whole line."""
+        return self.low == -math.inf and self.high == math.inf
+
 
 class Call(NamedTuple):
+    """A function of an expression. The kind "sum" is the identity, and keeps a sum from being multiplied out."""
+
     kind: str  # one of `intervals.FUNCTIONS`
     argument: "Expr"
 
@@ -54,11 +67,14 @@ class Expr:
             total = self.terms.pop(monomial, 0) + factor
             if abs(total) * 10**14 > abs(factor):
                 self.terms[monomial] = total
-        if len(self.terms) > MOST_TERMS:
-            raise Unprovable(f"its formulas expand to more than {MOST_TERMS} terms")
         inner = [atom.argument for monomial in self.terms for atom, _ in monomial if isinstance(atom, Call)]
         self._symbols: int = len(self.terms) + sum(u._symbols for u in inner)
         self._depth: int = 1 + max((u._depth for u in inner), default=0)
+        self._require_small()
+
+    def _require_small(self) -> None:
+        if len(self.terms) > MOST_TERMS:
+            raise Unprovable(f"its formulas expand to more than {MOST_TERMS} terms")
         if self._symbols > MOST_SYMBOLS or self._depth > 40:
             raise Unprovable("its formulas, written out in full, are too long")
         for factor in self.terms.values():
@@ -68,6 +84,7 @@ class Expr:
 
     @staticmethod
     def of(value: Any) -> "Expr":
+        """From a number, a `Variable` or a `Call`."""
         if isinstance(value, Expr):
             return value
         if isinstance(value, Variable | Call):
@@ -144,6 +161,7 @@ class Expr:
 
     @property
     def constant(self) -> Fraction | None:
+        """Its value, if it is a number."""
         return self.terms.get(ONE, Fraction(0)) if self.terms.keys() <= {ONE} else None
 
     @property
@@ -171,6 +189,7 @@ class Expr:
                 yield from atom.argument.atoms()
 
     def depends(self, on: Iterable[Variable]) -> bool:
+        """Whether it has any of these variables, or one that hides any."""
         return not self.variables.union(*(v.hides for v in self.variables)).isdisjoint(on)
 
     def slope(self, variable: Variable) -> Fraction:
@@ -199,6 +218,7 @@ class Expr:
         return found
 
     def derivative(self, variable: Variable) -> "Expr":
+        """Raises `Unprovable` if the expression may not be smooth in the variable."""
         inner = {atom: _derivative(atom, variable) for atom in {atom for m in self.terms for atom, _ in m}}
         return Expr(
             _times(_times(m, frozenset({(atom, -1)}), a, merge=False)[0], n, a * power * b)
@@ -240,16 +260,18 @@ def _raised(atom: Any, power: Any) -> Expr:
 
 
 def _times(a: Monomial, b: Monomial, factor: Fraction, merge: bool = True) -> tuple[Monomial, Fraction]:
+    """The term factor · a · b. With `merge`, its exponentials become one."""
     if not (a and b):
         return a or b, factor
     powers: dict[Any, Any] = dict(a)
     for atom, power in b:
         powers[atom] = powers.get(atom, 0) + power
-    growing = [atom for atom in powers if _is(atom, "exp")]
-    if merge and (len(growing) > 1 or growing and powers[growing[0]] != 1):
-        joined = call("exp", sum((atom.argument * powers.pop(atom) for atom in growing), Expr()))
+    exponentials = [atom for atom in powers if _is(atom, "exp")]
+    if merge and (len(exponentials) > 1 or any(powers[atom] != 1 for atom in exponentials)):
+        joined = call("exp", sum((atom.argument * powers.pop(atom) for atom in exponentials), Expr()))
         monomial, scale = next(iter(joined.terms.items()), (ONE, Fraction(0)))
-        powers, factor = powers | dict(monomial), factor * scale
+        powers |= dict(monomial)
+        factor *= scale
     return frozenset(item for item in powers.items() if item[1]), factor
 
 
@@ -263,9 +285,12 @@ def _two_exponentials(u: Expr) -> tuple[Expr, Expr] | None:
 
 def _saturating(u: Expr) -> tuple[Fraction, Expr] | None:
     """(c, v) such that u = c logistic(v)."""
-    for monomial, factor in u.terms.items() if len(u.terms) == 2 else ():
-        atom: Any = next(iter(monomial), (None,))[0]
-        if monomial == {(atom, 1)} and _is(atom, "tanh") and abs(factor) == abs(level := u.terms.get(ONE, Fraction())):
+    if len(u.terms) != 2:
+        return None
+    level = u.terms.get(ONE, Fraction())
+    for monomial, factor in u.terms.items():
+        atom: Any = next((atom for atom, _ in monomial), None)
+        if monomial == {(atom, 1)} and _is(atom, "tanh") and abs(factor) == abs(level):
             return 2 * level, atom.argument * (2 * factor / level)
     return None
 

@@ -17,11 +17,12 @@ from zakai.numerics.proofs.intervals import FUNCTIONS, Interval
 DECAY = 16
 """A function that dies away exponentially is bounded by a multiple of this negative power."""
 
-Scaled = tuple[Any, Interval]
+Asymptotic = tuple[Any, Interval]
+"""The order k on each box, and the interval that multiplies rᵏ."""
 
 
 class Boxes:
-    """Remembers what it has found, for expressions that share atoms."""
+    """Boxes with these `ranges`, each of arrays (boxes,). Results are kept, for expressions that share atoms."""
 
     def __init__(self, ranges: Mapping[Variable, Interval]) -> None:
         self.ranges = ranges
@@ -33,6 +34,7 @@ class Boxes:
         }
 
     def __call__(self, u: Expr) -> Interval:
+        """Bounds on the expression over each box."""
         if u not in self._known:
             groups: dict[Variable | None, list[Any]] = {}
             for term in u.terms.items():
@@ -60,7 +62,7 @@ class Boxes:
         found = reduce(add, (reduce(mul, (self.atom(*f) for f in m), _number(a)) for m, a in u.terms.items()))
         for tail in self._tails[variable] if variable else ():
             if not tail.exponential or any(isinstance(atom, Call) and atom.kind == "exp" for atom in u.atoms()):
-                found = (found & tail.plain(tail.scaled(u))).where(tail.applies, found)
+                found = (found & tail.interval(tail.asymptotic(u))).where(tail.applies, found)
         return found
 
 
@@ -69,18 +71,21 @@ def _number(value: Any) -> Interval:
 
 
 class _Tail:
+    """Bounds on the boxes that reach infinity in one variable v, with r = |v| or, if `exponential`, r = exp|v|."""
+
     def __init__(self, boxes: Boxes, variable: Variable, exponential: bool) -> None:
         self.boxes, self.variable, self.exponential = boxes, variable, exponential
         span = boxes.ranges[variable]
-        self.applies, self.side = np.isinf(span.size) & (abs(span).low > 0), np.where(span.low > 0, 1.0, -1.0)
+        self.applies = np.isinf(span.size) & (abs(span).low > 0)
+        self.side = np.where(span.low > 0, 1.0, -1.0)
         near = np.where(self.applies, abs(span).low, 1)
         self.log_r = Interval(near, np.inf) if exponential else FUNCTIONS["log"](Interval(near, np.inf))
 
-    def plain(self, value: Scaled) -> Interval:
+    def interval(self, value: Asymptotic) -> Interval:
         order, factor = value
         return (factor * FUNCTIONS["exp"](self.log_r * Interval.around(order, order))).where(order != 0, factor)
 
-    def scaled(self, u: Expr) -> Scaled:
+    def asymptotic(self, u: Expr) -> Asymptotic:
         terms = []
         for monomial, number in u.terms.items():
             parts = [(self._atom(atom), power) for atom, power in monomial]
@@ -88,23 +93,24 @@ class _Tail:
             terms.append((order, reduce(mul, (factor**power for (_, factor), power in parts), _number(number))))
         least: Any = -np.inf if terms else 0.0
         top = reduce(np.maximum, (order for order, _ in terms), least)
-        return top, reduce(add, (self.plain((order - top, factor)) for order, factor in terms), Interval(0.0, 0.0))
+        return top, reduce(add, (self.interval((order - top, factor)) for order, factor in terms), Interval(0.0, 0.0))
 
-    def _atom(self, atom: Atom) -> Scaled:
+    def _atom(self, atom: Atom) -> Asymptotic:
         level = 0.0, self.boxes.atom(atom)
         if isinstance(atom, Variable):
             return (1.0, Interval(self.side, self.side)) if atom == self.variable and not self.exponential else level
         if atom.kind == "sum":
-            return self.scaled(atom.argument)
+            return self.asymptotic(atom.argument)
         if self.exponential:
-            slope = atom.argument.slope(self.variable) * (atom.kind == "exp")
+            slope = atom.argument.slope(self.variable) if atom.kind == "exp" else 0
             rest = atom.argument - Expr.of(self.variable) * slope
             return (float(slope) * self.side, FUNCTIONS["exp"](self.boxes(rest))) if slope else level
         if atom.kind not in ("exp", "sech2"):
             return level
         # exp(-c rᵏ) ≤ exp(-c r) for r ≥ 1, and rⁿ exp(-c r) falls from r = n/c on. sech² u ≤ 4 exp(-2|u|).
-        order, factor = self.scaled(atom.argument)
-        rate, near = -factor.high if atom.kind == "exp" else 2 * abs(factor).low, np.exp(self.log_r.low)
+        order, factor = self.asymptotic(atom.argument)
+        rate = -factor.high if atom.kind == "exp" else 2 * abs(factor).low
+        near = np.exp(self.log_r.low)
         dies = (order >= 1) & ((near >= 1) | (order == 1)) & (rate * near > DECAY)
         bound = Interval(0.0, 5 * np.exp(DECAY * self.log_r.low - rate * near) + 1e-300)
         return np.where(dies, -DECAY, 0.0), bound.where(dies, level[1])

@@ -1,4 +1,4 @@
-"""Arrays of intervals, rounded outwards. An end may be infinite, and what is undefined becomes the whole line.
+"""Arrays of intervals, rounded outwards (Moore, 1966). An end may be infinite. What is undefined is the whole line.
 
 Every result is widened by 64 units in the last place, far more than the error of NumPy's elementary functions.
 """
@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 PAD, TINY = 2.0**-46, 1e-300
+"""The relative widening, and the absolute one that covers underflow."""
 
 
 @dataclass(frozen=True)
 class Interval:
+    """The ends are numbers, or NumPy arrays that broadcast together. `&` is the intersection."""
+
     low: Any
     high: Any
 
@@ -26,6 +29,7 @@ class Interval:
 
     @property
     def size(self) -> Any:
+        """The greatest absolute value."""
         return np.maximum(-self.low, self.high)
 
     def __abs__(self) -> "Interval":
@@ -70,6 +74,7 @@ class Interval:
         return found.where(defined, WHOLE) & Interval(np.where(base.low >= 0, 0.0, -np.inf), np.inf)
 
     def where(self, keep: Any, other: "Interval") -> "Interval":
+        """This one where `keep`, and the other elsewhere."""
         return Interval(np.where(keep, self.low, other.low), np.where(keep, self.high, other.high))
 
     def rising(self, f: Callable[[Any], Any], low: float = -np.inf, high: float = np.inf) -> "Interval":
@@ -81,6 +86,8 @@ WHOLE = Interval(-np.inf, np.inf)
 
 
 def _wave(x: Interval, f: Callable[[Any], Any], crest: float) -> Interval:
+    """The sine or the cosine, which is 1 at `crest`."""
+
     def reaches(at: float) -> Any:
         turns = Interval.around((x.low - at) / (2 * np.pi), (x.high - at) / (2 * np.pi), PAD)
         return np.floor(turns.high) >= turns.low

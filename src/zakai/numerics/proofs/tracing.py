@@ -19,10 +19,11 @@ PICKS = {"gather": (0,), "dynamic_slice": (0,), "dynamic_update_slice": (0, 1), 
 _TESTS = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "xor", "is_finite")
 
 lift = np.frompyfunc(Expr.of, 1, 1)
+"""An array with every entry as an expression."""
 
 
 class Reader:
-    """Calls functions on arrays of expressions, and notes what must not vanish for the results to be smooth."""
+    """Calls functions on arrays of expressions, and lists in `divisors` what must not vanish for smooth results."""
 
     def __init__(self) -> None:
         self.divisors: set[Expr] = set()
@@ -52,7 +53,7 @@ class Reader:
         }
 
     def __call__(self, f: Callable[..., Any], *args: Any) -> Any:
-        """f's results, as arrays of expressions."""
+        """f's results, as a tree of arrays of expressions. Each argument is a scalar or a list of them."""
         arrays = [np.asarray(lift(_boxed(arg)), object) for arg in args]
         closed, shapes = jax.make_jaxpr(f, return_shape=True)(*(np.zeros(a.shape) for a in arrays))
         found = [np.asarray(lift(a), object) for a in self._run(closed, arrays)]
@@ -84,7 +85,9 @@ class Reader:
         return list(map(read, jaxpr.outvars))
 
     def _apply(self, eqn: JaxprEqn, args: list[np.ndarray]) -> Any:
-        name, params, symbolic = name_of(eqn), eqn.params, [a.dtype == object for a in args]
+        """One primitive's results. Each argument is an array of numbers, or of expressions."""
+        name, params = name_of(eqn), eqn.params
+        symbolic = [a.dtype == object for a in args]
         floating = all(np.issubdtype(var.aval.dtype, np.floating) for var in eqn.outvars)  # type: ignore[attr-defined]
         if name in MOVES:
             return MOVES[name](*args, **params)
@@ -117,11 +120,13 @@ class Reader:
             return np.frompyfunc(self._rules[name], len(args), 1)(*exprs)
         if name in _TESTS:
             return np.frompyfunc(partial(self._opaque, "a comparison", (0, 1)), len(args), 1)(*exprs)
-        every, span = [u for a in exprs for u in a.ravel()], (-1, 1) if name == "sign" else (-math.inf, math.inf)
+        every = [u for a in exprs for u in a.ravel()]
+        span = (-1, 1) if name == "sign" else (-math.inf, math.inf)
         fresh = np.frompyfunc(lambda _: self._opaque(name, span, *every), 1, 1)
         return [fresh(np.zeros(var.aval.shape)) for var in eqn.outvars]  # type: ignore[attr-defined]
 
     def _opaque(self, name: str, span: tuple[float, float], *args: Expr) -> Expr:
+        """A new variable within `span`, which stands for some function of the arguments."""
         self._count += 1
         seen = frozenset().union(*(u.variables for u in args))
         return Expr.of(Variable(f"{name}#{self._count}", *span, seen.union(*(v.hides for v in seen))))
