@@ -451,7 +451,7 @@ def test_the_command_writes_the_others_and_marks_the_bad(line, tmp_path, capsys,
 def plans(monkeypatch):
     """The rows of each plan that is made."""
     made, solve = [], partition.solve
-    monkeypatch.setattr(partition, "solve", lambda *args: made.append(len(args[1].table)) or solve(*args))
+    monkeypatch.setattr(partition, "solve", lambda *args: made.append(len(args[2].table)) or solve(*args))
     return made
 
 
@@ -493,6 +493,7 @@ def test_values_that_a_law_cannot_have_are_found_at_once(herds, plans):
 
 def test_unlike_series_get_plans_of_their_own(herds, plans, monkeypatch):
     monkeypatch.setattr("zakai.solvers.grid.finite_state.refine.SIZES", (256,))
+    monkeypatch.setattr("zakai.solvers.grid.finite_state.refine.BoxRefinement.budget", 256)
     data = pd.DataFrame({"t": 0, "id": range(4), "level": [4, 220, 4, 220], "y": [1, 110, 3, 100]})
     found = zk.smooth(herds, data, tol=1e-4)
     assert plans == [4, 2, 2] and found.loglik_error <= 1e-4

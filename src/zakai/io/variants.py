@@ -19,7 +19,7 @@ _KEYS = "prior", "drift", "diffusion"
 
 @float64
 def changed(model: Model, changes: Mapping[str, Any]) -> Model:
-    """`changes` holds parameters' values, and any of `prior`, `drift` and `diffusion`.
+    """A copy of the model with `changes`: parameters' values, and any of `prior`, `drift` and `diffusion`.
 
     An equation is given as to `Model`, or as text: one formula, or "x = formula; v = formula" by state. States that a
     dict or a text leaves out keep their prior and their drift.
@@ -28,12 +28,13 @@ def changed(model: Model, changes: Mapping[str, Any]) -> Model:
     model = model.with_parameters(**{name: value for name, value in changes.items() if name not in parts})
     if not parts:
         return model
+    names = (*model.parameters, *model.system.inputs)
     fields = {}
     for key, given in parts.items():
         with located(f"{model.source}, the other {key}"):
             if key != "prior" and model.system.discrete_time:
                 raise ModelError("a Markov chain has none")
-            given, names = _completed(model, key, _read(model, key, given)), (*model.parameters, *model.system.inputs)
+            given = _completed(model, key, _read(model, key, given))
             with blaming_the_function():
                 fields[key] = equations.equation(key, given, model.system.states, names)
     return model.with_equations(**fields)
@@ -58,12 +59,13 @@ def _read(model: Model, key: str, given: Any) -> Any:
 
 
 def _completed(model: Model, key: str, given: Any) -> Any:
+    """An equation by state, with the model's own for the states that it leaves out."""
     system = model.system
     if not isinstance(given, Mapping) or len(given) == system.dim:
         return given
     names = [*model.parameters, *system.inputs]
     blocks = jax.eval_shape(system.prior, np.zeros(system.dim), 0.0, dict.fromkeys(names, 1.0))
-    if key == "diffusion" or key == "prior" and len(blocks) < system.dim:
+    if key == "diffusion" or (key == "prior" and len(blocks) < system.dim):
         raise ModelError(f"give it for every state: {', '.join(system.states)}")
 
     def own(i: int) -> Any:

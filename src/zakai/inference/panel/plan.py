@@ -15,6 +15,8 @@ from zakai.model.terms import Values
 
 
 class Part(NamedTuple):
+    """The solution for some of a table's series."""
+
     rows: np.ndarray  # of the table, ascending: whole series
     solution: Solution
 
@@ -43,11 +45,12 @@ def joined(parts: Sequence[Part]) -> Part:
         return parts[0]
     rows = np.sort(np.concatenate([part.rows for part in parts]))
     shares = tuple(np.searchsorted(rows, part.rows) for part in parts)
-    plans, estimates, troubles, solvers = zip(*(part.solution for part in parts), strict=True)
-    runs, value = tuple(run for plan in plans for run in plan.runs), [w for plan in plans for w in plan.value]
+    plans, estimates, failure_reasons, solvers = zip(*(part.solution for part in parts), strict=True)
+    runs = tuple(run for plan in plans for run in plan.runs)
+    value = [weight for plan in plans for weight in plan.value]
     plan = PanelPlan(runs, value, plans=plans, shares=shares)
     worst = np.argmax([estimate.loglik_error for estimate in estimates])
-    return Part(rows, Solution(plan, _merged(estimates, shares), troubles[worst], solvers[0]))
+    return Part(rows, Solution(plan, _merged(estimates, shares), failure_reasons[worst], solvers[0]))
 
 
 def _merged(estimates: Sequence[Estimate], shares: Sequence[np.ndarray], xp: Any = np) -> Estimate:
@@ -57,10 +60,11 @@ def _merged(estimates: Sequence[Estimate], shares: Sequence[np.ndarray], xp: Any
 
 
 class PanelLaws:
-    """The `Laws` of a `PanelPlan` plan."""
+    """The `Laws` of a `PanelPlan`, by the table's rows."""
 
     def __init__(self, plan: PanelPlan, params: Values) -> None:
-        self.laws, self.shares = [RunLaws.of(own, params) for own in plan.plans], plan.shares
+        self.laws = [RunLaws.of(own, params) for own in plan.plans]
+        self.shares = plan.shares
         self._order = np.argsort(np.concatenate(self.shares))
         self._starts = np.cumsum([0, *map(len, self.shares)])
 
@@ -81,4 +85,5 @@ class PanelLaws:
 
 
 def laws_of(plan: Plan, params: Values) -> RunLaws | PanelLaws:
+    """The laws at the table's rows, for either kind of plan."""
     return PanelLaws(plan, params) if isinstance(plan, PanelPlan) else RunLaws.of(plan, params)
