@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pytest
 import zakai
 from zakai.cli import cache, progress
 from zakai.cli.process import run
+from zakai.core.progress import progress as listener
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 NILE = ["filter", "nile.toml", "nile.csv"]
@@ -122,7 +124,7 @@ def test_progress_needs_a_terminal_and_a_long_run(terminal, patience, shown, mon
     out, err = capsys.readouterr()
     assert ("pass 1" in err) == shown
     assert json.loads(out)["rows"] == 100
-    assert progress.get() is None
+    assert listener.get() is None
 
 
 def test_version(capsys):
@@ -150,6 +152,21 @@ def test_help_loads_nothing_heavy():
     assert done.returncode == 0
     assert "--tol" in done.stdout
     assert not imported & {"jax", "numpy", "pandas", "rich"}
+
+
+def test_every_public_name_loads_and_none_in_the_manual_is_missing():
+    documented = re.findall(r"^::: zakai\.(\w+)$", (EXAMPLES.parent / "docs/api.md").read_text(), re.MULTILINE)
+    assert set(documented) <= set(dir(zakai))
+    assert all(getattr(zakai, name).__name__.endswith(name) for name in zakai.__all__)
+
+
+@pytest.mark.skipif(sys.platform not in ("linux", "darwin"), reason="it needs HOME")
+def test_the_cache_is_where_the_manual_says(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
+    with warnings.catch_warnings():
+        cache.cache_compilations()
+    caches = "Library/Caches" if sys.platform == "darwin" else ".cache"
+    assert os.environ[cache.VARIABLE] == os.path.realpath(tmp_path / caches / "zakai")
 
 
 def test_a_plain_run_fills_the_cache_and_loads_no_table_library():

@@ -41,8 +41,18 @@ def _root(
     """
 
 
-def show(result: Any, as_json: Any) -> None:
+def show(result: Any, as_json: bool) -> None:
+    """Print a result's summary, or its JSON."""
     print(json.dumps(result.to_dict(), allow_nan=False) if as_json else result, flush=True)
+
+
+def _check_outputs(given: dict[str, Any], formats: Sequence[str]) -> None:
+    """Before any work: refuse an output that cannot be written, or that would overwrite an input or the other one."""
+    in_use = [given[name] for name in ("model", "data") if given.get(name)]
+    for name, suffixes in (("out", formats), ("plot", PLOT_SUFFIXES)):
+        if given.get(name):
+            check_output(given[name], suffixes, in_use)
+            in_use.append(given[name])
 
 
 def command(summary: str, shared: Sequence[str], formats: Sequence[str] = TABLE_SUFFIXES) -> Callable[[Any], Any]:
@@ -56,24 +66,21 @@ def command(summary: str, shared: Sequence[str], formats: Sequence[str] = TABLE_
         own = {name: p for name, p in inspect.signature(job).parameters.items() if p.kind is not p.VAR_KEYWORD}
 
         def run(**given: Any) -> None:
-            inputs = [given[name] for name in ("model", "data") if given.get(name)]
-            for name, suffixes in (("out", formats), ("plot", PLOT_SUFFIXES)):
-                if given.get(name):
-                    check_output(given[name], suffixes, inputs)
-                    inputs.append(given[name])
-            out, plot, as_json = ((name not in own) and given.pop(name, None) for name in ("out", "plot", "as_json"))
+            _check_outputs(given, formats)
+            delivery = {name: given.pop(name, None) for name in ("out", "plot", "as_json") if name not in own}
             if "model" in given:
                 values = parse_settings(given.pop("settings", None))
                 given["model"] = zakai.load_model(given["model"]).with_parameters(**values)
             with showing_progress():
                 result = job(**{name: value for name, value in given.items() if name in own or value is not None})
-                if out:
+                if out := delivery.get("out"):
                     result.save(out)
-                if plot:
+                if plot := delivery.get("plot"):
                     result.plot(plot)
             if result is not None:
-                show(result, as_json or given.get("as_json"))
+                show(result, bool(delivery.get("as_json") or given.get("as_json")))
 
+        # Typer reads the options from the signature.
         added = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=SHARED[name])
             for name in shared

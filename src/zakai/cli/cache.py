@@ -17,9 +17,12 @@ def cache_compilations() -> None:
     """Before JAX is imported: give it the user's cache folder, if that can be written and is theirs alone."""
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     with suppress(OSError, RuntimeError):
-        if not (named := os.environ.pop(VARIABLE) if VARIABLE in os.environ else _usual()):
+        # The variable is set again only for a folder that passes.
+        named = os.environ.pop(VARIABLE) if VARIABLE in os.environ else _default_folder()
+        if not named:
             return
-        (folder := Path(named).resolve()).mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = Path(named).resolve()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if exposed := _exposed(folder):
             print(f"zakai: the compilation cache is not used, since others can write to {exposed}.", file=sys.stderr)
             return
@@ -27,9 +30,13 @@ def cache_compilations() -> None:
         _replace_damaged_entries(folder)
 
 
-def _usual() -> Path:
-    caches = {"darwin": "Library/Caches", "win32": "AppData/Local"}.get(sys.platform, ".cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / caches, "zakai")
+def _default_folder() -> Path:
+    # platformdirs would ignore this variable on Windows, and wherever its path is relative.
+    if parent := os.environ.get("XDG_CACHE_HOME"):
+        return Path(parent, "zakai")
+    from platformdirs import user_cache_path
+
+    return user_cache_path("zakai", appauthor=False, opinion=False)
 
 
 def _exposed(folder: Path) -> Path | None:
@@ -41,8 +48,8 @@ def _exposed(folder: Path) -> Path | None:
         found = path.stat()
         # In a sticky folder, such as /tmp, others can add names but not replace ours.
         guarded = found.st_mode & stat.S_ISVTX and path in folder.parents
-        shared = found.st_mode & stat.S_IWOTH or found.st_mode & stat.S_IWGRP and not _own_group(found.st_gid)
-        if found.st_uid not in (os.geteuid(), 0) or shared and not guarded:
+        shared = found.st_mode & stat.S_IWOTH or (found.st_mode & stat.S_IWGRP and not _own_group(found.st_gid))
+        if found.st_uid not in (os.geteuid(), 0) or (shared and not guarded):
             return path
     return None
 
@@ -63,7 +70,8 @@ def _replace_damaged_entries(folder: Path) -> None:
     show = warnings.showwarning
 
     def mend(message: Warning | str, *where: Any, **how: Any) -> None:
-        if not (unread := re.match("Error reading persistent compilation cache entry for '(.*?)'", str(message))):
+        unread = re.match("Error reading persistent compilation cache entry for '(.*?)'", str(message))
+        if not unread:
             return show(message, *where, **how)
         from jax._src.compilation_cache import decompress_executable
 

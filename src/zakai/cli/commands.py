@@ -145,7 +145,10 @@ def simulate(
     """
     result = zakai.simulate(model, data, until=until, every=every, steps=steps, paths=paths, **options)
     _write(result, out, plot)
-    return result if out or plot or as_json else result.export.print_csv(sys.stdout)
+    if out or plot or as_json:
+        return result
+    result.export.print_csv(sys.stdout)
+    return None
 
 
 def _delivered(infer: Callable[..., Any], scheduler: str | None, write: Callable[[Any], None], as_json: bool) -> Any:

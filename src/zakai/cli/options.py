@@ -60,7 +60,11 @@ SHARED = {
 }
 """Options that several commands take, by their names in Python."""
 
-FILTERING, RESULT = tuple(SHARED), ("settings", "out", "plot", "as_json")
+FILTERING = tuple(SHARED)
+"""Those of a command that runs a filter."""
+
+RESULT = ("settings", "out", "plot", "as_json")
+"""Those of any command that takes a model and gives a result."""
 
 
 def parse_settings(settings: list[str] | None) -> dict[str, float]:

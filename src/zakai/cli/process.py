@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from zakai.cli.cache import cache_compilations
 from zakai.errors import AccuracyError, ExecutorError, InputError
+from zakai.numerics.cpu import available_cores
 from zakai.numerics.xla_flags import compiler_flags
 
 
@@ -18,8 +19,7 @@ def main() -> NoReturn:
     # Importing JAX makes half a million objects that all stay alive; by default the collector scans them many times.
     gc.set_threshold(200_000, 20, 20)
     cache_compilations()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("XLA_FLAGS", compiler_flags(cores))
+    os.environ.setdefault("XLA_FLAGS", compiler_flags(available_cores()))
     warnings.filterwarnings("ignore", "Glyph .* missing from")  # one for each letter of a name that the font lacks
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -54,7 +54,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def _dispatch(arguments: Sequence[str]) -> int:
     # Each adds its commands, in this order.
-    from zakai.cli import commands, checking, forgetting, reporting, streaming, evolving, fields  # noqa: F401, I001
+    from zakai.cli import commands, checking, stability, reporting, streaming, selection, spde  # noqa: F401, I001
     from zakai.cli.app import app
 
     status = 0

@@ -15,10 +15,13 @@ PATIENCE = 1.5
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    """Follow the sweeps made inside the block. A run may pass over the data several times, so passes are counted."""
+    """Follow the work inside the block. A solver may pass over the data several times, so passes are counted."""
     from zakai.core.progress import progress, stage
 
-    began, passes, bar, doing = time.monotonic(), 1, None, ""
+    began = time.monotonic()
+    passes = 1
+    bar = None
+    doing = ""
 
     def announce(text: str) -> None:
         nonlocal doing
@@ -31,7 +34,8 @@ def showing_progress() -> Iterator[None]:
             bar = stack.enter_context(_bar())
         if bar is not None:
             bar.update(bar.task_ids[0], description=doing or f"pass {passes}", completed=done % total, total=total)
-        passes += done == total
+        if done == total:
+            passes += 1
 
     with ExitStack() as stack:
         if sys.stderr is not None and sys.stderr.isatty():

@@ -1,6 +1,5 @@
 """Independent jobs on threads. Compiled code releases Python's lock, and one run seldom fills more than a core."""
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import copy_context
@@ -11,6 +10,7 @@ import jax
 
 from zakai.core.progress import progress
 from zakai.core.run import worker_pool
+from zakai.numerics.cpu import available_cores
 from zakai.numerics.precision import on_cpu
 
 S = TypeVar("S")
@@ -21,7 +21,7 @@ def cores() -> int:
     """How many jobs may run at once: one, if an accelerator or an executor does the work."""
     if not on_cpu() or worker_pool.get():
         return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return available_cores()
 
 
 def thread_map(job: Callable[[S], T], items: Sequence[S]) -> list[T]:

@@ -64,14 +64,16 @@ def evolve(
     every = until / 100 if every is None else every
     if not 0 < until < math.inf or not until / 1e6 <= every < math.inf:
         raise InputError("--until and --every must be positive, and give at most a million times.")
-    values, given = parse_settings(settings), _named("--initial", initial or ["Normal(0, 1)"])
+    values = parse_settings(settings)
+    given = _named("--initial", initial or ["Normal(0, 1)"])
     names = list(given)
     laws = [_constant(f"--initial {name}", text, values) for name, text in given.items()]
-    rates = _compile("FITNESS", fitness, names, values)
+    rates = _compile("FITNESS", fitness, names, values, time_dependent=True)
     if interaction is not None:
         import jax.numpy as jnp
 
-        kernel = _compile("--interaction", interaction, [*names, *(f"{name}_other" for name in names)], values, False)
+        both = [*names, *(f"{name}_other" for name in names)]
+        kernel = _compile("--interaction", interaction, both, values)
         options["interaction"] = lambda x, y: kernel(jnp.concatenate([x, y]), 0.0, values)
     change = mutation if jumps is None else [mutation, zakai.selection.Jumps(rate, _constant("--jumps", jumps, values))]
     times = np.append(every * np.arange(math.ceil(until / every - 1e-9)), until)
@@ -94,15 +96,16 @@ def maximize(
     **options: Any,
 ) -> Any:
     """Search for the maximum of FITNESS, a formula in the variables that --bounds names, by annealed selection."""
-    values, given = parse_settings(settings), _named("--bounds", bounds)
+    values = parse_settings(settings)
+    given = _named("--bounds", bounds)
     box = [
-        _compile(f"--bounds {name}", f"[{text}]", [], values, False, "list")(0, 0, values)
+        _compile(f"--bounds {name}", f"[{text}]", [], values, kinds=("list",))(0, 0, values)
         for name, text in given.items()
     ]
     for name, ends in zip(given, box, strict=True):
         if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
             raise InputError(f"--bounds {name}: write NAME=LOW,HIGH with two finite numbers, the lower first.")
-    formula = _compile("FITNESS", fitness, list(given), values, False)
+    formula = _compile("FITNESS", fitness, list(given), values)
     options |= dict(target=target, particles=particles, max_evaluations=max_evaluations)
     return replace(zakai.selection.maximize(lambda x: formula(x, 0.0, values), box, **options), names=tuple(given))
 
@@ -114,30 +117,39 @@ def _named(flag: str, items: list[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for item in items:
         named = re.fullmatch(r"\s*([^=(<>!]*?)\s*=(?!=)(.*)", item, re.DOTALL)
-        name, text = named.groups() if named else ("x" * (len(items) == 1), item)
+        default = "x" if len(items) == 1 else ""
+        name, text = named.groups() if named else (default, item)
         if not is_name(name) or name in found:
             raise InputError(f"{flag} {item}: each one must start with a name of its own and =, such as x=.")
         found[name] = text
     return found
 
 
-def _compile(place: str, text: str, names: list[str], values: dict[str, float], timed: bool = True, *kinds: str) -> Any:
+def _compile(
+    place: str,
+    text: str,
+    names: list[str],
+    values: dict[str, float],
+    time_dependent: bool = False,
+    kinds: tuple[str, ...] = ("number",),
+) -> Any:
+    """A formula in these `names` and `values`, as a function of (x, t, values). Errors name its `place`."""
     from zakai.model.formulas import Vocabulary
     from zakai.model.model import located, require_distinct
 
     with located(place):
         require_distinct({"the time": ["t"], "a variable": names, "given by --set": values})
         formula = Vocabulary(names, list(values)).compile(text.strip())
-        if formula.kind not in (kinds or ("number",)):
-            raise zakai.ModelError(f"a {(kinds or ('number',))[0]} is needed here, not a {formula.kind}.")
-        if "t" in formula.names and not timed:
+        if formula.kind not in kinds:
+            raise zakai.ModelError(f"a {kinds[0]} is needed here, not a {formula.kind}.")
+        if "t" in formula.names and not time_dependent:
             raise zakai.ModelError("it cannot depend on the time t.")
     return formula
 
 
 def _constant(place: str, text: str, values: dict[str, float]) -> Any:
     """A law, or a number as the law of a known value."""
-    found = _compile(place, text, [], values, False, "law", "number")(0, 0, values)
+    found = _compile(place, text, [], values, kinds=("law", "number"))(0, 0, values)
     if isinstance(found, zakai.laws.Law) and found.size > 1:
         raise InputError(f"{place}: the law must be of one number.")
     return found if isinstance(found, zakai.laws.Law) else zakai.laws.Point(found)
