@@ -11,6 +11,7 @@ from scipy import integrate, linalg, special, stats
 
 import zakai as zk
 from zakai.cli.process import run
+from zakai.core.splitting import SplittingLevels
 from zakai.laws import Bernoulli, Laplace, MultiNormal, Normal, Point, Uniform
 from zakai.selection import Diffusion, Generations, Jumps, Rates, Sequences, evolve
 
@@ -90,6 +91,13 @@ def test_the_error_covers_a_threshold_between_the_nodes(cut, tol):
 def test_a_lethal_boundary_kills_as_the_reflection_principle_says():
     flow = evolve(lethal, 1.0, [0, 1])
     assert abs(flow.log_growth[1] - np.log(2 * stats.norm.cdf(1) - 1)) < flow.errors.log_growth[1] < 1e-3
+
+
+@slow
+def test_a_lethal_boundary_has_an_error_even_if_the_times_are_too_many_for_shorter_steps(monkeypatch):
+    monkeypatch.setattr(SplittingLevels, "allows", lambda *_: False)
+    flow = evolve(lethal, 1.0, [0, 1])
+    close(flow.log_growth[1], np.log(2 * stats.norm.cdf(1) - 1), flow.errors.log_growth[1])
 
 
 @slow

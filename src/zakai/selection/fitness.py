@@ -103,7 +103,7 @@ class Fitness:
     arity: int = 1
     interaction: Callable[..., Any] | None = None
     potential: Callable[..., Any] | None = None
-    stamp: bytes = b""  # of the parts that are not `Traced`
+    stamp: bytes = b""  # needed only if some part is not `Traced`
 
     @classmethod
     def of(cls, dim: int, function: Any, interaction: Any = None, potential: Any = None) -> "Fitness":

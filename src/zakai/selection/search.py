@@ -93,10 +93,11 @@ class Search:
             best = max(best, self._run(local)[1], key=lambda each: each.value)
         return float(best.value)
 
-    def _run(self, stage: Stage) -> tuple[Any, Best]:
-        most = int(
-            min(self.left / stage.size, 1000 + 200 * self.dim if isinstance(stage, CovarianceAdaptation) else 1e9)
-        )
+    def _run(self, stage: Stage) -> tuple[PyTree, Best]:
+        """The population's last state, and the best point that it met."""
+        # Tempering has its own count of generations.
+        longest = 1000 + 200 * self.dim if isinstance(stage, CovarianceAdaptation) else 1e9
+        most = int(min(self.left / stage.size, longest))
         if most < 1 and not self.evaluations:
             raise InputError(f"max_evaluations is below the {stage.size} of one generation.")
         seed = self.rng.integers(2**32)
@@ -154,7 +155,7 @@ def _probe(objective: Traced, points: Array, args: tuple[Any, ...]) -> Array:
     return jax.vmap(lambda x: objective(x, *args))(points)
 
 
-def _told(stage: Any, state: Any, best: Best, points: Array, values: Array) -> tuple[Any, Best]:
+def _told(stage: Stage, state: PyTree, best: Best, points: Array, values: Array) -> tuple[PyTree, Best]:
     values = jnp.where(jnp.isnan(values), -jnp.inf, values)
     k = jnp.argmax(values)
     better = values[k] > best.value
@@ -163,17 +164,20 @@ def _told(stage: Any, state: Any, best: Best, points: Array, values: Array) -> t
 
 
 _start = jax.jit(lambda stage, seed: stage.start(jax.random.key(seed)))
-
-
 _ask = jax.jit(lambda stage, state: stage.ask(state))
-
-
 _tell = jax.jit(_told)
 
 
 @partial(jax.jit, static_argnums=0)
 def _anneal(
-    objective: Traced, stage: Any, seed: Numbers, best: Best, most: Numbers, target: Numbers, box: Numbers, args: PyTree
+    objective: Traced,
+    stage: Stage,
+    seed: Numbers,
+    best: Best,
+    most: Numbers,
+    target: Numbers,
+    box: Numbers,
+    args: PyTree,
 ) -> tuple[PyTree, Best]:
     """One population's whole run, for at most so many generations."""
 

@@ -148,9 +148,8 @@ def noisy(dynamics: Dynamics, state: PyTree, clock: Array, packed: Array, copies
             level = (C**2).mean()
             # C couples the noise of different modes, and a step gives each pair only the product of their own sds.
             change = jnp.maximum(jnp.where(now.steps > 0, ((C - before) ** 2).mean(), 0), dynamics.blurring(C, h))
-            error_ratio = jnp.maximum(
-                error_ratio, change / (jnp.maximum(level, 1e-6 * now.worst) + _TINY) / LOADING_CHANGE**2
-            )
+            relative = change / (jnp.maximum(level, 1e-6 * now.worst) + _TINY)
+            error_ratio = jnp.maximum(error_ratio, relative / LOADING_CHANGE**2)
         factor = jnp.where(error_ratio < 0.1, 2.0, step_factor(error_ratio, 2, 0.3, 1.2, safety=1))
         return Outcome((new, C), True, factor, norm + 0 * error_ratio, level)
 
