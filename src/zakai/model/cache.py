@@ -8,7 +8,7 @@ and its `Model` holds them.
 import inspect
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, update_wrapper, wraps
 from typing import Any, TypeVar
@@ -64,6 +64,11 @@ def cached(function: Callable[..., T]) -> Callable[..., T]:
         return _own(args[0], function, lambda: lru_cache(64)(function))(*args)
 
     return call
+
+
+def once_per_model(owner: Any, key: Hashable, make: Callable[[], T]) -> T:
+    """What `make` gave for this key. Unlike for `cached`, the owner may be an `fk` or a kernel, which have no hash."""
+    return _own(owner, key, make)
 
 
 def compiled(
