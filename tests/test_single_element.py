@@ -58,7 +58,7 @@ def test_it_agrees_with_the_mesh_within_its_own_error(family, cases, monkeypatch
         model, y = family(rng := np.random.default_rng(seed))
         data, tol = {"t": 0.2 * np.arange(40), "y": y}, rng.choice([1e-2, 1e-4, 1e-6])
         with monkeypatch.context() as patch:
-            patch.setattr("zakai.solvers.grid.solver.refine", Mock(side_effect=GaveWay))
+            patch.setattr("zakai.solvers.grid.spectral.solutions.MeshRefinement", Mock(side_effect=GaveWay))
             try:
                 found = zk.filter(model, data, tol=tol)
             except GaveWay:

@@ -11,11 +11,11 @@ import zakai as zk
 from zakai.core import threads
 from zakai.core.progress import progress
 from zakai.laws import Normal
-from zakai.solvers.grid.point_mass import refine
+from zakai.solvers.grid.point_mass import runs
 
 
 def pretend(monkeypatch, number):
-    for module in (threads, refine):
+    for module in (threads, runs):
         monkeypatch.setattr(module, "cores", lambda: number)
 
 

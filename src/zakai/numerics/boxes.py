@@ -1,7 +1,7 @@
 """Where to put a lattice: axes that suit a law and its noise, how far the law reaches, and where a product peaks."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +10,11 @@ from jax import Array, lax
 from zakai.numerics.autodiff import choice
 from zakai.numerics.lattice import SignedLog
 from zakai.numerics.matrices import factorise
+from zakai.numerics.trees import Numbers
 from zakai.numerics.xla import small_matmul
 
 _TILTS = np.array([0.55, 1.1, 3.0, 9.0])
+"""The exponents that Chernoff's bound tries, as multiples of the best one for a standard normal law."""
 
 
 class Box(NamedTuple):
@@ -69,28 +71,33 @@ def whiten(x: Array, weights: Array, noise: Array) -> tuple[Box, Array, Array]:
     )
 
 
-def reach(z: Array, masses: SignedLog, variances: Array, depth: float, count: int) -> tuple[Array, Array]:
-    """Bounds on each whitened coordinate, beyond which the points plus their noise have a mass below exp(-depth).
+def reach(z: Array, masses: SignedLog, variances: Array, log_tail_cutoff: float, count: int) -> tuple[Array, Array]:
+    """Bounds on each whitened coordinate, beyond which the points plus their noise have a mass below the cutoff.
 
     They are Chernoff's, P(z > c) ≤ E exp(λ(z - c)). Exponentials are smooth, so the ripples of signed masses cancel
     in them. The bounds leave room for a cell's blur on a lattice of `count` nodes.
     """
     z, masses, variances = lax.stop_gradient((z, masses, jnp.broadcast_to(variances, z.shape)))
-    rate = jnp.sqrt(2 * depth) * _TILTS
+    rate = jnp.sqrt(2 * log_tail_cutoff) * _TILTS
     tilt = jnp.stack([-rate, rate])[..., None, None]
     values, top = SignedLog(masses.factor, masses.log + tilt * z.T + tilt**2 * variances.T / 2).plain()
     log_moment = top + jnp.log(jnp.maximum(abs(values.sum(-1)), 1e-4))
     # Where ripples drown even the gentlest exponential, following them would widen the lattice and make them worse.
     drowned = jnp.minimum(values[:, 0], 0).sum(-1) < -0.1 * jnp.maximum(values[:, 0], 0).sum(-1)
-    most, cell = jnp.where(drowned, 1.2 * jnp.sqrt(2 * depth), jnp.inf), jnp.zeros(z.shape[1])
+    most = jnp.where(drowned, 1.2 * jnp.sqrt(2 * log_tail_cutoff), jnp.inf)
+    cell = jnp.zeros(z.shape[1])
     for _ in range(3):
-        bounds = jnp.clip(((log_moment + depth) / rate[:, None] + rate[:, None] * cell**2 / 2).min(1), 1, most)
+        bounds = jnp.clip(
+            ((log_moment + log_tail_cutoff) / rate[:, None] + rate[:, None] * cell**2 / 2).min(1), 1, most
+        )
         cell = jnp.minimum(bounds.sum(0) / count, 0.7)
     return choice((-bounds[0], bounds[1]))
 
 
-def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: float, count: int, across: Any) -> Box:
-    """Shrink and turn a box on [-1, 1]^dim around where a log density is within `depth` of its peak.
+def zoom(
+    probe: Callable[[Box], tuple[Array, Array]], start: Box, log_tail_cutoff: float, count: int, across: Numbers
+) -> Box:
+    """Shrink and turn a box on [-1, 1]^dim around where a log density is within the cutoff of its peak.
 
     `probe` gives points of a box in its own coordinates, and the log density there in the shape of a lattice. The last
     axis of the result is the one along which the quadratic form `across`, in the start's coordinates, is largest.
@@ -110,7 +117,7 @@ def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: float, 
             ]
             left, right = (jnp.where(padded[side] > -1e300, values - padded[side], 0) for side in sides)
             hoped += jnp.where((left >= 0) & (right >= 0), (left + right) / 4, 0)
-        keep = (hoped >= values.max() - depth).ravel()
+        keep = (hoped >= values.max() - log_tail_cutoff).ravel()
 
         spreads, turn = jnp.linalg.eigh(covariance(u, keep / keep.sum())[1])
         root = jnp.sqrt(spreads + cell**2 / 2)
@@ -120,7 +127,8 @@ def zoom(probe: Callable[[Box], tuple[Array, Array]], start: Box, depth: float, 
         v = inverse @ u.T
         bounds = jnp.where(keep, jnp.stack([-v, v]), -jnp.inf).max(-1) + 1.2 * cell * jnp.sqrt((inverse**2).sum(1))
         half = bounds.mean(0)
-        ratio, better = (half * root).prod(), inner.around(Box(small_matmul(axes, bounds[1] - half), axes * half))
+        ratio = (half * root).prod()
+        better = inner.around(Box(small_matmul(axes, bounds[1] - half), axes * half))
         return Box(*(jnp.where(ratio < 1, a, b) for a, b in zip(better, inner, strict=True))), ratio, rounds + 1
 
     turn = jnp.linalg.eigh(across)[1]

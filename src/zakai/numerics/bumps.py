@@ -1,4 +1,4 @@
-"""Find the narrow bumps of a traced function, by branch and bound.
+"""Find the narrow bumps of a traced function, by interval branch and bound (Hansen and Walster, 2004).
 
 No sampling sees every bump, but a bound does. On a cell that hides one, the bound of some intermediate result lies far
 outside its values at the cell's corners. Such cells are divided until the two agree. Intermediate results are searched,
@@ -36,7 +36,10 @@ JOINT = 6
 NARROW = 0.25
 """A bump is reported if its sd is under this share of the scale plus its distance from the centre."""
 
-_LADDER = 4 * 2.0 ** (-np.arange(96)[::-1] / 2)
+_HALF_MAXIMUM = 2.355
+"""The full width of a Gaussian at half its height, in sds."""
+
+_DISTANCES = 4 * 2.0 ** (-np.arange(96)[::-1] / 2)
 """The distances from a peak, in first cells, at which its profile is read."""
 
 
@@ -107,9 +110,11 @@ class Search:
     def _narrow(self, axes: list[int], rows: np.ndarray) -> Iterator[Peaks]:
         """Batches of the peaks in these rows that are narrow and isolated."""
         for batch in self._first_cells(axes, rows):
-            if len((peaks := self._peaks(axes, *batch)).x):
-                sd = np.ptp(self._halfway(peaks, np.eye(len(self.centre))[axes], 0), axis=-1) / 2.355
-                if (narrow := (sd < NARROW * (self.scale + abs(peaks.x - self.centre))[:, axes]).any(1)).any():
+            peaks = self._peaks(axes, *batch)
+            if len(peaks.x):
+                sd = np.ptp(self._halfway(peaks, np.eye(len(self.centre))[axes], 0), axis=-1) / _HALF_MAXIMUM
+                narrow = (sd < NARROW * (self.scale + abs(peaks.x - self.centre))[:, axes]).any(1)
+                if narrow.any():
                     yield peaks(narrow)
 
     def _groups(self) -> list[list[int]]:
@@ -194,7 +199,8 @@ class Search:
             if not any(bump.row == peaks.rows[k] and bump.holds(peaks.x[k]) for bump in found[-64:]):
                 held = np.isfinite(sides).all(1)
                 bump = self._shaped(peaks([k]), unit[held], sides[held])
-                found += [bump] * self._shows(bump)
+                if self._shows(bump):
+                    found.append(bump)
         return found
 
     def _halfway(self, peaks: Peaks, unit: np.ndarray, refinements: int) -> np.ndarray:
@@ -205,19 +211,20 @@ class Search:
             x = peaks.x[:, None, None, None] + steps[..., None] * unit[:, None, None]
             return (self._read(peaks, x) - usual) / (top - usual) < 0.5
 
-        steps = (peaks.sizes @ unit.T)[..., None, None] * np.array([[-1], [1]]) * _LADDER
+        steps = (peaks.sizes @ unit.T)[..., None, None] * np.array([[-1], [1]]) * _DISTANCES
         below = fallen(steps)
         beyond = np.maximum.accumulate(below, -1)
         isolated = below.any(-1) & ~below[..., 0] & ((beyond & ~below).sum(-1) <= 0.15 * beyond.sum(-1))
         for count in range(refinements + 1):
             inner, outer = (np.take_along_axis(steps, below.argmax(-1)[..., None] - k, -1) for k in (1, 0))
             if count < refinements:
-                below = fallen(steps := inner + (outer - inner) * np.linspace(0, 1, 17))
+                steps = inner + (outer - inner) * np.linspace(0, 1, 17)
+                below = fallen(steps)
         return np.where(isolated, outer[..., 0], np.nan)
 
     def _shaped(self, peak: Peaks, unit: np.ndarray, halfway: np.ndarray) -> Bump:
         """The difference of the gradients on two opposite flanks is a column of the precision, up to a factor."""
-        sd, centre = np.ptp(halfway, axis=1)[:, None] / 2.355, peak.x[0] + halfway[0].mean() * unit[0]
+        sd, centre = np.ptp(halfway, axis=1)[:, None] / _HALF_MAXIMUM, peak.x[0] + halfway[0].mean() * unit[0]
         steps = np.array([-1, 1])[:, None, None] * unit * sd
         flanks = centre + steps[:, None, :, None] + 1e-3 * steps[None, :, None]
         slopes = np.diff(np.diff(self._read(peak, flanks[None])[0], axis=0), axis=1)[0, 0]

@@ -15,6 +15,8 @@ import numpy as np
 from jax import Array, lax
 from numpy.polynomial import legendre
 
+from zakai.numerics.trees import Numbers
+
 
 @cache
 def lobatto(degree: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -62,30 +64,32 @@ class Stretch(NamedTuple):
         return self.centre + self.core * np.sinh(v.mean() + factor * (v - v.mean()))
 
     def inverse(self, x: Array, edges: Array) -> Array:
-        (low, high), v = (jnp.arcsinh((points - self.centre) / self.core) for points in (edges, x))
+        """u, for x between the edges."""
+        low, high = jnp.arcsinh((edges - self.centre) / self.core)
+        v = jnp.arcsinh((x - self.centre) / self.core)
         return jnp.sin((2 * v - low - high) / (high - low) * jnp.arcsin(self.evenness)) / self.evenness
 
 
 class Operators(NamedTuple):
     """A mesh as traced code needs it, padded with idle nodes and elements so that meshes share compiled code."""
 
-    x: Any  # (nodes,) the ends lie a hair inside the interval, where formulas are still defined
-    weights: Any  # (nodes,) of the quadrature; 0 on idle nodes
-    first: Any  # (nodes, nodes) d/dx
-    second: Any  # (nodes, nodes) d²/dx², with zero slope at a wall and no condition at an open end
-    inward: Any  # (nodes,) +1 and -1 at the two ends, else 0
-    open: Any  # (nodes,) an end that is no wall, but only where the mesh stops
-    sides: Any  # (2, nodes) points just left and right of each node, for coefficients that jump there
-    left_share: Any  # (nodes,) the part of a node's weight that lies to its left
-    edges: Any  # (elements + 1,)
-    modal: Any  # (elements, terms, nodes) cardinal functions' Legendre coefficients; if stretched, barycentric weights
-    degree: Any
+    x: Numbers  # (nodes,) the ends lie a hair inside the interval, where formulas are still defined
+    weights: Numbers  # (nodes,) of the quadrature; 0 on idle nodes
+    first: Numbers  # (nodes, nodes) d/dx
+    second: Numbers  # (nodes, nodes) d²/dx², with zero slope at a boundary and no condition at an open end
+    inward: Numbers  # (nodes,) +1 and -1 at the two ends, else 0
+    open: Numbers  # (nodes,) an end that is no boundary, but only where the mesh stops
+    sides: Numbers  # (2, nodes) points just left and right of each node, for coefficients that jump there
+    left_share: Numbers  # (nodes,) the part of a node's weight that lies to its left
+    edges: Numbers  # (elements + 1,)
+    modal: Numbers  # (elements, terms, nodes) Legendre terms of cardinal functions; if stretched, barycentric weights
+    degree: Numbers
     stretch: Stretch | None
 
-    def unpadded(self, circle: bool) -> "Mesh":
+    def unpadded(self, periodic: bool) -> "Mesh":
         """The mesh again, on the host."""
         stretch = self.stretch and Stretch(*map(float, self.stretch))
-        return Mesh(np.unique(self.edges), int(self.degree), circle=circle, stretch=stretch)
+        return Mesh(np.unique(self.edges), int(self.degree), periodic=periodic, stretch=stretch)
 
     def deposit(self, points: Array, masses: Array) -> Array:
         """The measure with these masses at these points, which must lie within the edges."""
@@ -121,28 +125,31 @@ def _barycentric(mesh: Operators, points: Array, masses: Array) -> Array:
 @_barycentric.defjvp
 def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     # The formula's own derivative cancels badly beside a node, which is where a small jump lands.
-    (mesh, points, masses), (_, moves, changes) = primals, tangents
+    mesh, points, masses = primals
+    _, moves, changes = tangents
     spread = _interpolation(mesh, points)
     return spread(masses), spread(changes) + spread(masses * moves) @ mesh.first
 
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """Elements of one degree between `edges`. Each end is a wall or open, unless the two are joined in a circle."""
+    """Elements of one degree between `edges`. Each end is a boundary or open, unless the mesh is periodic."""
 
     edges: np.ndarray
     degree: int
-    walls: tuple[bool, bool] = (False, False)
-    circle: bool = False
+    boundaries: tuple[bool, bool] = (False, False)
+    periodic: bool = False
     stretch: Stretch | None = None  # for a mesh of one element
 
     @property
     def size(self) -> int:
-        return (len(self.edges) - 1) * self.degree + (not self.circle)
+        """The number of nodes."""
+        return (len(self.edges) - 1) * self.degree + (not self.periodic)
 
     @property
     def open(self) -> np.ndarray:
-        return np.logical_not(self.walls) & (not self.circle)
+        """For each of the two ends, whether the mesh merely stops there."""
+        return np.logical_not(self.boundaries) & (not self.periodic)
 
     @cached_property
     def index(self) -> np.ndarray:
@@ -158,12 +165,14 @@ class Mesh:
 
     @cached_property
     def geometry(self) -> tuple[np.ndarray, np.ndarray]:
+        """`place` at the nodes: two arrays (elements, degree + 1)."""
         return self.place(lobatto(self.degree)[0])
 
     def tabulate(self, masses: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Points of the interval, and there the distribution function and density of (..., nodes) masses."""
         u, values, integrals = _halfway(self.degree)
-        (x, slope), per_u = self.place(u), self.densities(masses) * self.geometry[1]
+        x, slope = self.place(u)
+        per_u = self.densities(masses) * self.geometry[1]
         below = per_u @ integrals
         below += (np.cumsum(below[..., -1], -1) - below[..., -1])[..., None]
         keep = np.append(np.tile(np.arange(len(u)) < len(u) - 1, len(x))[:-1], True)
@@ -176,6 +185,7 @@ class Mesh:
 
     @cached_property
     def weights(self) -> np.ndarray:
+        """Of the quadrature rule on the nodes."""
         return np.bincount(self.index.ravel(), (lobatto(self.degree)[1] * self.geometry[1]).ravel())
 
     def densities(self, masses: np.ndarray) -> np.ndarray:
@@ -200,7 +210,7 @@ class Mesh:
 
         inward, opened, hair = np.zeros(size), np.zeros(size, bool), np.zeros(size)
         hair[self.index[:, [0, -1]]] = 1e-14 * slope[:, [0, -1]] + np.spacing(abs(points[:, [0, -1]]))
-        if not self.circle:
+        if not self.periodic:
             inward[ends], opened[ends] = (1, -1), self.open
             second[ends[0], self.index[0]] -= opened[ends[0]] * derivatives[0, 0]
             second[ends[1], self.index[-1]] += opened[ends[1]] * derivatives[-1, -1]

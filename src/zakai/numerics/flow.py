@@ -11,6 +11,10 @@ from zakai.numerics.autodiff import until
 from zakai.numerics.runge_kutta import RK4_TIMES, rk4
 
 MOST_STEPS = 1024
+"""A point that needs more has stalled."""
+
+_UNDEFINED, _ESCAPED = 1, 2
+"""Why a point failed. It is 0 if it has not."""
 
 
 class Flowed(NamedTuple):
@@ -39,7 +43,10 @@ def rate_of(slope: Array) -> Array:
 
 
 def flow(velocity: Callable[[Array, Array], Array], x: Array, start: Array, length: Array, stride: Array) -> Flowed:
-    """Classical Runge–Kutta from `start` for `length`, with rate × step at most `stride`."""
+    """Classical Runge–Kutta for points x (n, dim) from `start` for `length`, with rate × step at most `stride`.
+
+    `velocity` takes one point and a time.
+    """
     # The velocity may jump in time at either end.
     inset = jnp.minimum(4e-16 * (abs(start) + length), length / 2)
 
@@ -60,10 +67,12 @@ def flow(velocity: Callable[[Array, Array], Array], x: Array, start: Array, leng
         here, done, failed = state
         there, reached = jax.vmap(advance, (1, 0), (1, 0))(here, done)
         runaway = (abs(there) > far).any(0) & (reached - done < 1e-9 * length) & (reached < length)
-        failed = jnp.where(failed > 0, failed, jnp.where(jnp.isinf(there).any(0) | runaway, 2, jnp.isnan(there).any(0)))
+        cause = jnp.where(jnp.isinf(there).any(0) | runaway, _ESCAPED, jnp.isnan(there).any(0))
+        failed = jnp.where(failed > 0, failed, cause)
         return jnp.where(failed > 0, here, there), jnp.where(failed > 0, length, reached), failed
 
     state = x.T, jnp.zeros(len(x)), jnp.zeros(len(x), int)
     there, done, failed = until(lambda state: state[1].min() >= length, step, state, MOST_STEPS)
-    stalled = (done < length) | (failed == 2)
-    return Flowed(jnp.where((stalled | (failed > 0))[:, None], x, there.T), failed == 1, failed == 2, stalled)
+    stalled = (done < length) | (failed == _ESCAPED)
+    x = jnp.where((stalled | (failed > 0))[:, None], x, there.T)
+    return Flowed(x, failed == _UNDEFINED, failed == _ESCAPED, stalled)

@@ -18,6 +18,7 @@ from numpy.polynomial import hermite_e
 
 from zakai.numerics.autodiff import until
 from zakai.numerics.precision import on_cpu
+from zakai.numerics.trees import Numbers
 
 _product = partial(jnp.matmul, precision="highest")
 """Left to itself, a GPU keeps three digits of a float32."""
@@ -69,21 +70,23 @@ class SmoothingKernel(NamedTuple):
     is exact for the Gaussian at any depth.
     """
 
-    variance: Any
-    hermite: Any
-    coarseness: Any
-    centre: Any  # of that Gaussian
-    precision: Any  # 0 for none
+    variance: Numbers
+    hermite: Numbers
+    coarseness: Numbers
+    centre: Numbers  # of that Gaussian
+    precision: Numbers  # 0 for none
 
     @classmethod
     def of(
-        cls, variance: Any, order: int, coarseness: Any = 1.0, centre: Any = 0.0, precision: Any = 0.0
+        cls, variance: Numbers, order: int, coarseness: Numbers = 1.0, centre: Numbers = 0.0, precision: Numbers = 0.0
     ) -> "SmoothingKernel":
         """For lattices on either side whose squared spacing is at most `coarseness`."""
         return cls(variance, _hermite(order), coarseness, centre, precision)
 
-    def scaled(self, source: Any, target: Any) -> SignedLog:
-        (variance, hermite, coarseness, centre, precision), order = self, len(self.hermite) - 1
+    def scaled(self, source: Numbers, target: Numbers) -> SignedLog:
+        """The density at each target of a unit mass at each source. The two broadcast together."""
+        variance, hermite, coarseness, centre, precision = self
+        order = len(hermite) - 1
         # Both widths put the lattice's alias of a constant near exp(-2 order).
         resolved = variance >= coarseness * order / 8
         precision = jnp.where(resolved, 0, jnp.minimum(precision, 0.16 / coarseness))
@@ -93,7 +96,8 @@ class SmoothingKernel(NamedTuple):
         powers = jnp.cumprod(jnp.where(np.arange(order + 1) > 0, ratio, 1))
         polynomial = powers @ hermite * jnp.sqrt(shrink / (2 * np.pi * wide))
 
-        source, target, per_width = source - centre, target - centre, 1 / jnp.sqrt(wide)
+        source, target = source - centre, target - centre
+        per_width = 1 / jnp.sqrt(wide)
         square = (source * per_width - target * (shrink * per_width)) ** 2
         tilt = precision / (2 * shrink) * source**2 - precision / 2 * target**2
         # Beyond the clip the Gaussian has long won; it only keeps the polynomial finite.
@@ -103,7 +107,7 @@ class SmoothingKernel(NamedTuple):
             power, terms = power * power, pairs + terms[2 * len(pairs) :]
         return SignedLog(terms[0], tilt - square / 2)
 
-    def __call__(self, source: Any, target: Any = 0.0, dtype: Any = float) -> Array:
+    def __call__(self, source: Numbers, target: Numbers = 0.0, dtype: Any = float) -> Array:
         factor, log = self.scaled(source, target)
         return factor.astype(dtype) * jnp.exp(log.astype(dtype))
 
@@ -123,7 +127,8 @@ def _(
     layout: Any, dtype: Any, primals: tuple[SmoothingKernel, Array], tangents: tuple[SmoothingKernel, Array]
 ) -> tuple[Array, Array]:
     """Reverse mode then sums over all pairs twice, and not once for each term of the polynomial."""
-    (kernel, points), total = primals, jnp.zeros((), dtype)
+    kernel, points = primals
+    total = jnp.zeros((), dtype)
 
     def slope(k: int, at: tuple[Array, Array]) -> Array:
         def values(moved: Array) -> Array:
@@ -145,7 +150,7 @@ def indices(size: int, dim: int) -> Array:
 
 
 class Range(Enum):
-    """How small a mass a lattice must keep. Each is several times slower than the one before."""
+    """How small a mass a lattice must keep, in nats. Each is several times slower than the one before."""
 
     SINGLE = 70  # and only seven digits
     DOUBLE = 600
@@ -207,7 +212,8 @@ def blocks(points: Array, size: int, dim: int) -> Array:
 
 def _factors(points: Array, kernels: list[SmoothingKernel], size: int, span: Range, way: int = 1) -> list[Array]:
     """Each axis's kernel from the points to the lattice or, with `way` = -1, back."""
-    dtype, points = jnp.float32 if span is Range.SINGLE else float, blocks(points, size, len(kernels))
+    dtype = jnp.float32 if span is Range.SINGLE else float
+    points = blocks(points, size, len(kernels))
     return [_factor(kernel, points[:, None, :, a], (size, way), dtype) for a, kernel in enumerate(kernels)]
 
 
@@ -228,8 +234,11 @@ def diffuse(masses: Array, covariance: Array, size: int, order: int) -> Array:
 
     The series has at most 4·size terms. That caps a, at far more than any that leaves its mass on the lattice.
     """
-    dim, terms, digits = covariance.shape[1], 4 * size, 2 * order + 8
-    shape, kernel = (size,) * dim, SmoothingKernel.of(jnp.zeros(()), order)
+    dim = covariance.shape[1]
+    shape = (size,) * dim
+    terms = 4 * size
+    nats = 2 * order + 8  # of accuracy in the series
+    kernel = SmoothingKernel.of(jnp.zeros(()), order)
     offsets = jnp.arange(1.0 - size, size)
     pairs = jnp.arange(size)[:, None] - jnp.arange(size) + size - 1
     slope = jax.grad(kernel.__call__)
@@ -237,10 +246,10 @@ def diffuse(masses: Array, covariance: Array, size: int, order: int) -> Array:
     first, second = first[pairs], second[pairs] - second.sum() * jnp.eye(size)
 
     rates = lax.stop_gradient(np.pi**2 / 2 * abs(covariance).sum((1, 2)))
-    stiffness = jnp.clip(rates.max(), 1e-3, terms**2 / digits / 1.5)
+    stiffness = jnp.clip(rates.max(), 1e-3, terms**2 / nats / 1.5)
     a = (covariance / jnp.maximum(rates, stiffness)[:, None, None]).T.reshape(dim, dim, *shape)
 
-    def along(axis: int, matrix: Array, values: Any) -> Array:
+    def along(axis: int, matrix: Array, values: Numbers) -> Array:
         return jnp.moveaxis(jnp.tensordot(matrix, values, (1, axis)), 0, axis)
 
     def shifted(m: Array) -> Array:
@@ -259,5 +268,5 @@ def diffuse(masses: Array, covariance: Array, size: int, order: int) -> Array:
         return k + 1, here, after, total + series[k + 1] * after
 
     m = masses.reshape(shape)
-    needed = jnp.minimum(jnp.sqrt(stiffness * digits) + order, terms)
+    needed = jnp.minimum(jnp.sqrt(stiffness * nats) + order, terms)
     return until(lambda state: state[0] >= needed, step, (jnp.array(0), 0 * m, m, series[0] / 2 * m), terms)[3].ravel()

@@ -1,12 +1,13 @@
 """exp(t L) for a generator L, whose rows sum to zero, at many times t for little more than the price of one.
 
 A gap is written in digits, t = unit · Σ dᵢ radixⁱ + rest. Tables hold exp(d radixⁱ unit L) for every digit, and a few
-terms of Taylor's series cover the rest. Regular gaps have one digit and no rest.
+terms of Taylor's series cover the rest. Regular gaps have one digit and no rest. The first exponential comes from
+scaling and squaring (Moler and Van Loan, 2003).
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jax import Array, lax
 from jax.scipy.linalg import lu_factor, lu_solve
 from numpy.polynomial import chebyshev
 
+from zakai.numerics.trees import Numbers, static
 from zakai.numerics.xla import row_times_slice
 
 
@@ -33,7 +35,8 @@ def exponential(generator: Array, most: int, reach: float) -> Array:
     """
     norm = lax.stop_gradient(abs(generator).sum(1).max())
     halvings = jnp.clip(jnp.ceil(jnp.log2(norm / reach)), 0, most)
-    a, eye = generator * 0.5**halvings, jnp.eye(len(generator))
+    a = generator * 0.5**halvings
+    eye = jnp.eye(len(generator))
     square = a @ a
     cube = square @ a
     start = eye + a + square / 2 + cube @ (eye / 6 + a / 24 + square / 120 + cube / 720)
@@ -68,59 +71,70 @@ def act(masses: Array, generator: Array) -> Array:
 
 
 class Matrices(NamedTuple):
-    generator: Any
-    tables: Any
+    """What an `ExponentialTable` multiplies by, or the cotangent carriers of those: see `times`."""
+
+    generator: Numbers
+    tables: Numbers
 
 
-def _times(masses: Array, ledger: Array, table: Array, index: tuple[Any, ...]) -> tuple[Array, Array]:
-    """masses @ table[index], for use in a long loop that carries `ledger`, a copy of the table.
-
-    The table's gradient goes to the ledger, where each step adds its part in place. Left to itself, reverse mode would
-    make and add a whole table of zeros at every step.
-    """
+def _times(masses: Array, carrier: Array, table: Array, index: tuple[Any, ...]) -> tuple[Array, Array]:
     if not index or len(masses) > 80:
-        return masses @ table[index], ledger
-    return row_times_slice(masses, table, index), ledger
+        return masses @ table[index], carrier
+    return row_times_slice(masses, table, index), carrier
 
 
-def _times_forward(masses: Array, ledger: Array, table: Array, index: tuple[Any, ...]) -> Any:
-    return _times(masses, ledger, table, index), (masses, table, index)
+def _times_forward(masses: Array, carrier: Array, table: Array, index: tuple[Any, ...]) -> Any:
+    return _times(masses, carrier, table, index), (masses, table, index)
 
 
 def _times_backward(saved: Any, cotangents: tuple[Array, Array]) -> Any:
-    (masses, table, index), (pull, ledger) = saved, cotangents
+    masses, table, index = saved
+    pull, carrier = cotangents
     part = masses[:, None] * pull
-    if index:
-        start = (*index, 0, 0)
-        ledger = lax.dynamic_update_slice(ledger, lax.dynamic_slice(ledger, start, (1, 1, *part.shape)) + part, start)
-    return table[index] @ pull, ledger if index else ledger + part, None, None
+    if not index:
+        return table[index] @ pull, carrier + part, None, None
+    start = (*index, 0, 0)
+    entry = lax.dynamic_slice(carrier, start, (1, 1, *part.shape))
+    carrier = lax.dynamic_update_slice(carrier, entry + part, start)
+    return table[index] @ pull, carrier, None, None
 
 
 _times_in_place = jax.custom_vjp(_times)
 _times_in_place.defvjp(_times_forward, _times_backward)
 
 
-def times(masses: Array, ledger: Array | None, table: Array, index: tuple[Any, ...]) -> tuple[Array, Any]:
-    """`_times`. Under `vmap` there must be no ledger, as each lane would have its own."""
-    return (masses @ table[index], None) if ledger is None else _times_in_place(masses, ledger, table, index)
+def times(masses: Array, carrier: Array | None, table: Array, index: tuple[Any, ...]) -> tuple[Array, Any]:
+    """masses @ table[index], and the `carrier`: a copy of the table that a long loop passes from step to step.
+
+    The table's cotangent goes to the carrier, where each step adds its part in place. Left to itself, reverse mode would
+    make and add a whole table of zeros at every step. Under `vmap` there must be no carrier, as each member of the batch
+    would have its own.
+    """
+    return (masses @ table[index], None) if carrier is None else _times_in_place(masses, carrier, table, index)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Digits:
-    """A way to write the gaps of one table."""
+class ExponentialTable:
+    """The layout of a table of exponentials: how gaps are written in digits. Its matrices are made by `tables`."""
 
     unit: float
-    radix: int = field(metadata={"static": True})
-    places: int = field(metadata={"static": True})
-    order: int = field(metadata={"static": True})  # Taylor terms for the rest
+    radix: int = static()
+    places: int = static()
+    order: int = static()  # Taylor terms for the rest
     reach: float = 1.5  # see `exponential`
-    halvings: int = field(default=72, metadata={"static": True})  # the most that exp(unit L) may need
+    halvings: int = static(default=72)  # the most that exp(unit L) may need
+
+    @property
+    def regular(self) -> bool:
+        """Whether every gap is one unit, or none."""
+        return (self.radix, self.places) == (2, 1)
 
     def tables(self, generator: Array) -> Array:
         """Places × radix transition matrices or, for regular gaps, the only one."""
-        eye, base = jnp.eye(len(generator)), exponential(self.unit * generator, self.halvings, self.reach)
-        if (self.radix, self.places) == (2, 1):
+        eye = jnp.eye(len(generator))
+        base = exponential(self.unit * generator, self.halvings, self.reach)
+        if self.regular:
             return base
 
         def place(base: Array, _: None) -> tuple[Array, Array]:
@@ -128,23 +142,23 @@ class Digits:
 
         return lax.scan(place, base, length=self.places)[1]
 
-    def write(self, gap: Array) -> tuple[Array, Array]:
+    def digits(self, gap: Array) -> tuple[Array, Array]:
         """The digits of a gap, lowest first, and its rest."""
         whole = jnp.round(gap / self.unit)
         shifted = jnp.floor(whole / float(self.radix) ** np.arange(self.places))
         return (shifted % self.radix).astype(int), gap - whole * self.unit
 
-    def blur(self, gaps: np.ndarray) -> float:
+    def roundoff(self, gaps: np.ndarray) -> float:
         """The likely effect on a row's log-likelihood of rests that are too small to be carried."""
         gaps = gaps[gaps > 0]
         rests = 1 - np.round(gaps / self.unit) * self.unit / gaps
         return 0.0 if self.order else 3 * float(np.linalg.norm(rests)) / max(len(gaps), 1)
 
-    def carry(
-        self, masses: Array, ledger: Matrices, matrices: Matrices, digits: Array, rest: Array
+    def apply(
+        self, masses: Array, carrier: Matrices, matrices: Matrices, digits: Array, rest: Array
     ) -> tuple[Array, Matrices]:
-        """masses @ exp(gap L), and the ledger to pass to the next call."""
-        generator, tables = ledger
+        """masses @ exp(gap L), and the carrier to pass to the next call."""
+        generator, tables = carrier
         if matrices.tables.ndim == 2:
             moved, tables = times(masses, tables, matrices.tables, ())
             masses = jnp.where(digits[0], moved, masses)
@@ -176,17 +190,17 @@ def common_unit(gaps: np.ndarray, slack: float) -> float | None:
     return None
 
 
-def choose_digits(gaps: np.ndarray, tol: float, rate: Callable[[], float], coarse: bool) -> Digits:
-    """The cheapest digits for these gaps that should move a log-likelihood by well under `tol`.
+def choose_table(gaps: np.ndarray, tol: float, rate: Callable[[], float], coarse: bool) -> ExponentialTable:
+    """The cheapest table for these gaps that should move a log-likelihood by well under `tol`.
 
     `rate` gives the norm of the generator. A `coarse` run makes larger errors in time, so that a check shows them.
     """
     # The series' error is the same on every row, so a long table needs it smaller.
-    reach = 1.5 * (1 + coarse) * min(1, 2000 / len(gaps)) ** (1 / 4)
+    reach = (3.0 if coarse else 1.5) * min(1, 2000 / len(gaps)) ** (1 / 4)
     if unit := common_unit(gaps, min(1e-9, 1e-3 * tol)):
         count = round(gaps.max() / unit) + 1
         places = max(1, math.ceil(math.log(count, 24)))
-        return Digits(unit, max(2, math.ceil(count ** (1 / places))), places, 0, reach)
+        return ExponentialTable(unit, max(2, math.ceil(count ** (1 / places))), places, 0, reach)
     # The rest acts last, on the modes that have outlived the gap, and on rounding errors in all the others.
     norm, moving = rate(), gaps[gaps > 0]
     rates = np.minimum(1 / moving, norm)
@@ -194,4 +208,4 @@ def choose_digits(gaps: np.ndarray, tol: float, rate: Callable[[], float], coars
         step = float(gaps.max()) / (radix**places - 1)
         if 3 * np.linalg.norm((step / 2 * rates) ** (order + 1)) < 0.3 * tol and (step * norm) ** order < 1e11 * tol:
             break
-    return Digits(step * (1 + 0.07 * coarse), radix, places, order, reach)
+    return ExponentialTable(step * (1.07 if coarse else 1), radix, places, order, reach)

@@ -38,7 +38,7 @@ class Line(View):
 
     @property
     def period(self) -> float:
-        law = self.law  # a mesh's table has each node and a point after it; on a circle, the first node again
+        law = self.law  # a mesh's table has each node and a point after it; if periodic, the first node again
         closes = len(law.x) == 2 * len(law.nodes) + 1 and law.density[0] == law.density[-1]
         return float(law.x[-1] - law.x[0]) if closes else np.inf
 

@@ -103,7 +103,7 @@ class Marginal(Weighted):
         return (self,)[state]
 
     def opened(self, period: float) -> "Marginal":
-        """This law on a circle, as a law on the turn that is centred on its mean."""
+        """This law of a periodic state, as a law on the turn that is centred on its mean."""
         mean = np.angle(self.weights @ np.exp(2j * np.pi * self.nodes / period)) * period / (2 * np.pi)
         size = len(self.x) - 1  # the last point is the first again
         start = np.searchsorted(self.x, (mean - period / 2 - self.x[0]) % period + self.x[0])

@@ -19,7 +19,7 @@ _POINTS = 16
 
 
 def law_nodes(law: Law, space: StateSpace, edges: Array, spacing: float) -> tuple[Array, Array]:
-    """Points and masses of the law, cut to the region and renormalised."""
+    """Points and masses of the law, cut to the state's bounds and renormalised."""
     if isinstance(law, Point):
         return jnp.reshape(law.value, 1) + 0.0, jnp.ones(1)
     x, masses, _ = _within(law, space, edges, spacing)
@@ -27,7 +27,7 @@ def law_nodes(law: Law, space: StateSpace, edges: Array, spacing: float) -> tupl
 
 
 def log_share(law: Law, space: StateSpace) -> Array | float:
-    """The log of the law's mass within the region."""
+    """The log of the law's mass within the state's bounds."""
     low, high = law.support
     if not space.bounded[0] or not traced(low, high) and np.all((low >= space.low[0]) & (high <= space.high[0])):
         return 0.0
@@ -36,7 +36,7 @@ def log_share(law: Law, space: StateSpace) -> Array | float:
 
 
 def _within(law: Law, space: StateSpace, edges: Array, spacing: float) -> tuple[Array, Array, Array]:
-    """Points of the region, the law's masses there divided by exp(top), and top.
+    """Points within the state's bounds, the law's masses there divided by exp(top), and top.
 
     Panels grow away from each of the law's bumps, and shrink towards the ends of its support, where the density may
     be a power of the distance. The mass between such an end and the last panel follows from that power.

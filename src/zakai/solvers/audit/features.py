@@ -1,5 +1,6 @@
 """The narrow features of a model's formulas, which `numerics.bumps` finds by bounding them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,81 +9,108 @@ import numpy as np
 from jax import Array
 
 from zakai.core.problem import Problem
-from zakai.laws import Custom
+from zakai.laws import Custom, Law
 from zakai.laws.named import holds
-from zakai.model.ranges import ranges_of
-from zakai.model.system import System
-from zakai.model.terms import Values, compact
+from zakai.model.feynman_kac import FeynmanKac
+from zakai.model.ranges import Formulas, arguments, ranges_of
+from zakai.model.table import Steps
 from zakai.numerics.bumps import Bump, Search
 from zakai.numerics.proofs.intervals import Interval
 from zakai.numerics.proofs.ranges import Ranges
 
-PARTS = "observations", "prior", "dynamics", "after_row"
-
 MOST_STATES = 256
+"""A larger model is not searched: finding which states each formula reads takes a box for every state."""
+
+NEAR_ROWS = 64
+"""Evenly spaced rows, about whose laws the search has boxes of its own."""
 
 
 class Feature(NamedTuple):
-    part: str
+    """A narrow bump in one part of the model."""
+
+    part: str  # one of the `PARTS`
     bump: Bump
     rows: np.ndarray  # where it holds
 
 
-def formulas(problem: Problem, part: str) -> Ranges:
-    return ranges_of(problem.fk.system, tuple(problem.params), _numbers, part)
-
-
-def _numbers(system: System, part: str, x: Array, t: Array, inputs: Array, y: Array, params: Values) -> list[Array]:
-    """All that this part of the model works out at a state. Only its density tells the shape of a `Custom` law."""
-    args = x, t, system.values(params, inputs)
-    if part == "after_row":
-        return [system.after_row(*args) if system.after_row else x]
-    if part == "dynamics" and not system.discrete_time:
-        return [system.drift(*args), compact(system.diffusion)(*args)]
-    if part == "observations":
-        laws, values = [law(*args) for _, law in system.observations], y
-    else:
-        laws, values = (
-            list(system.prior(*args) if part == "prior" or not system.next is not None else system.next(*args)),
-            x,
-        )
+def _numbers_of(laws: Sequence[Law], values: Array) -> list[Array]:
+    """The laws' arguments. Only its density at its part of `values` tells the shape of a `Custom` law."""
     found, start = jax.tree.leaves(laws), 0
     for law in laws:
-        own = values[start : (start := start + law.size)]
-        found += [law.log_likelihood(own)] if holds(law, Custom) and part != "dynamics" else []
+        if holds(law, Custom):
+            found.append(law.log_likelihood(values[start : start + law.size]))
+        start += law.size
     return [jnp.asarray(number, float) for number in found]
 
 
-def applies(problem: Problem, moving: bool = False) -> bool:
+def _observations(fk: FeynmanKac, step: Steps, x: Array) -> list[Array]:
+    return _numbers_of(fk.observation_laws(step, x), step.y)
+
+
+def _prior(fk: FeynmanKac, step: Steps, x: Array) -> list[Array]:
+    return _numbers_of(fk.initial(step, x), x)
+
+
+def _dynamics(fk: FeynmanKac, step: Steps, x: Array) -> list[Array]:
+    return [jnp.asarray(number, float) for number in fk.transition(step).coefficients(x, step.t)]
+
+
+def _after_row(fk: FeynmanKac, step: Steps, x: Array) -> list[Array]:
+    return [fk.after_row(step, x)]
+
+
+PARTS: dict[str, Formulas] = {
+    "observations": _observations,
+    "prior": _prior,
+    "dynamics": _dynamics,
+    "after_row": _after_row,
+}
+"""All that each part of a model works out at a state, by the part's name in messages."""
+
+
+def formulas(fk: FeynmanKac, part: str) -> Ranges:
+    """The bounds of one of the `PARTS`."""
+    return ranges_of(fk, PARTS[part])
+
+
+def _searched_parts(fk: FeynmanKac) -> list[str]:
+    return [part for part in PARTS if formulas(fk, part).size] if fk.dim <= MOST_STATES else []
+
+
+def applies(fk: FeynmanKac, moving: bool = False) -> bool:
     """Whether any formula could have a narrow feature or, with `moving`, one that differs from row to row."""
-    searched = (formulas(problem, part) for part in PARTS if problem.fk.dim <= MOST_STATES)
-    return any(ranges.size and (not moving or any(ranges.reads)) for ranges in searched)
+    return any(not moving or any(formulas(fk, part).reads) for part in _searched_parts(fk))
 
 
 def features(problem: Problem, mean: np.ndarray, sd: np.ndarray) -> list[Feature]:
-    """Those of every part of the model that are narrow beside laws with these moments, or beside their distance."""
-    rows, space, found = problem.table.rows, problem.fk.space, []
+    """Those that are narrow beside laws with these moments (rows, states), or beside their distance from those."""
+    return [feature for part in _searched_parts(problem.fk) for feature in _features_of(problem, part, mean, sd)]
+
+
+def _features_of(problem: Problem, part: str, mean: np.ndarray, sd: np.ndarray) -> list[Feature]:
+    fk, rows = problem.fk, problem.table.rows
+    matters = {"observations": rows.observed, "prior": rows.starts_series}.get(part, np.ones(len(mean), bool))
+    used = np.flatnonzero(matters)
+    if not used.size:
+        return []
+    ranges = formulas(fk, part)
+    rest = [a[used] for a in arguments(rows, at_start=part in ("prior", "dynamics"))]
+
+    # Rows that differ in nothing that the features read are searched as one.
+    read = np.column_stack([0 * used, *(a for a, reads in zip(rest, ranges.reads, strict=True) if reads)])
+    _, kinds, owners = np.unique(np.nan_to_num(read, nan=np.inf), return_index=True, return_inverse=True, axis=0)
+    some = np.unique(np.append(kinds, np.linspace(0, len(used) - 1, NEAR_ROWS).astype(int)))
+    near = Interval(*(mean[used[some]] + side * sd[used[some]] for side in (-5.1, 4.9)))
+    search = Search(ranges, [a[kinds] for a in rest], fk.params, *_frame(fk, mean, sd), near, owners[some])
+
+    groups = np.split(used[np.argsort(owners, kind="stable")], np.cumsum(np.bincount(owners))[:-1])
+    return [Feature(part, bump, groups[bump.row]) for bump in search.bumps()]
+
+
+def _frame(fk: FeynmanKac, mean: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, np.ndarray, Interval]:
+    """The centre, scale and bounds of the search. The centre is off any round number, where a formula may be special."""
     scale = np.maximum(sd.max(0), np.ptp(mean, axis=0) / 4)
     scale = np.where(scale > 0, scale, 1e-9 * abs(mean[0]) + 1e-100)
     centre = (mean.min(0) + mean.max(0)) / 2 + 0.137 * scale
-    bounds = Interval(*np.where(space.periodic, centre + np.outer([-0.6, 0.6], space.period), space[:2]))
-    for part in PARTS if problem.fk.dim <= MOST_STATES else ():
-        if not (ranges := formulas(problem, part)).size:
-            continue
-        used = {"observations": ~np.isnan(rows.y).all(1), "prior": rows.starts_series}.get(
-            part, np.ones(len(mean), bool)
-        )
-        (used,), before = np.nonzero(used), part in ("prior", "dynamics")
-        rest = [a[used] for a in (rows.t - rows.dt * before, rows.inputs_during if before else rows.inputs, rows.y)]
-        if not used.size:
-            continue
-        # Rows that differ in nothing that the features read are searched as one.
-        read = np.column_stack([0 * used, *(a for a, reads in zip(rest, ranges.reads, strict=True) if reads)])
-        _, kinds, owners = np.unique(np.nan_to_num(read, nan=np.inf), True, True, axis=0)
-        some = np.unique(np.append(kinds, np.linspace(0, len(used) - 1, 64).astype(int)))
-        near = Interval(*(mean[used[some]] + side * sd[used[some]] for side in (-5.1, 4.9)))
-        search = Search(ranges, [a[kinds] for a in rest], problem.params, centre, scale, bounds, near, owners[some])
-        order = np.argsort(owners, kind="stable")
-        groups = np.split(used[order], np.cumsum(np.bincount(owners))[:-1])
-        found += [Feature(part, bump, groups[bump.row]) for bump in search.bumps()]
-    return found
+    one_turn = centre + np.outer([-0.6, 0.6], fk.space.period)
+    return centre, scale, Interval(*np.where(fk.space.periodic, one_turn, (fk.space.low, fk.space.high)))

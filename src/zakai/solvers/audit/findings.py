@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from zakai.core.problem import Problem
 from zakai.model.cache import compiled
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps, pad
+from zakai.numerics.cusum import cusum
 from zakai.numerics.elements import Mesh
 from zakai.numerics.trees import join, take
 from zakai.solvers.audit.gaussian_sum import Filtered
@@ -39,11 +40,13 @@ class Finding(NamedTuple):
     error_floor: np.ndarray  # (rows,) its share of each row's law
     hints: Hints  # what would keep it
     failure_reason: str
-    refinable: bool = False  # the planner's next few resolutions may see it
+    refinable: bool = False  # the solver's next few resolutions may see it
 
 
 @dataclass(frozen=True)
 class Audited:
+    """A solution under audit, and what it says of the laws."""
+
     problem: Problem
     solution: Solution
 
@@ -61,7 +64,8 @@ class Audited:
         """At every row. A moment that does not exist is replaced by the nearest that does."""
         estimate, count = self.solution.estimate, len(self.problem.table)
         known = np.arange(count) if len(estimate.loglik) == count else self.problem.save_at
-        (finite,), numbers = np.nonzero(np.isfinite(estimate.mean + estimate.sd).all(1)), np.arange(count)
+        finite = np.flatnonzero(np.isfinite(estimate.mean + estimate.sd).all(1))
+        numbers = np.arange(count)
         mean, sd = np.ones((2, count, self.problem.fk.dim))
         if finite.size:
             nearest = finite[np.searchsorted(known[finite], numbers).clip(max=len(finite) - 1)]
@@ -73,26 +77,28 @@ class Audited:
         plan, done = self.solution.plan, 0
         steps = plan.runs[0].row_steps[slice(None) if plan.rows is None else plan.rows][rows]
         for chunk in plan.runs[0].in_order(self.problem.params, steps[0]):
-            kernel, snapshots = chunk.kernel, chunk.snapshots if chunk.filtered is None else chunk.filtered
+            kernel = chunk.kernel
+            snapshots = chunk.snapshots if chunk.filtered is None else chunk.filtered
             while steps[done] < chunk.steps.stop:
                 snapshot = take(snapshots, steps[done] - chunk.steps.start)
                 yield kernel.nodes(snapshot) if isinstance(kernel, GridFilter) else kernel.points(snapshot)
-                if (done := done + 1) == len(steps):
+                done += 1
+                if done == len(steps):
                     return
 
 
 def mesh_of(kernel: Kernel) -> Mesh | None:
-    """If it has one."""
+    """The kernel's mesh with its boundaries marked, if it has one."""
     if not isinstance(kernel, SpectralElementFilter):
         return None
-    mesh, (low,), (high,) = kernel.mesh.unpadded(bool(kernel.fk.space.periodic[0])), *kernel.fk.space[:2]
-    return replace(mesh, walls=(bool(mesh.edges[0] == low), bool(mesh.edges[-1] == high)))
+    mesh, space = kernel.host_mesh, kernel.fk.space
+    return replace(mesh, boundaries=(bool(mesh.edges[0] == space.low[0]), bool(mesh.edges[-1] == space.high[0])))
 
 
 def spacing(mesh: Mesh, x: np.ndarray) -> np.ndarray:
     """Of the nodes about each of these points; infinite beyond an open end."""
     nodes, beyond = mesh.nodes, np.where(mesh.open, np.inf, 0)
-    if mesh.circle:
+    if mesh.periodic:
         nodes, x = np.append(nodes, mesh.edges[-1]), nodes[0] + (x - nodes[0]) % np.ptp(mesh.edges)
     return np.concatenate([beyond[:1], np.diff(nodes), beyond[1:]])[np.searchsorted(nodes, x)]
 
@@ -115,13 +121,10 @@ def log_likelihoods(problem: Problem, rows: np.ndarray, x: np.ndarray) -> np.nda
 
 
 @compiled()
-def _log_likelihoods(fk: FeynmanKac, rows: Steps, x: Array) -> Any:
+def _log_likelihoods(fk: FeynmanKac, rows: Steps, x: Array) -> Array:
     return jax.vmap(lambda row, x: jax.vmap(partial(fk.log_potential, row))(fk.space.clamp(x)))(rows, x)
 
 
-def best_stretch(gains: np.ndarray, first: np.ndarray) -> np.ndarray:
-    """At each row, the greatest sum of gains over a stretch of one series that ends there, or 0 (Page's CUSUM)."""
-    gains = np.clip(gains, -1e3, 1e3)
-    restart = (first * (1 + np.maximum(gains, 0).sum(0).max())).reshape(-1, *[1] * (gains.ndim - 1))
-    total = np.cumsum(gains - restart, 0)
-    return total - np.minimum.accumulate(np.minimum(total - gains, total), 0)
+def best_stretch(gains: np.ndarray, starts_series: np.ndarray) -> np.ndarray:
+    """The `cusum` of each series' log-likelihood gains (rows, ...), which may be infinite."""
+    return cusum(np.clip(gains, -1e3, 1e3), starts_series)

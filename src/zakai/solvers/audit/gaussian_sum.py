@@ -5,13 +5,13 @@ dropped. Each hypothesis moves by the linearised model, and takes a row at the m
 likelihood is Jensen's lower bound, so a poor Gaussian claims no gain.
 
 Half of the hypotheses are *children*: other modes of the prior, or of a prediction, times the likelihood. Their weights
-are known. The others are *scouts*, which are put far off to find modes that take many rows to form, or that the
-dynamics keep apart. How mass gets to those is not known, so they are given a generous `credit` in place of a weight.
+are known. The others are random starts, which are put far off to find modes that take many rows to form, or that the
+dynamics keep apart. How mass gets to those is not known, so they have only a generous upper bound on their weight.
 """
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +23,13 @@ from zakai.laws import Stationary
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
 from zakai.numerics.matrices import psd_sqrt
-from zakai.numerics.trees import static
+from zakai.numerics.trees import Numbers, static
 from zakai.transitions import affine, proposals
 from zakai.transitions.particles import ParticlePropagator
 from zakai.transitions.simulate import PathSimulator, Scheme
 
 COUNT = 16
+"""Hypotheses that are followed at once."""
 
 SETTLED = 8
 """Rows after which a hypothesis that is still apart counts as a mode. Until then it may be a mere tail."""
@@ -43,7 +44,7 @@ VALLEY = 1 / 8
 """Under linear Gaussian dynamics, a path to a mode z sds away loses this times z² nats by its halfway point."""
 
 DISCOUNT = 0.65
-"""Mass may reach a mode over several rows, more cheaply than at once. So its first weight is credited at this share."""
+"""Mass may reach a mode over several rows, more cheaply than at once. So its first weight is bounded by this share of its log."""
 
 TURNS = 61
 """Rows after which the places of new hypotheses repeat."""
@@ -54,32 +55,32 @@ _CHILD = np.arange(COUNT) < COUNT // 2
 class Filtered(NamedTuple):
     """What the finished filter found at a row, as `Steps.solver_data`."""
 
-    mean: Any
-    sd: Any
-    loglik: Any  # since the last row that is `known`
-    known: Any
-    number: Any  # of the row
+    mean: Numbers
+    sd: Numbers
+    loglik: Numbers  # since the last row that is `known`
+    known: Numbers
+    number: Numbers  # of the row
 
 
 class Modes(NamedTuple):
     """Each field has the hypotheses along its first axis."""
 
-    mean: Any
-    cov: Any
-    weight: Any  # the log of its share of the law; -inf for a scout
-    credit: Any  # the most that its weight may be
-    source: Any  # the name of the hypothesis whose birth earned that credit, or -1 if the floor did
-    gain: Any  # on the finished filter, over the best stretch of rows that ends here
-    recent: Any  # its mean gain on the last few rows
-    name: Any  # COUNT times the row of its birth, plus its place
-    low: Any  # (states,) the least that its mean has been
-    high: Any
-    ended: Any  # it is to be replaced
-    joined: Any  # because it has run into a hypothesis of the law that the filter kept
-    kept: Any  # the finished filter's mean lies within it
+    mean: Numbers
+    cov: Numbers
+    weight: Numbers  # the log of its share of the law; -inf for a random start
+    weight_bound: Numbers  # the most that its weight may be
+    source: Numbers  # the name of the hypothesis whose birth gave that bound, or -1 if the floor did
+    gain: Numbers  # on the finished filter, over the best stretch of rows that ends here
+    recent: Numbers  # its mean gain on the last few rows
+    name: Numbers  # COUNT times the row of its birth, plus its place
+    low: Numbers  # (states,) the least that its mean has been
+    high: Numbers
+    ended: Numbers  # it is to be replaced
+    joined: Numbers  # because it has run into a hypothesis of the law that the filter kept
+    kept: Numbers  # the finished filter's mean lies within it
 
     @property
-    def born(self) -> Any:
+    def born(self) -> Numbers:
         return self.name // COUNT
 
 
@@ -90,8 +91,10 @@ class GaussianSum(Kernel):
 
     scheme: Scheme = static(default=Scheme())
     held: tuple[int, ...] = static()  # discrete states among continuous ones, which take the filter's latest values
-    resumed: Any  # the first row stands for a stored law, and not for the prior
-    floor: float  # the least credit of a mode: the log of about the greatest share that the filter can have dropped
+    resumed: Numbers  # the first row stands for a stored law, and not for the prior
+    floor: (
+        float  # the least weight bound of a mode: the log of about the greatest share that the filter can have dropped
+    )
 
     @property
     def simulator(self) -> PathSimulator:
@@ -102,10 +105,10 @@ class GaussianSum(Kernel):
         none, no, names = jnp.zeros(COUNT), jnp.zeros(COUNT, bool), jnp.zeros(COUNT, int)
         return Modes(x, cov, none, none, names, none, none, names, x, x, ~no, no, no)
 
-    def restart(self, state: Any, row: Steps) -> Any:
+    def restart(self, state: Modes, row: Steps) -> Modes:
         return state
 
-    def predict(self, state: Any, precomputed: Steps) -> Any:
+    def predict(self, state: Modes, precomputed: Steps) -> Modes:
         return state
 
     def update(self, state: Modes, row: Steps) -> tuple[Modes, Modes]:
@@ -115,14 +118,16 @@ class GaussianSum(Kernel):
         modes = self._renewed(state, row, offsets, flips)
         mean, cov = jax.vmap(self._moved, (0, 0, None))(modes.mean, modes.cov, row)
         mean, cov = self._holding(mean, cov, mean)
-        root, precision, young = jax.vmap(psd_sqrt)(cov), self._precision(cov, row), modes.born == step
+        root = jax.vmap(psd_sqrt)(cov)
+        precision = self._precision(cov, row)
+        young = modes.born == step
 
         # A new child sets out for its mode from far away, or from a mirror image.
         mirrored = (root.mT @ precision @ (-2 * flips * mean)[..., None])[..., 0]
         start = jnp.where(flips.any(1, keepdims=True), mirrored, offsets) * (young & _CHILD)[:, None]
         found, spread, loglik = jax.vmap(self._weighted, (0, 0, 0, None))(mean, root, start, row)
 
-        # A new scout is a piece of the law that a new child starts from.
+        # A new random start is a piece of the law that a new child starts from.
         child, wrap = jnp.argmax(young), self.fk.space.wrap
         own = _log_normal(wrap(found - mean), precision)
         ratio = _log_normal(wrap(found - mean[child]), precision[child]) - own
@@ -135,7 +140,8 @@ class GaussianSum(Kernel):
 
         found, spread = self._holding(found, spread, row.solver_data.mean)
         modes = self._scored(modes._replace(mean=found, cov=spread), loglik, self._distance(found, precision, row), row)
-        return (modes := self._merged(modes, row, _heaviest(state))), modes
+        modes = self._merged(modes, row, _heaviest(state))
+        return modes, modes
 
     def after_row(self, state: Modes, row: Steps) -> Modes:
         def jump(x: Array) -> Array:
@@ -148,19 +154,17 @@ class GaussianSum(Kernel):
         return StepInfo((), (), (), (), snapshot)
 
     def _renewed(self, modes: Modes, row: Steps, offsets: Array, flips: Array) -> Modes:
-        """With new hypotheses in place of those that have ended, or else of the lightest child and the worst scout."""
+        """With new hypotheses in place of those that have ended, or else of the lightest child and the worst random start."""
         merit = jnp.where(
-            _CHILD, modes.credit, jnp.where(row.solver_data.number - modes.born < 3, jnp.inf, modes.recent)
+            _CHILD, modes.weight_bound, jnp.where(row.solver_data.number - modes.born < 3, jnp.inf, modes.recent)
         )
         worst = jnp.where(modes.ended, -jnp.inf, merit).reshape(2, -1).argmin(1) + np.array([0, COUNT // 2])
         new = (modes.ended | row.starts_series).at[worst].set(True)
 
         parent = _heaviest(modes)
         mean, cov = self._prior(row)
-        mean, cov = (
-            jnp.where(row.starts_series, mean, modes.mean[parent]),
-            jnp.where(row.starts_series, cov, modes.cov[parent]),
-        )
+        mean = jnp.where(row.starts_series, mean, modes.mean[parent])
+        cov = jnp.where(row.starts_series, cov, modes.cov[parent])
         weight = jnp.where(_CHILD, jnp.where(row.starts_series, 0, modes.weight[parent]), -jnp.inf)
 
         centre, sd = row.solver_data.mean, row.solver_data.sd
@@ -178,16 +182,17 @@ class GaussianSum(Kernel):
 
     def _prior(self, row: Steps) -> tuple[Array, Array]:
         """A Gaussian for each hypothesis."""
-        parts, (centre, sd, *_) = jax.vmap(prior_gaussian, (None, None, None, None, 0)), row.solver_data
-        mean, cov = parts(self.fk, row, centre, sd, np.arange(COUNT))
+        centre, sd = row.solver_data.mean, row.solver_data.sd
+        mean, cov = jax.vmap(partial(prior_gaussian, self.fk, row, centre, sd))(np.arange(COUNT))
         return jnp.where(self.resumed, centre, mean), jnp.where(self.resumed, jnp.diag(sd**2), cov)
 
     def _prior_over(self, x: Array, mean: Array, cov: Array, row: Steps) -> Array:
         """The log of the prior's density over that of the Gaussian which stands for it."""
         variances, total, start = jnp.diag(cov), jnp.zeros(()), 0
         gaussian = -((x - mean) ** 2 / variances + jnp.log(2 * np.pi * variances)) / 2
-        for law in self.system.prior(x, row.start, self.system.values(self.params, row.inputs_during)):
-            block = slice(start, start := start + law.size)
+        for law in self.fk.initial(row, x):
+            block = slice(start, start + law.size)
+            start = block.stop
             if not (isinstance(law, Stationary) or law.discrete):
                 total += law.logpdf(x[block].reshape(law.shape)).sum() - gaussian[block].sum()
         return total
@@ -195,7 +200,8 @@ class GaussianSum(Kernel):
     def _moved(self, mean: Array, cov: Array, row: Steps) -> tuple[Array, Array]:
         propagator = ParticlePropagator(self.simulator, row)
         if self.fk.discrete_time:
-            A, (moved, Q) = jax.jacfwd(lambda x: propagator.mean_and_cov(x)[0])(mean), propagator.mean_and_cov(mean)
+            A = jax.jacfwd(lambda x: propagator.mean_and_cov(x)[0])(mean)
+            moved, Q = propagator.mean_and_cov(mean)
             moves = self.fk.moves(row)
             return jnp.where(moves, moved, mean), jnp.where(moves, A @ cov @ A.T + Q, cov)
         if self.simulator.stepless:
@@ -236,12 +242,12 @@ class GaussianSum(Kernel):
 
         found = self.fk.structure
         floor = jnp.minimum(self.floor, -VALLEY * distance * (found.affine_transition and found.gaussian_prior))
-        credit = modes.credit + gain * jnp.where(age == 0, DISCOUNT, 1)
-        lifted = known & (age >= SETTLED) & (floor > credit)
+        weight_bound = modes.weight_bound + gain * jnp.where(age == 0, DISCOUNT, 1)
+        lifted = known & (age >= SETTLED) & (floor > weight_bound)
         gained = jnp.where(age == 0, 0, modes.gain + gain)
         return modes._replace(
             weight=modes.weight + gain,
-            credit=jnp.where(lifted, floor, credit),
+            weight_bound=jnp.where(lifted, floor, weight_bound),
             source=jnp.where(lifted, -1, modes.source),
             gain=jnp.where(known, jnp.maximum(gained, 0), gained),
             recent=jnp.where(age > 1, modes.recent + (gain - modes.recent) / jnp.clip(age, 1, SETTLED), gain),
@@ -251,22 +257,22 @@ class GaussianSum(Kernel):
         )
 
     def _merged(self, modes: Modes, row: Steps, parent: Array) -> Modes:
-        """Of those that coincide only the oldest goes on, with the best weight and credit of any."""
+        """Of those that coincide only the oldest goes on, with the best weight and bound of any."""
         precision, index = self._precision(modes.cov, row), np.arange(COUNT)
         kept = ~modes.ended & (self._distance(modes.mean, precision, row) < (2 + np.sqrt(self.fk.dim)) ** 2)
         apart = _squared(self.fk.space.wrap(modes.mean - modes.mean[:, None]), precision[:, None])
         same = (jnp.maximum(apart, apart.T) < 4) & ~modes.ended & ~modes.ended[:, None] | np.eye(COUNT, dtype=bool)
         ended = modes.ended | (jnp.where(same, modes.name, np.iinfo(int).max).argmin(1) != index)
 
-        best = jnp.where(same, modes.credit, -jnp.inf).argmax(1)
-        # Those that were born of a mode, and stayed in it, bring it no credit.
-        best = jnp.where(kept | (index == parent) | (modes.credit[best] < modes.credit + 1), index, best)
+        best = jnp.where(same, modes.weight_bound, -jnp.inf).argmax(1)
+        # Those that were born of a mode, and stayed in it, do not raise its bound.
+        best = jnp.where(kept | (index == parent) | (modes.weight_bound[best] < modes.weight_bound + 1), index, best)
         # Lower bounds lose a little on every row, which the mode that the finished filter has shows.
         weight = jnp.where(same, modes.weight, -jnp.inf).max(1)
         heaviest = jnp.argmax(weight)
         return modes._replace(
             weight=weight - jnp.where(kept[heaviest] & row.solver_data.known, jnp.maximum(weight[heaviest], -1), 0),
-            credit=modes.credit[best],
+            weight_bound=modes.weight_bound[best],
             source=modes.source[best],
             ended=ended,
             joined=ended & kept,
@@ -283,7 +289,7 @@ class GaussianSum(Kernel):
         return _squared(self.fk.space.wrap(mean - row.solver_data.mean), precision)
 
 
-def prior_gaussian(fk: FeynmanKac, row: Steps, mean: Array, sd: Array, part: Any) -> tuple[Array, Array]:
+def prior_gaussian(fk: FeynmanKac, row: Steps, mean: Array, sd: Array, part: Numbers) -> tuple[Array, Array]:
     """The mean and covariance of a Gaussian like the prior or, of a mixture, like the part with this index.
 
     `mean` and `sd` are the filter's at the row, and stand in for a stationary law that is not Gaussian.
@@ -294,7 +300,8 @@ def prior_gaussian(fk: FeynmanKac, row: Steps, mean: Array, sd: Array, part: Any
     sd, start = 3 * sd, 0
     for index in range(len(fk.initial(row, mean))):
         law = fk.initial(row, mean)[index]
-        block = slice(start, start := start + law.size)
+        block = slice(start, start + law.size)
+        start = block.stop
         if not isinstance(law, Stationary):
             centres, widths = (jnp.asarray(marks).reshape(-1, law.size) for marks in law.landmarks())
             which, part = part % len(centres), part // len(centres)

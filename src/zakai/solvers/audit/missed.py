@@ -7,7 +7,7 @@ it by. It counts as missed unless the nodes are close enough, or the particles m
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,7 @@ from jax import Array
 from zakai.core.hints import Hints
 from zakai.model.cache import compiled
 from zakai.model.feynman_kac import FeynmanKac
-from zakai.model.system import System
 from zakai.model.table import Steps
-from zakai.model.terms import Values
 from zakai.numerics.bumps import Bump
 from zakai.numerics.trees import take
 from zakai.numerics.windows import Window
@@ -49,12 +47,21 @@ _ACROSS = np.array([0, -0.7, 0.7, -1.5, 1.5, -2.5, 2.5, -6, 6])
 """The sds from a feature at which the likelihood is read. The last two are its flanks."""
 
 
-class Fit(NamedTuple):
+class Gaussians(NamedTuple):
     """Gaussians like a filter's laws. Each field is (rows, patches, ...)."""
 
     share: np.ndarray
     mean: np.ndarray
     cov: np.ndarray
+
+
+class Pairs(NamedTuple):
+    """Each feature with each row at which it holds."""
+
+    feature: np.ndarray  # (pairs,)
+    row: np.ndarray  # (pairs,)
+    centre: np.ndarray  # (pairs, states)
+    root: np.ndarray  # (pairs, states, states), as in `Bump`
 
 
 def findings(audited: Audited, found: list[Feature]) -> Iterator[Finding]:
@@ -74,7 +81,8 @@ class Missed:
 
     def findings(self) -> Iterator[Finding]:
         audited, problem, kernel = self.audited, self.audited.problem, self.audited.kernel
-        (which, rows, _, _), (mass, _) = self._pairs, self._masses
+        which, rows = self._pairs.feature, self._pairs.row
+        mass = self._masses[0]
         unseen = self._coarseness > 1
         missed = np.where(unseen, self._missed(), 0).sum(1)
         if isinstance(kernel, ParticleFilter):  # they are unbiased, and their own variance shows all that is small
@@ -116,21 +124,21 @@ class Missed:
         return self.part == "dynamics" and not self.audited.problem.fk.discrete_time
 
     @cached_property
-    def _pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Each pair's feature and row, and the feature's centre and square root."""
+    def _pairs(self) -> Pairs:
         dim, bumps = self.audited.problem.fk.dim, [feature.bump for feature in self.features]
         which = np.repeat(np.arange(len(bumps)), [len(feature.rows) for feature in self.features])
         roots = np.array([np.pad(bump.root, ((0, 0), (dim - bump.root.shape[1], 0))) for bump in bumps])
         rows = np.concatenate([feature.rows for feature in self.features])
-        return which, rows, np.array([bump.centre for bump in bumps])[which], roots[which]
+        return Pairs(which, rows, np.array([bump.centre for bump in bumps])[which], roots[which])
 
     @cached_property
-    def _filtered(self) -> tuple[Fit, np.ndarray]:
+    def _filtered(self) -> tuple[Gaussians, np.ndarray]:
         """Of each patch; and for each pair, how far apart the nodes lie across the feature, in its sds."""
-        audited, kernel, (_, rows, centres, roots) = self.audited, self.audited.kernel, self._pairs
+        audited, kernel = self.audited, self.audited.kernel
+        _, rows, centres, roots = self._pairs
         mean, sd, *_ = audited.filtered
         if not isinstance(kernel, PointMassFilter):
-            fit = Fit(np.ones((len(mean), 1)), mean[:, None], (sd[..., None] ** 2 * np.eye(sd.shape[1]))[:, None])
+            fit = Gaussians(np.ones((len(mean), 1)), mean[:, None], (sd[..., None] ** 2 * np.eye(sd.shape[1]))[:, None])
             return fit, spacing(audited.mesh, centres) * abs(roots[:, 0]) if audited.mesh else np.zeros((len(rows), 1))
         fits, apart, order = [], np.zeros((len(rows), kernel.patches)), np.argsort(rows, kind="stable")
         pairs = np.split(order, np.cumsum(np.bincount(rows, minlength=len(mean)))[:-1])
@@ -140,21 +148,22 @@ class Missed:
             share = weights.sum(1)
             weights = np.nan_to_num(weights / share[:, None])[..., None]
             centre = (weights * x).sum(1, keepdims=True)
-            fits.append(Fit(share, centre[:, 0], (weights * (x - centre)).mT @ (x - centre)))
+            fits.append(Gaussians(share, centre[:, 0], (weights * (x - centre)).mT @ (x - centre)))
             across = (np.where(weights > 0, x, centre) - centres[own, None, None]) @ roots[own, None]
             inside = ((across.min(2) <= 0) & (across.max(2) >= 0)).all(-1)
             apart[own] = np.where(inside, np.ptp(across, axis=2).max(-1) / kernel.count, np.inf)
-        return Fit(*map(np.array, zip(*fits, strict=True))), apart
+        return Gaussians(*map(np.array, zip(*fits, strict=True))), apart
 
     @cached_property
-    def _predicted(self) -> Fit:
+    def _predicted(self) -> Gaussians:
         """Roughly, and rather too wide: from the filter's laws on both sides of each gap, and how far they move."""
-        problem, (share, mean, cov) = self.audited.problem, self._filtered[0]
+        problem = self.audited.problem
+        share, mean, cov = self._filtered[0]
         rows, before = problem.table.rows, np.maximum(np.arange(len(mean)) - 1, 0)
         moves = (mean - mean[before])[..., None] * ((share > 0) & ~rows.starts_series[:, None])[..., None, None]
         squares = moves @ moves.mT
         spread = 0.7 * (cov + cov[before]) + squares.mean(0) + squares * self._stepped
-        found = Fit(share[before], mean.copy(), spread)
+        found = Gaussians(share[before], mean.copy(), spread)
         if not problem.resumed:
             first = rows.starts_series
             firsts, moments = take((rows._replace(solver_data=None, inserted=None), self.audited.filtered[:2]), first)
@@ -165,15 +174,16 @@ class Missed:
         return found
 
     @cached_property
-    def _law(self) -> Fit:
+    def _law(self) -> Gaussians:
         """For each pair, the law that meets the feature."""
-        return take(self._filtered[0] if self.part == "after_row" else self._predicted, self._pairs[1])
+        return take(self._filtered[0] if self.part == "after_row" else self._predicted, self._pairs.row)
 
     @cached_property
     def _masses(self) -> tuple[np.ndarray, np.ndarray]:
         """(pairs, patches): the mass on the feature, and the likeliest state there."""
-        problem, (_, _, centres, roots) = self.audited.problem, self._pairs
-        (share, mean, cov), roots = self._law, roots[:, None]
+        problem = self.audited.problem
+        centres, roots = self._pairs.centre, self._pairs.root[:, None]
+        share, mean, cov = self._law
         offsets = np.asarray(problem.fk.space.wrap(centres[:, None] - mean))[..., None]
         spread = np.eye(problem.fk.dim) + roots.mT @ cov @ roots
         pull = np.linalg.solve(spread, roots.mT @ offsets)
@@ -188,7 +198,7 @@ class Missed:
     @cached_property
     def _widths(self) -> np.ndarray:
         """(pairs, patches): the law's sd across the feature, in the feature's."""
-        roots = self._pairs[3][:, None]
+        roots = self._pairs.root[:, None]
         return np.sqrt(np.diagonal(roots.mT @ self._law.cov @ roots, 0, -2, -1).max(-1))
 
     @cached_property
@@ -215,7 +225,7 @@ class Missed:
         if not isinstance(kernel := self.audited.kernel, PatchedFilter):
             return missed
         # A window takes a feature out of the other patches, and leaves a hole in them.
-        rows, nearest = self._pairs[1], self._masses[1]
+        rows, nearest = self._pairs.row, self._masses[1]
         own = np.stack([kernel.windows.log_shares(nearest[:, k], np)[k] for k in range(kernel.patches)], 1)
         hole = np.sqrt(2 * WINDOW) * mass * self._filtered[0].share[rows]
         return np.where(
@@ -234,7 +244,8 @@ class Missed:
 
     def _multiplied(self) -> np.ndarray:
         """By how much more than its flanks the feature multiplies mass, on this row and on the best stretch after."""
-        problem, (which, rows, _, _), gains = self.audited.problem, self._pairs, self._gains
+        problem, gains = self.audited.problem, self._gains
+        which, rows = self._pairs.feature, self._pairs.row
         change = abs(np.exp(gains[..., :-2]) - np.exp(gains[..., -2:]).mean(-1, keepdims=True))
 
         # A feature that moves from row to row is known by the step of the formula that makes it.
@@ -243,18 +254,19 @@ class Missed:
         table = np.full((len(problem.table), tracks.max() + 1, *gains.shape[1:]), -np.inf)
         np.maximum.at(table, (rows, tracks), gains)
         table[np.isnan(problem.table.rows.y).all(1)] = 0
-        later = best_stretch(table[:0:-1], np.roll(problem.table.rows.starts_series, -2)[-2::-1])[::-1]
+        ends_series = np.roll(problem.table.rows.starts_series, -1)
+        later = best_stretch(table[:0:-1], ends_series[:0:-1])[::-1]  # backwards from the last row to the second
         later = np.concatenate([later, np.zeros_like(table[:1])])[rows, tracks]
-        later *= ~np.roll(problem.table.rows.starts_series, -1)[rows, None, None]
+        later *= ~ends_series[rows, None, None]
         return (change * np.exp(later[..., :-2].clip(max=100))).max((1, 2))[:, None]
 
     def _barrier(self) -> np.ndarray:
         """Roughly, the nats by which a feature of an SDE changes the odds of being on either side of it; at most 1."""
-        problem, which, found = self.audited.problem, self._pairs[0], []
+        problem, which, found = self.audited.problem, self._pairs.feature, []
         for feature in self.features:
             x, normal = feature.bump.centre + _ACROSS[:, None] * feature.bump.across, feature.bump.root[:, -1]
             row = take(problem.table.rows._replace(solver_data=None, inserted=None), feature.rows[-1])
-            drift, noise = jax.device_get(_coefficients(problem.fk.system, problem.params, row, x))
+            drift, noise = jax.device_get(_coefficients(problem.fk, row, x))
             variance = ((normal @ noise) ** 2).sum(1)
             push = np.linalg.norm((drift - drift[-2:].mean(0)) * np.linalg.norm(normal), axis=1)
             found.append((5 * (push / variance).max(), abs(variance[-2:].mean() / variance - 1).max()))
@@ -263,7 +275,8 @@ class Missed:
 
     def _windows(self, missed: np.ndarray) -> tuple[Window, ...]:
         """To give a lattice of its own to the part of the prior that starts on a feature."""
-        problem, (which, rows, centres, roots) = self.audited.problem, self._pairs
+        problem = self.audited.problem
+        which, rows, centres, roots = self._pairs
         if self.part not in ("observations", "prior"):
             return ()
         starts = problem.table.rows.starts_series[rows] & (missed > 0.01 * problem.tol)
@@ -286,7 +299,7 @@ def _priors(fk: FeynmanKac, rows: Steps, mean: Array, sd: Array) -> tuple[Array,
     return jax.vmap(whole)(rows, mean, sd)
 
 
-@compiled(static_argnums=0)
-def _coefficients(system: System, params: Values, row: Steps, x: Array) -> Any:
-    t, values = row.start, system.values(params, row.inputs_during)
-    return jax.vmap(lambda x: (system.drift(x, t, values), system.diffusion(x, t, values)))(x)
+@compiled()
+def _coefficients(fk: FeynmanKac, row: Steps, x: Array) -> tuple[Array, Array]:
+    transition = fk.transition(row)
+    return jax.vmap(lambda x: (transition.b(x, row.start), transition.C(x, row.start)))(x)

@@ -18,6 +18,8 @@ from zakai.core.run import Run
 from zakai.laws import Custom, Mixture, VonMises
 from zakai.laws.named import holds
 from zakai.laws.wrapped import Wrapped
+from zakai.model.terms import Diffusion
+from zakai.numerics.chunking import CHUNKS
 from zakai.numerics.elements import Mesh
 from zakai.numerics.trees import join, take
 from zakai.numerics.windows import Window
@@ -42,8 +44,10 @@ from zakai.solvers.particle.defensive import discrete_states
 from zakai.solvers.particle.kernel import ParticleFilter
 
 MOST_STATES = 32
+"""Each hypothesis costs the cube of the number of states."""
 
 MOST_PATCHES = 6
+"""Each lattice costs a whole filter."""
 
 SLIGHT = 3.0
 """Nats of gain that are let pass on a mesh, which can be widened for next to nothing."""
@@ -57,60 +61,58 @@ LOSING = 1.0
 SHORT = 4.0
 """A mode is kept if the filter gives it at most so many nats less than its hypothesis does."""
 
-TROUBLE = "The rows up to here may favour a far mode that was negligible before, and it could not be followed."
+FAILURE_REASON = "The rows up to here may favour a far mode that was negligible before, and it could not be followed."
 
 
-class Rival(NamedTuple):
+class LostMode(NamedTuple):
     """A mode at the row where it matters most."""
 
     row: int
     mode: Modes
-    weight: float  # the log of its share, or of its credit if it is not `known`
+    weight: float  # the log of its share, or of the bound on that if it is not `known`
     known: bool
     leverage: float  # the log of its squared distance from the filter's mean, in the filter's sds
     depth: float  # the nats by which it may once have mattered less than it does
     start: Window | None  # if it was there at the first row of its series
 
 
-class Survey(NamedTuple):
+class ModeSearch(NamedTuple):
     """What the hypotheses found beside one answer."""
 
-    rivals: Sequence[Rival] = ()  # the modes that come to matter and lie apart from the filter's mean, by row
+    lost_modes: Sequence[LostMode] = ()  # the modes that come to matter and lie apart from the filter's mean, by row
     starts: Sequence[Window] = ()  # of all the modes that matter and were there at a first row
     contested: bool = False  # some mode lives apart and fits about as well as the filter
     floor: float = np.nan
 
 
 def applies(problem: Problem, kernel: Kernel) -> bool:
-    """Whether the model could have modes that this method lacks, of a kind that Gaussians can follow."""
+    """Whether the model could have modes that this kernel lacks, of a kind that Gaussians can follow."""
     laws, found, dim = problem.fk.law_shapes, problem.fk.structure, problem.fk.dim
     if dim > MOST_STATES or isinstance(kernel, ParticleFilter) and len(kernel.discrete) == dim:
         return False
-    if (mesh := mesh_of(kernel)) and not (mesh.open.any() or mesh.circle):
+    if (mesh := mesh_of(kernel)) and not (mesh.open.any() or mesh.periodic):
         return False
     kinds = Mixture, Custom, VonMises, Wrapped
-    lumpy = any(law.heavy or any(holds(law, kind) for kind in kinds) for group in laws for law in group)
-    if (
-        lumpy
-        or problem.fk.space.periodic.any()
-        or not (found.affine_after_row and formulas(problem, "observations").monotone)
-    ):
+    multimodal = any(law.heavy or any(holds(law, kind) for kind in kinds) for group in laws for law in group)
+    if multimodal or problem.fk.space.periodic.any():
         return True
-    return not (found.affine_transition or mesh and _confined(problem, mesh))
+    if not (found.affine_after_row and formulas(problem.fk, "observations").monotone):
+        return True
+    return not (found.affine_transition or (mesh and _confined(problem, mesh)))
 
 
 def _confined(problem: Problem, mesh: Mesh) -> bool:
     """Whether an SDE's drift beyond the mesh points inwards, and ever more strongly beside the noise."""
-    system, x = problem.fk.system, _beyond(mesh)
-    if system.discrete_time or system.after_row or problem.fk.structure.inhomogeneous:
+    fk, x = problem.fk, _beyond(mesh)
+    if [type(term) for term in fk.terms] != [Diffusion] or fk.has_after_row or fk.structure.inhomogeneous:
         return False
-    rest = [np.zeros((x.size, *shape)) for shape in ((), (len(system.inputs),), (len(system.columns),))]
-    found = (
-        formulas(problem, "dynamics").results(x.reshape(-1, 1), rest, problem.params).low.reshape(2, POINTS // 2, -1)
-    )
-    pull = np.array([[1], [-1]]) * found[..., 0] / np.linalg.norm(found[..., 1:], axis=-1)
-    inside = (x > problem.fk.space.low) & (x < problem.fk.space.high)
-    return bool((~inside | (pull > 0) & (pull >= 0.999 * np.maximum.accumulate(pull, 1)))[mesh.open].all())
+    rest = [np.zeros((x.size, *shape)) for shape in ((), (len(fk.inputs),), (len(fk.columns),))]
+    coefficients = formulas(fk, "dynamics").results(x.reshape(-1, 1), rest, fk.params).low.reshape(*x.shape, -1)
+    drift, noise = coefficients[..., 0], np.linalg.norm(coefficients[..., 1:], axis=-1)
+    pull = np.array([[1], [-1]]) * drift / noise
+    confines = (pull > 0) & (pull >= 0.999 * np.maximum.accumulate(pull, 1))
+    inside = (x > fk.space.low) & (x < fk.space.high)
+    return bool((~inside | confines)[mesh.open].all())
 
 
 def _beyond(mesh: Mesh) -> np.ndarray:
@@ -123,7 +125,7 @@ def _beyond(mesh: Mesh) -> np.ndarray:
 def could_gain(audited: Audited) -> bool:
     """Whether mass beyond either end of the mesh could gain on the filter, were it always where it fits best."""
     problem, mesh, count = audited.problem, audited.mesh, len(audited.problem.table)
-    if mesh is None or mesh.circle:
+    if mesh is None or mesh.periodic:
         return True
     x = _beyond(mesh)
     values = log_likelihoods(problem, np.arange(count), np.broadcast_to(x.reshape(-1, 1), (count, POINTS, 1)))
@@ -143,6 +145,7 @@ def floor(kernel: Kernel, problem: Problem) -> float:
 
 
 def tracker(problem: Problem, floor: float) -> GaussianSum:
+    """The kernel that follows the hypotheses."""
     laws = problem.fk.law_shapes
     held = discrete_states(laws.priors, laws.steps) if laws.mixed else ()
     return GaussianSum(fk=problem.fk, held=held, resumed=problem.resumed, floor=floor)
@@ -160,80 +163,97 @@ def followed(modes: Modes, depth: float) -> Hints:
     return Hints(span=((modes.low - reach).min(0), (modes.high + reach).max(0)), depth=max(float(depth), 0))
 
 
-def survey(audited: Audited) -> Survey:
-    problem, filtered, rows = audited.problem, audited.filtered, audited.problem.table.rows
-    least, aim, contested, found = floor(audited.kernel, problem), np.log(problem.tol), False, []
-    for chunk in Run(tracker(problem, least), rows._replace(solver_data=filtered), 64).chunks(problem.params):
+def search(audited: Audited) -> ModeSearch:
+    """Follow the hypotheses through all rows, and pick those that come to matter."""
+    problem, filtered = audited.problem, audited.filtered
+    least, aim = floor(audited.kernel, problem), np.log(problem.tol)
+    steps, modes, contested = _hypotheses(audited, least)
+    births = {modes.name[k]: k for k in np.flatnonzero(problem.table.rows.starts_series[steps])}
+    levers = leverage(problem, modes.mean, filtered.mean[steps], filtered.sd[steps])
+    settled = (steps - modes.born >= SETTLED) & ~np.isin(modes.name, modes.name[modes.joined])
+    counts = filtered.known[steps] & ~modes.ended
+
+    lost_modes, starts = [], []
+    by_weight, by_bound = modes.weight + levers + 1, np.where(settled, modes.weight_bound, -np.inf)
+    for known, weights in ((True, by_weight), (False, by_bound)):
+        for k in _peaks(modes.name, np.where(counts, weights, -np.inf), aim):
+            mode = take(modes, k)
+            start, gain = None, mode.gain
+            if mode.source in births:
+                birth = take(modes, births[mode.source])
+                start, gain = _window(birth), -birth.weight_bound / DISCOUNT
+                starts.append(start)
+            # Under dynamics that are linearised, a weight is trusted only if the prior gave it.
+            trusted = start or (problem.fk.structure.affine_transition if known else gain > aim - least)
+            tells_more = known or not start or mode.weight_bound > mode.weight + 1
+            if trusted and tells_more and not mode.kept:
+                weight = min(mode.weight if known else mode.weight_bound, 0)
+                lost_modes.append(LostMode(int(steps[k]), mode, weight, known, levers[k], gain + levers[k], start))
+    return ModeSearch(sorted(lost_modes, key=lambda lost: lost.row), _distinct(starts), contested, least)
+
+
+def _hypotheses(audited: Audited, floor: float) -> tuple[np.ndarray, Modes, bool]:
+    """Rows, and at each a hypothesis that is heavy or has just started; and whether any is `ModeSearch.contested`."""
+    problem, rows = audited.problem, audited.problem.table.rows
+    run = Run(tracker(problem, floor), rows._replace(solver_data=audited.filtered), CHUNKS[1])
+    found, contested = [], False
+    for chunk in run.chunks(problem.params):
         modes, steps = chunk.info.diagnostics, np.r_[chunk.steps]
         lasting = (steps[:, None] - modes.born >= min(2 * SETTLED, len(rows.t) - 1)) & ~modes.ended
         contested |= (lasting & ~modes.kept & (modes.recent > -LOSING)).any()
-        heavy = np.maximum(modes.weight, modes.credit) > aim - 20
-        step, slot = np.nonzero(heavy & (modes.joined | ~modes.ended) | rows.starts_series[steps, None])
+        heavy = np.maximum(modes.weight, modes.weight_bound) > np.log(problem.tol) - 20
+        step, slot = np.nonzero((heavy & (modes.joined | ~modes.ended)) | rows.starts_series[steps, None])
         found.append((steps[step], take(modes, (step, slot))))
-    steps, modes = join(found)
-
-    births = {modes.name[k]: k for k in np.flatnonzero(rows.starts_series[steps])}
-    levers = leverage(problem, modes.mean, filtered.mean[steps], filtered.sd[steps])
-    settled = (steps - modes.born >= SETTLED) & ~np.isin(modes.name, modes.name[modes.joined])
-    rivals, starts = [], []
-    for known, weights in ((True, modes.weight + levers + 1), (False, np.where(settled, modes.credit, -np.inf))):
-        for k in _peaks(modes.name, np.where(filtered.known[steps] & ~modes.ended, weights, -np.inf), aim):
-            mode, start, gain = take(modes, k), None, modes.gain[k]
-            if mode.source in births:
-                birth = take(modes, births[mode.source])
-                starts.append(start := _window(birth))
-                gain = -birth.credit / DISCOUNT
-            # Under dynamics that are linearised, a weight is trusted only if the prior gave it.
-            trusted = start or (problem.fk.structure.affine_transition if known else gain > aim - least)
-            if trusted and not mode.kept and (known or not start or mode.credit > mode.weight + 1):
-                weight = min(mode.weight if known else mode.credit, 0)
-                rivals.append(Rival(int(steps[k]), mode, weight, known, levers[k], gain + levers[k], start))
-    return Survey(sorted(rivals, key=lambda rival: rival.row), _distinct(starts), contested, least)
+    return *join(found), contested
 
 
-def findings(audited: Audited, found: Survey) -> Iterator[Finding]:
-    """For each rival that the filter has not kept."""
+def findings(audited: Audited, found: ModeSearch) -> Iterator[Finding]:
+    """For each mode that the filter has not kept."""
     problem = audited.problem
     splits = 1 < len(found.starts) <= MOST_PATCHES and not (problem.hints.windows or problem.resumed)
-    for rival, kept in zip(found.rivals, _kept(audited, found.rivals), strict=True):
+    for lost, kept in zip(found.lost_modes, _kept(audited, found.lost_modes), strict=True):
         if kept:
             continue
-        error_floor, hints = np.zeros(len(problem.table)), followed(take(rival.mode, None), rival.depth)
-        error_floor[rival.row] = np.exp(min(rival.weight + rival.known * rival.leverage + 1, 3))
+        hints = followed(take(lost.mode, None), lost.depth)
+        error_floor = np.zeros(len(problem.table))
+        error_floor[lost.row] = np.exp(min(lost.weight + lost.known * lost.leverage + 1, 3))
         if isinstance(audited.kernel, ParticleFilter):
-            hints = Hints(particles=affordable(problem, np.exp(min(rival.depth, 50))))
-        elif splits and rival.start:
+            hints = Hints(particles=affordable(problem, np.exp(min(lost.depth, 50))))
+        elif splits and lost.start:
             # A mode that takes rows to form draws on mass that is faint even within its own patch.
-            formed = any(other.known and other.mode.source == rival.mode.source for other in found.rivals)
-            hints = replace(hints, windows=tuple(found.starts), depth=0 if formed else (1 - DISCOUNT) * rival.depth)
-        yield Finding(error_floor, hints, TROUBLE)
+            formed = any(other.known and other.mode.source == lost.mode.source for other in found.lost_modes)
+            hints = replace(hints, windows=tuple(found.starts), depth=0 if formed else (1 - DISCOUNT) * lost.depth)
+        yield Finding(error_floor, hints, FAILURE_REASON)
 
 
-def _kept(audited: Audited, rivals: Sequence[Rival]) -> Iterator[bool]:
+def _kept(audited: Audited, lost_modes: Sequence[LostMode]) -> Iterator[bool]:
+    """For each mode, whether the filter has it after all."""
     kernel, problem = audited.kernel, audited.problem
     if audited.mesh:  # its ripples stand for any faint mode, and would show in its check
-        for mode in (rival.mode for rival in rivals):
+        for mode in (lost.mode for lost in lost_modes):
             apart = spacing(audited.mesh, np.concatenate([mode.low, mode.mean, mode.high]))
             yield apart.max() < np.inf and apart[1] < SEEN * np.sqrt(mode.cov[0, 0])
     elif isinstance(kernel, FiniteStateFilter):
-        for mode in (rival.mode for rival in rivals):
+        for mode in (lost.mode for lost in lost_modes):
             yield ((mode.low > kernel.x.min(0) - 1) & (mode.high < kernel.x.max(0) + 1)).all()
-    elif isinstance(kernel, ParticleFilter) and all(_within_reach(rival, kernel.count) for rival in rivals):
-        yield from (True for _ in rivals)
-    elif rivals:
-        for rival, (x, weights) in zip(rivals, audited.nodes(np.array([rival.row for rival in rivals])), strict=True):
-            offsets = np.asarray(problem.fk.space.wrap(x - rival.mode.mean)) @ _window(rival.mode).root
+    elif isinstance(kernel, ParticleFilter) and all(_within_reach(lost, kernel.count) for lost in lost_modes):
+        yield from (True for _ in lost_modes)
+    elif lost_modes:
+        for lost, (x, weights) in zip(
+            lost_modes, audited.nodes(np.array([lost.row for lost in lost_modes])), strict=True
+        ):
+            offsets = np.asarray(problem.fk.space.wrap(x - lost.mode.mean)) @ _window(lost.mode).root
             mass = weights[np.linalg.norm(offsets, axis=1) < 3 + np.sqrt(problem.fk.dim)].sum()
-            deep = isinstance(kernel, PointMassFilter) and kernel.depth > rival.depth - np.log(problem.tol)
-            patched = isinstance(kernel, PatchedFilter) and rival.start is not None
-            # A credit may be far too high. Then it is enough that the lattice would have kept the mode.
-            yield mass > np.exp(rival.weight - SHORT) or patched and mass > 0 or deep and not rival.known
+            deep = isinstance(kernel, PointMassFilter) and kernel.log_tail_cutoff > lost.depth - np.log(problem.tol)
+            patched = isinstance(kernel, PatchedFilter) and lost.start is not None
+            # A bound on a weight may be far too high. Then it is enough that the lattice would have kept the mode.
+            yield mass > np.exp(lost.weight - SHORT) or (patched and mass > 0) or (deep and not lost.known)
 
 
-def _within_reach(rival: Rival, count: int) -> bool:
+def _within_reach(lost: LostMode, count: int) -> bool:
     """Whether so many particles would hold the mode, and their variance has room for it. That saves a second run."""
-    heavy = rival.weight > SHORT - np.log(count) and rival.depth < np.log(count) - SHORT + rival.leverage
-    return heavy and rival.weight + rival.leverage < SHORT / 2 or rival.leverage < SHORT / 2 and not rival.known
+    heavy = lost.weight > SHORT - np.log(count) and lost.depth < np.log(count) - SHORT + lost.leverage
+    return (heavy and lost.weight + lost.leverage < SHORT / 2) or (lost.leverage < SHORT / 2 and not lost.known)
 
 
 def _peaks(names: np.ndarray, weights: np.ndarray, least: float) -> np.ndarray:
@@ -249,7 +269,7 @@ def _window(mode: Modes) -> Window:
     per_sd = np.divide(1, sd, where=sd > 0, out=np.zeros_like(sd))
     variances, axes = np.linalg.eigh(per_sd[:, None] * mode.cov * per_sd)
     per_root = np.where(variances > 1e-14, variances, np.inf) ** -0.5
-    height = mode.credit / DISCOUNT + np.log(per_sd[sd > 0]).sum() + np.log(per_root[per_root > 0]).sum()
+    height = mode.weight_bound / DISCOUNT + np.log(per_sd[sd > 0]).sum() + np.log(per_root[per_root > 0]).sum()
     return Window(height, mode.mean, per_sd[:, None] * axes * per_root)
 
 

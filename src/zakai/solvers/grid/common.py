@@ -1,7 +1,6 @@
 """What both grids share: the states' region, the likelihood on nodes, and a law's moments and tails."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,17 +12,6 @@ from zakai.model.system import System
 from zakai.model.table import Steps
 from zakai.model.terms import Values
 from zakai.numerics.jaxprs import switches
-
-
-class Diagnostics(NamedTuple):
-    """What a step tells the planner, beside its answer."""
-
-    lost: Any  # mass that left the grid
-    escaped: Any  # the part of it that reached infinity
-    undefined: Any  # mass where a formula is undefined
-    undefined_at: Any  # (states,) the heaviest such place
-    surprise: Any  # nats by which the row favours other states over those that the law favoured, and the reverse
-    rate: Any = 0.0  # of the drift where the law is, if it limits the steps
 
 
 def corners_at(system: System, params: Values, row: Steps, spikes: bool) -> Callable[[Array], Array]:
@@ -52,9 +40,3 @@ def corners_at(system: System, params: Values, row: Steps, spikes: bool) -> Call
         return jnp.concatenate(found)
 
     return corners
-
-
-def expected_drop(log_values: Array, weights: Array, top: Array) -> Array:
-    """How far `log_values` lie below `top`, on average under the positive part of the weights."""
-    counted = jnp.where((weights > 0) & jnp.isfinite(log_values), weights, 0)
-    return jnp.where(counted > 0, counted * (top - log_values), 0).sum() / counted.sum()

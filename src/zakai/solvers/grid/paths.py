@@ -1,14 +1,13 @@
 """Whole paths of the state given all rows, drawn forwards through a grid smoother's laws.
 
 Given its state x at one row, a path's law at the next is p(x' | x) g(x') β(x'), where g is that row's likelihood and β
-that of the later rows. On a grid, β is the ratio of the smoothed to
-the filtered weights. Candidates come from the model's own sampler, which needs no transition density, and one is picked
-in proportion to g β. That is importance resampling, whose bias falls as one over the candidates' effective number.
+that of the later rows. On a grid, β is the ratio of the smoothed to the filtered weights. Candidates are simulated from
+the model, which needs no transition density, and one is picked in proportion to g β. That is sampling importance
+resampling (Rubin, 1987), whose bias falls as one over the candidates' effective sample size.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,12 +36,17 @@ UNSEEN = 40.0
 """Where the grid does not know β, it is taken to be so many nats below its value at the mode."""
 
 
-def draw_resampled(laws: RunLaws, table: Table, count: int, rng: np.random.Generator, most: int) -> Any:
+def draw_resampled(
+    laws: RunLaws, table: Table, count: int, rng: np.random.Generator, most: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `Solver.draw_paths`. At a row that too few candidates reach, the paths start again from the smoothed law."""
     params, grid = laws.params, laws.run.kernel
     assert isinstance(grid, GridFilter)
     simulator = PathSimulator(grid.fk)
     route = Run(grid, simulator.with_smooth_steps(table.rows))
-    paths, x, broken = np.empty((count, len(table), grid.fk.dim)), np.zeros(0), np.zeros(len(table), bool)
+    paths = np.empty((count, len(table), grid.fk.dim))
+    broken = np.zeros(len(table), bool)
+    x = np.zeros(0)
 
     def propose(row: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         for step in np.r_[route.steps_of(row)]:
@@ -54,8 +58,8 @@ def draw_resampled(laws: RunLaws, table: Table, count: int, rng: np.random.Gener
             snapshot, before = take((snapshots, filtered), laws.steps[row] - steps.start)
             if not table.rows.starts_series[row]:
                 later = _lookahead(*grid.nodes(before), grid.nodes(snapshot)[1], simulator.fk.space)
-                x, effective = _select(partial(propose, row), later, x, rng, most)
-                broken[row] = not effective.all() or (1 / effective).mean() > 1 / FEWEST
+                x, ess = _select(partial(propose, row), later, x, rng, most)
+                broken[row] = not ess.all() or (1 / ess).mean() > 1 / FEWEST
             if table.rows.starts_series[row] or broken[row]:
                 x = np.reshape(kernel.law(snapshot).sample(count, int(rng.integers(2**31))), (count, -1))
             paths[:, row] = simulator.fk.space.wrap(jnp.asarray(x))
@@ -65,12 +69,15 @@ def draw_resampled(laws: RunLaws, table: Table, count: int, rng: np.random.Gener
     return paths, broken
 
 
-def _select(propose: Callable, later: Callable, x: np.ndarray, rng: np.random.Generator, most: int) -> Any:
+def _select(
+    propose: Callable, later: Callable, x: np.ndarray, rng: np.random.Generator, most: int
+) -> tuple[np.ndarray, np.ndarray]:
     """One candidate for each path, and their effective number. Paths that have too few share the next block."""
     chosen, drawn = x.copy(), np.zeros(len(x))
     best, total, squares = np.full((3, len(x)), -np.inf)
-    effective = np.zeros(len(x))
-    while len(pending := np.flatnonzero((effective < ENOUGH) & (drawn < most))[: BLOCK // BATCH]):
+    ess = np.zeros(len(x))
+    while (unfinished := (ess < ENOUGH) & (drawn < most)).any():
+        pending = np.flatnonzero(unfinished)[: BLOCK // BATCH]
         each = BLOCK // len(pending)
         candidates, log_likelihood = propose(np.resize(np.repeat(x[pending], each, 0), (BLOCK, x.shape[1])))
         sound = np.isfinite(candidates).all(1) & ~np.isnan(log_likelihood)
@@ -83,11 +90,12 @@ def _select(propose: Callable, later: Callable, x: np.ndarray, rng: np.random.Ge
         best[pending] = np.maximum(best[pending], scores.max(1))
         total[pending] = np.logaddexp(total[pending], logsumexp(logs, 1))
         squares[pending] = np.logaddexp(squares[pending], logsumexp(2 * logs, 1))
-        effective, drawn[pending] = np.exp(2 * total - np.maximum(squares, -1e300)), drawn[pending] + each
-    return chosen, effective
+        ess = np.exp(2 * total - np.maximum(squares, -1e300))
+        drawn[pending] += each
+    return chosen, ess
 
 
-def _lookahead(x: Any, filtered: np.ndarray, smoothed: np.ndarray, space: StateSpace) -> Callable:
+def _lookahead(x: np.ndarray, filtered: np.ndarray, smoothed: np.ndarray, space: StateSpace) -> Callable:
     """log β as a function of states (n, states), interpolated in coordinates that whiten the filter's law."""
     x, filtered, smoothed = (a[filtered != 0] for a in (x, filtered, smoothed))
     with np.errstate(divide="ignore"):

@@ -1,9 +1,12 @@
-"""A Markov chain on the whole numbers in a box: the forward algorithm, exact but for the states outside."""
+"""A Markov chain on the whole numbers in a box: the forward algorithm of a hidden Markov model (Rabiner, 1989).
 
-from collections.abc import Callable, Mapping
+It is exact but for the mass that leaves the box, as in the finite state projection of Munsky and Khammash (2006).
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,74 +19,72 @@ from zakai.laws import Law, Point, Stationary
 from zakai.laws.on_grid.law import Atoms
 from zakai.laws.state_space import moments
 from zakai.model.table import Steps
+from zakai.model.terms import Values
 from zakai.numerics.autodiff import where_defined
-from zakai.solvers.grid.common import Diagnostics
+from zakai.numerics.trees import Numbers
+from zakai.solvers.grid.diagnostics import Diagnostics
 from zakai.solvers.grid.kernel import GridFilter
 
 
-class Tally(NamedTuple):
+class Probabilities(NamedTuple):
     masses: Array  # (states in the box,)
-    undefined: Array  # the masses that were dropped since the last report, where a law was undefined
+    undefined: Array  # the masses that were dropped since the last update, where a law was undefined
 
 
 class Snapshot(NamedTuple):
-    predicted: Tally
+    predicted: Probabilities
     log_likelihood: Array
-    posterior: Any
+    posterior: Numbers
     loglik: Array
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class FiniteStateFilter(GridFilter):
-    x: Any  # (n, states); repeats of the first are idle
-    active: Any  # (n,)
-    step: Array | None = None  # the transition matrix, if all rows share it
+    x: Numbers  # (n, states); repeats of the first are idle
+    active: Numbers  # (n,) false for those
+    transition: Array | None = None  # the transition matrix, if all rows share it
 
-    def prepare(self, params: Mapping[str, Array]) -> Self:
+    def prepare(self, params: Values) -> Self:
         self = replace(self, fk=self.fk.with_params(params))
-        return (
-            self
-            if self.fk.structure.inhomogeneous
-            else replace(self, step=self._step(0.0, jnp.zeros(len(self.fk.inputs))))
-        )
+        if self.fk.structure.inhomogeneous:
+            return self
+        return replace(self, transition=self._transition(self.fk.blank_step))
 
-    def init(self, row: Steps) -> Tally:
-        t, values = row.start, self.system.values(self.params, row.inputs_during)
-        if not any(isinstance(law, Stationary) for law in self.system.prior(self.x[0], t, values)):
-            log_masses = where_defined(lambda x: self._log_mass(self.system.prior(x, t, values), x), self.x)
-            return Tally(jnp.where(self.active & ~jnp.isnan(log_masses), jnp.exp(log_masses), 0), 0.0 * self.active)
-        # m P = m and Σ m = 1 at once, as m (I - P + 1 uᵀ) = u; what P loses from the box stays where it was.
-        step, even = jnp.nan_to_num(self._step(t, row.inputs_during)), self.active / self.active.sum()
-        matrix = jnp.diag(jnp.where(self.active, step.sum(1), 1)) - step + even
-        return Tally(jnp.maximum(jnp.linalg.solve(matrix.T, even), 0), 0.0 * self.active)
+    def init(self, step: Steps) -> Probabilities:
+        if any(isinstance(law, Stationary) for law in self.fk.initial(step, self.x[0])):
+            return Probabilities(self._stationary(step), 0.0 * self.active)
+        log_masses = where_defined(lambda x: self._log_mass(self.fk.initial(step, x), x), self.x)
+        masses = jnp.where(self.active & ~jnp.isnan(log_masses), jnp.exp(log_masses), 0)
+        return Probabilities(masses, 0.0 * self.active)
 
     def batch_size(self, cpu: bool) -> int:
-        return 1 if self.fk.structure.inhomogeneous or self.system.after_row else 2**22 // len(self.x)
+        return 1 if self.fk.structure.inhomogeneous or self.fk.has_after_row else 2**22 // len(self.x)
 
-    def predict(self, state: Tally, row: Steps) -> Tally:
-        def move(state: Tally) -> Tally:
-            return _carry(state, self._step(row.start, row.inputs_during) if self.step is None else self.step)
+    def predict(self, state: Probabilities, step: Steps) -> Probabilities:
+        def move(state: Probabilities) -> Probabilities:
+            return _carry(state, self._transition(step) if self.transition is None else self.transition)
 
-        return _when(self.fk.moves(row), move, state)
+        return _when(self.fk.moves(step), move, state)
 
-    def update(self, state: Tally, row: Steps) -> tuple[Tally, Snapshot]:
-        log_likelihood = where_defined(partial(self.fk.log_potential, row), self.x)
+    def update(self, state: Probabilities, step: Steps) -> tuple[Probabilities, Snapshot]:
+        log_likelihood = where_defined(partial(self.fk.log_potential, step), self.x)
         defined = jnp.where((state.masses > 0) & ~jnp.isnan(log_likelihood), log_likelihood, -jnp.inf)
         top = lax.stop_gradient(jnp.maximum(defined.max(), -1e300))
         joint = state.masses * jnp.exp(defined - top)
         possible = joint.sum() > 0
         posterior = jnp.where(possible, joint / jnp.where(possible, joint.sum(), 1), state.masses)
-        return Tally(posterior, 0 * posterior), Snapshot(state, log_likelihood, posterior, jnp.log(joint.sum()) + top)
-
-    def after_row(self, state: Tally, row: Steps) -> Tally:
-        jump: Any = self.system.after_row
-        values = self.system.values(self.params, row.inputs)
-        return _when(
-            row.applies_after_row, lambda s: _carry(s, self._matrix(lambda x: (Point(jump(x, row.t, values)),))), state
+        return Probabilities(posterior, 0 * posterior), Snapshot(
+            state, log_likelihood, posterior, jnp.log(joint.sum()) + top
         )
 
-    def info(self, snapshot: Snapshot, row: Steps) -> StepInfo:
+    def after_row(self, state: Probabilities, step: Steps) -> Probabilities:
+        def jump(state: Probabilities) -> Probabilities:
+            return _carry(state, self._matrix(lambda x: (Point(self.fk.after_row(step, x)),)))
+
+        return _when(step.applies_after_row, jump, state)
+
+    def info(self, snapshot: Snapshot, step: Steps) -> StepInfo:
         undefined = snapshot.predicted.undefined + jnp.where(
             jnp.isnan(snapshot.log_likelihood), snapshot.predicted.masses, 0
         )
@@ -103,21 +104,27 @@ class FiniteStateFilter(GridFilter):
         x = np.asarray(self.x)
         return Atoms(x if self.fk.dim > 1 else x[:, 0], snapshot.posterior)
 
-    def weighted_nodes(self, state: Tally) -> tuple[Array, Array]:
+    def weighted_nodes(self, state: Probabilities) -> tuple[Array, Array]:
         return self.x, state.masses
 
-    def export(self, state: Tally) -> Checkpoint:
+    def export(self, state: Probabilities) -> Checkpoint:
         return on_nodes(np.asarray(self.x), state.masses)
 
-    def restore(self, state: Tally, checkpoint: Checkpoint) -> Tally:
+    def restore(self, state: Probabilities, checkpoint: Checkpoint) -> Probabilities:
         x, weights = weighted(checkpoint)
         held = {tuple(node): weight for node, weight in zip(x.tolist(), weights, strict=True) if weight}
         masses = np.array([held.get(tuple(node), 0.0) for node in np.asarray(self.x).tolist()])
         return state._replace(masses=masses * np.asarray(self.active))
 
-    def _step(self, t: Any, inputs: Array) -> Array:
-        laws: Any = self.system.next
-        return self._matrix(lambda x: laws(x, t, self.system.values(self.params, inputs)))
+    def _stationary(self, step: Steps) -> Array:
+        """m P = m and Σ m = 1 at once, as m (I - P + 1 uᵀ) = u. What P loses from the box stays where it was."""
+        P = jnp.nan_to_num(self._transition(step))
+        u = self.active / self.active.sum()
+        matrix = jnp.diag(jnp.where(self.active, P.sum(1), 1)) - P + u
+        return jnp.maximum(jnp.linalg.solve(matrix.T, u), 0)
+
+    def _transition(self, step: Steps) -> Array:
+        return self._matrix(self.fk.transition(step).laws)
 
     def _matrix(self, laws: Callable[[Array], tuple[Law, ...]]) -> Array:
         """The chance of going from each state to each. A row is NaN where the laws are undefined."""
@@ -139,11 +146,11 @@ class FiniteStateFilter(GridFilter):
         return total
 
 
-def _when(condition: Array, move: Callable[[Tally], Tally], state: Tally) -> Tally:
+def _when(condition: Array, move: Callable[[Probabilities], Probabilities], state: Probabilities) -> Probabilities:
     """Reverse mode makes each step's matrix again, rather than store them all."""
     return jax.checkpoint(lambda state: lax.cond(condition, move, lambda same: same, state), prevent_cse=False)(state)
 
 
-def _carry(state: Tally, matrix: Array) -> Tally:
+def _carry(state: Probabilities, matrix: Array) -> Probabilities:
     broken = jnp.isnan(matrix).any(1)
-    return Tally(state.masses @ jnp.where(broken[:, None], 0, matrix), state.undefined + state.masses * broken)
+    return Probabilities(state.masses @ jnp.where(broken[:, None], 0, matrix), state.undefined + state.masses * broken)

@@ -16,6 +16,7 @@ from zakai.core.run import Run
 from zakai.errors import AccuracyError
 from zakai.laws import Point, Stationary
 from zakai.model.table import Steps
+from zakai.numerics.chunking import CHUNKS
 from zakai.numerics.trees import take
 from zakai.solvers.grid.diagnostics import require_defined
 from zakai.solvers.grid.finite_state.kernel import FiniteStateFilter
@@ -44,7 +45,8 @@ class BoxRefinement(Refinement[Box, Solution]):
     budget = SIZES[-1]
 
     def first(self) -> Box:
-        (low, high), (least, most) = _priors(self.problem), self.problem.hints.span
+        low, high = _priors(self.problem)
+        least, most = self.problem.hints.span
         corners = [np.minimum(low, np.floor(np.maximum(least, 0))), np.maximum(high, np.ceil(most))]
         box = Box(*np.clip(corners, *self._limits))
         if self.work(box) > self.budget:
@@ -82,22 +84,23 @@ _TOO_MANY = f"A chain of counts may range over at most {SIZES[-1]} states: try t
 
 def _run(problem: Problem, low: np.ndarray, high: np.ndarray, size: int) -> Run:
     x = low + np.indices((high - low + 1).astype(int)).reshape(len(low), -1).T
-    padded, active = np.concatenate([x, np.tile(x[0], (size - len(x), 1))]), np.arange(size) < len(x)
-    kernel = FiniteStateFilter(fk=problem.fk, x=padded, active=active)
-    return problem.run(kernel, problem.table.rows, 512)
+    padded = np.concatenate([x, np.tile(x[0], (size - len(x), 1))])
+    kernel = FiniteStateFilter(fk=problem.fk, x=padded, active=np.arange(size) < len(x))
+    return problem.run(kernel, problem.table.rows, CHUNKS[2])
 
 
 def _priors(problem: Problem) -> np.ndarray:
     """Bounds on the bulk of every series' prior."""
-    system, rows = problem.fk.system, problem.table.rows
+    fk, rows = problem.fk, problem.table.rows
 
     def bulk(row: Steps) -> Array:
-        ends = jnp.zeros((2, system.dim))
-        for i in range(system.dim):
-            blocks = system.prior(ends.mean(0).round(), row.start, system.values(problem.params, row.inputs_during))
-            law = [law if isinstance(law, Stationary) else law.marginal(k) for law in blocks for k in range(law.size)][
-                i
+        ends = jnp.zeros((2, fk.dim))
+        for i in range(fk.dim):
+            blocks = fk.initial(row, ends.mean(0).round())
+            scalars = [
+                law if isinstance(law, Stationary) else law.marginal(k) for law in blocks for k in range(law.size)
             ]
+            law = scalars[i]
             mean, sd = (0.0, 0.5) if isinstance(law, Stationary) else (law.mean, law.sd)
             least = mean if isinstance(law, Point) else 0.0
             ends = ends.at[:, i].set(jnp.stack([jnp.maximum(mean - 3 * sd, least), mean + 3 * sd]))

@@ -24,19 +24,19 @@ from zakai.model.table import Steps
 from zakai.numerics.lattice import SignedLog
 from zakai.numerics.trees import take
 from zakai.numerics.windows import Window
-from zakai.solvers.grid.point_mass.cloud import Cloud
-from zakai.solvers.grid.point_mass.kernel import PointMassFilter, Snapshot
+from zakai.solvers.grid.point_mass.kernel import PointMassFilter, Precomputed, Snapshot
+from zakai.solvers.grid.point_mass.masses import PointMasses
 
 
 class Parts(NamedTuple):
-    clouds: Cloud  # with the patches along the first axis of every field
+    lattices: PointMasses  # with the patches along the first axis of every field
     log_shares: Array
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class PatchedFilter(PointMassFilter):
-    """A note has the nodes of all the patches, end to end."""
+    """Its state is `Parts`, in place of one lattice's. A snapshot has the nodes of all the patches, end to end."""
 
     windows: Window  # stacked
 
@@ -44,27 +44,27 @@ class PatchedFilter(PointMassFilter):
     def patches(self) -> int:
         return len(self.windows.height)
 
-    def init(self, row: Steps) -> Any:
+    def init(self, step: Steps) -> Any:
         # A mode so many nats down lies about the root of twice that from the prior's centre.
         further = jnp.sqrt(2 * jnp.ptp(self.windows.height))
 
-        def part(index: Array) -> tuple[Cloud, Array]:
-            cloud = self.prior_part(row, lambda x: self.windows.log_shares(x)[index], further)
-            total, top = cloud.masses.sum()
+        def part(index: Array) -> tuple[PointMasses, Array]:
+            lattice = self.prior_part(step, lambda x: self.windows.log_shares(x)[index], further)
+            total, top = lattice.masses.sum()
             log_share = jnp.log(jnp.where(total > 0, total, 1)) + jnp.where(total > 0, top, 0)
-            masses = SignedLog(cloud.masses.factor, cloud.masses.log - log_share)
-            return cloud._replace(masses=masses, peak=cloud.peak - log_share), log_share
+            masses = SignedLog(lattice.masses.factor, lattice.masses.log - log_share)
+            return lattice._replace(masses=masses, peak=lattice.peak - log_share), log_share
 
         return Parts(*lax.map(part, np.arange(self.patches)))
 
     def batch_size(self, cpu: bool) -> int:
         return 1
 
-    def predict(self, state: Any, precomputed: Any) -> Any:
-        return state._replace(clouds=lax.map(partial(super().predict, precomputed=precomputed), state.clouds))
+    def predict(self, state: Any, precomputed: Precomputed) -> Any:
+        return state._replace(lattices=lax.map(partial(super().predict, precomputed=precomputed), state.lattices))
 
-    def update(self, state: Any, precomputed: Any) -> tuple[Any, Snapshot]:
-        clouds, snapshots = lax.map(partial(super().update, precomputed=precomputed), state.clouds)
+    def update(self, state: Any, precomputed: Precomputed) -> tuple[Any, Snapshot]:
+        lattices, snapshots = lax.map(partial(super().update, precomputed=precomputed), state.lattices)
         joint = state.log_shares + snapshots.info.loglik
         loglik = jax.nn.logsumexp(joint)
         # After an impossible row the prediction stands, so that only that row shows the trouble.
@@ -75,38 +75,38 @@ class PatchedFilter(PointMassFilter):
         def total(values: Array) -> Array:
             return jnp.where(shares > 0, shares * values, 0).sum()
 
-        diagnostics, heaviest = snapshots.info.diagnostics, jnp.argmax(after)
+        diagnostics = snapshots.info.diagnostics
+        heaviest = jnp.argmax(after)
         diagnostics = diagnostics._replace(
             lost=total(diagnostics.lost),
             escaped=total(diagnostics.escaped),
             undefined=total(diagnostics.undefined),
             undefined_at=diagnostics.undefined_at[jnp.argmax(before * diagnostics.undefined)],
-            surprise=diagnostics.surprise[heaviest],
+            excess_nll=diagnostics.excess_nll[heaviest],
             rate=diagnostics.rate[heaviest],
         )
         x = lax.collapse(snapshots.x, 0, 2)
         weights = jnp.where(after[:, None] > 0, after[:, None] * snapshots.weights, 0).ravel()
         error_floor = total(jnp.minimum(snapshots.info.error_floor, 10))
-        return Parts(clouds, log_shares), Snapshot(
-            StepInfo(loglik, *moments(x, weights, self.fk.space), error_floor, diagnostics), x, weights
-        )
+        info = StepInfo(loglik, *moments(x, weights, self.fk.space), error_floor, diagnostics)
+        return Parts(lattices, log_shares), Snapshot(info, x, weights)
 
-    def after_row(self, state: Any, precomputed: Any) -> Any:
-        return state._replace(clouds=lax.map(partial(super().after_row, precomputed=precomputed), state.clouds))
+    def after_row(self, state: Any, precomputed: Precomputed) -> Any:
+        return state._replace(lattices=lax.map(partial(super().after_row, precomputed=precomputed), state.lattices))
 
     def masses(self, state: Any) -> Array:
         """Their derivatives hold those of the shares, which `with_masses` then drops."""
         change = jnp.nan_to_num(state.log_shares - lax.stop_gradient(state.log_shares))
-        return (state.clouds.masses.factor * jnp.exp(change)[:, None]).ravel()
+        return (state.lattices.masses.factor * jnp.exp(change)[:, None]).ravel()
 
     def with_masses(self, state: Any, masses: Array) -> Any:
-        clouds = super().with_masses(state.clouds, masses.reshape(self.patches, -1))
-        return Parts(clouds, lax.stop_gradient(state.log_shares))
+        lattices = super().with_masses(state.lattices, masses.reshape(self.patches, -1))
+        return Parts(lattices, lax.stop_gradient(state.log_shares))
 
-    def cloud(self, state: Any) -> Cloud:
-        x, masses = state.clouds.x, state.clouds.masses
+    def point_masses(self, state: Any) -> PointMasses:
+        x, masses = state.lattices.x, state.lattices.masses
         whole = SignedLog(masses.factor.ravel(), (masses.log + state.log_shares[:, None]).ravel())
-        return Cloud.of(x.reshape(-1, x.shape[-1]), whole, whole.log.max())
+        return PointMasses.of(x.reshape(-1, x.shape[-1]), whole, whole.log.max())
 
     def law(self, snapshot: Snapshot) -> Law:
         shares, snapshots = self._apart(snapshot)
@@ -118,25 +118,25 @@ class PatchedFilter(PointMassFilter):
         return np.concatenate(x), np.concatenate([s * w / w.sum() for s, w in zip(shares, weights, strict=True)])
 
     def export(self, state: Any) -> Checkpoint:
-        clouds = [self.single.export(take(state.clouds, k)) for k in range(self.patches)]
-        x, factors, logs = (np.stack([cloud[key] for cloud in clouds]) for key in ("x", "factors", "logs"))
+        lattices = [self.single.export(take(state.lattices, k)) for k in range(self.patches)]
+        x, factors, logs = (np.stack([lattice[key] for lattice in lattices]) for key in ("x", "factors", "logs"))
         return on_nodes(x, factors, (logs.T + state.log_shares).T) | {"patches": self.patches}
 
     def restore(self, state: Any, checkpoint: Checkpoint) -> Any:
-        clouds, log_shares = [], []
+        lattices, log_shares = [], []
         for x, factors, logs in zip(checkpoint["x"], checkpoint["factors"], checkpoint["logs"], strict=True):
             top = logs.max()
-            clouds.append(self.single.restore(state, on_nodes(x, factors, logs - top)))
+            lattices.append(self.single.restore(state, on_nodes(x, factors, logs - top)))
             log_shares.append(top + np.log(abs((factors * np.exp(logs - top)).sum())))
-        return Parts(jax.tree.map(lambda *parts: jnp.stack(parts), *clouds), jnp.array(log_shares))
+        return Parts(jax.tree.map(lambda *parts: jnp.stack(parts), *lattices), jnp.array(log_shares))
 
     @property
     def single(self) -> PointMassFilter:
-        """The method of one patch."""
+        """The kernel of one patch."""
         return PointMassFilter(**{name: value for name, value in vars(self).items() if name != "windows"})
 
     def _apart(self, snapshot: Snapshot) -> tuple[np.ndarray, list[Snapshot]]:
-        """Each patch's share and its own note. One that has no share stands in for the heaviest."""
+        """Each patch's share and its own snapshot. One that has no share stands in for the heaviest."""
         x, weights = snapshot.x.reshape(self.patches, -1, self.fk.dim), snapshot.weights.reshape(self.patches, -1)
         shares = np.where(weights.sum(1) > 1e-12, weights.sum(1), 0)
         own = itemgetter(np.where(shares > 0, np.arange(self.patches), shares.argmax()))

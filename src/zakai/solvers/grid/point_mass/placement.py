@@ -1,7 +1,7 @@
 """Nodes placed around the posterior, once the observation is known."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from zakai.numerics.autodiff import choice
 from zakai.numerics.boxes import Box, covariance, zoom
 from zakai.numerics.lattice import indices
 from zakai.numerics.quadrature import crossings
+from zakai.numerics.trees import Numbers
 
 SHARP = 1 / 6
 """An observation is sharp if it cuts the variance in some direction to this fraction."""
@@ -21,22 +22,23 @@ Batch = Callable[[Array], Array]
 
 
 class Placement(NamedTuple):
-    """A lattice in a box or, if the likelihood has corners, lines of Gauss rules that run from corner to corner."""
+    """A lattice in a box or, if the likelihood has breakpoints, lines of Gauss rules that run between them."""
 
     shape: tuple[int, ...]
-    count: Any  # nodes in use along each axis, or between two corners
-    depth: Any
-    rule: Any  # Gauss nodes and weights on [0, 1], padded with idle ones; None if there are no corners
-    likelihood: Callable[[Array], Array]
-    corners: Callable[[Array], Array]
+    count: Numbers  # nodes in use along each axis, or between two breakpoints
+    log_tail_cutoff: Numbers
+    rule: tuple[Numbers, Numbers] | None  # Gauss nodes and weights on [0, 1], padded; None without breakpoints
+    likelihood: Callable[[Array], Array]  # its log, at one state
+    breakpoints: Callable[[Array], Array]  # see `breakpoints_at`
 
     def is_sharp(self, x: Array, z: Array, cell: Array, active: Array) -> Array:
-        """Whether the likelihood at states x is narrow beside a standard normal law in their coordinates z, or beside
-        their cells."""
+        """Whether the likelihood at states x is narrow beside their cells, or a standard normal law in z."""
         log_weights = lax.stop_gradient(jax.vmap(self.likelihood)(x) - (z**2).sum(1) / 2)
         weights = jax.nn.softmax(jnp.where(active & ~jnp.isnan(log_weights), log_weights, -jnp.inf))
-        # One state can afford enough nodes to resolve its noise, which halving that noise would spoil.
-        least = jnp.maximum(SHARP, jnp.minimum(self.depth / np.pi**2, 7) * cell**2) if len(cell) > 1 else 0.3 + 0 * cell
+        if len(cell) > 1:
+            least = jnp.maximum(SHARP, jnp.minimum(self.log_tail_cutoff / np.pi**2, 7) * cell**2)
+        else:  # one state can afford enough nodes to resolve its noise, which halving that noise would spoil
+            least = 0.3 + 0 * cell
         return ~(choice(jnp.linalg.eigvalsh(covariance(z, weights)[1] - jnp.diag(least))[0]) > 0)
 
     def nodes(self, box: Box, log_density: Batch, state: Batch) -> tuple[Array, Array]:
@@ -47,10 +49,9 @@ class Placement(NamedTuple):
             x = state(box(u))
             values = jax.vmap(self.likelihood)(x)
             if self.rule is not None:
-                # A window between corners may be too narrow to hold a node. The corners' values point the way to it.
-                values = jnp.where(
-                    values == -jnp.inf, -1e9 * (1 + jnp.nansum(abs(jax.vmap(self.corners)(x)), 1)), values
-                )
+                # A window between breakpoints may be too narrow to hold a node. Their values point the way to it.
+                distance = jnp.nansum(abs(jax.vmap(self.breakpoints)(x)), 1)
+                values = jnp.where(values == -jnp.inf, -1e9 * (1 + distance), values)
             density = jnp.where(volume > 0, log_density(box(u)), -jnp.inf)
             # Real mass where the likelihood is undefined must stay in view, so that it is reported.
             hidden = jnp.nanmax(density + values) - 4 + density - jnp.nanmax(density)
@@ -60,21 +61,23 @@ class Placement(NamedTuple):
         dim = len(self.shape)
         across = -jnp.eye(dim)
         if self.rule is not None and dim > 1:
-            # Turn the lines so that they cross the corners.
-            values = jax.vmap(self.corners)(state(box(0.05 * jnp.eye(dim + 1, dim))))
+            # Turn the lines so that they cross the breakpoints.
+            values = jax.vmap(self.breakpoints)(state(box(0.05 * jnp.eye(dim + 1, dim))))
             slopes = jnp.nan_to_num(lax.stop_gradient(values[:-1] - values[-1]))
             across = slopes @ slopes.T
-        box = zoom(probe, box, self.depth, self.count, across)
+        box = zoom(probe, box, self.log_tail_cutoff, self.count, across)
         u, volume = self._quadrature(box, state)
         log_volume = jnp.where(volume > 0, jnp.log(jnp.where(volume > 0, volume, 1)), -jnp.inf)
         return box(u), log_volume + jnp.linalg.slogdet(box.axes)[1]
 
     def _quadrature(self, box: Box, state: Batch) -> tuple[Array, Array]:
         """Nodes and weights on [-1, 1]^dim."""
-        dim, cell = len(self.shape), 2 / (self.count - 1)
+        dim = len(self.shape)
+        cell = 2 / (self.count - 1)
         size = self.shape[0] if self.rule is None else len(self.rule[0])
         nodes = indices(size, dim)
-        u, active = jnp.minimum(nodes * cell - 1, 1), (nodes < self.count).all(1)
+        u = jnp.minimum(nodes * cell - 1, 1)
+        active = (nodes < self.count).all(1)
         if self.rule is None:
             return u, active * cell**dim
         lines = u[::size, :-1]
@@ -83,10 +86,10 @@ class Placement(NamedTuple):
             across = jnp.broadcast_to(lines[:, None], (*along.shape, dim - 1))
             return jnp.concatenate([across, along[..., None]], -1).reshape(along.size, dim)
 
-        def diagnostics(along: Array) -> Array:
-            return jax.vmap(self.corners)(state(box(on_lines(along)))).reshape(*along.shape, -1)
+        def signs(along: Array) -> Array:
+            return jax.vmap(self.breakpoints)(state(box(on_lines(along)))).reshape(*along.shape, -1)
 
-        roots = crossings(diagnostics, u[:, -1].reshape(-1, size), self.shape[-1] // size - 1)
+        roots = crossings(signs, u[:, -1].reshape(-1, size), self.shape[-1] // size - 1)
         cuts = jnp.pad(jnp.sort(roots, 1), ((0, 0), (1, 1)), constant_values=(-1.0, 1.0))[..., None]
         lengths = jnp.diff(cuts, axis=1)
         volume = lengths * self.rule[1] * active[::size, None, None] * cell ** (dim - 1)

@@ -1,6 +1,6 @@
 """What is known of a model with one state before any mesh has run: where its priors lie, and where it is not smooth."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,10 @@ from zakai.numerics.trees import take
 from zakai.transitions.prior_chart import prior_law, scalar_moments
 
 PROBES = 512
+"""Points of a mesh between which the coefficients' breakpoints are sought."""
+
+MOST_PINS = 4
+"""If the priors' supports have more ends than this, as many series' may, none is made an edge."""
 
 _FLANKS = 10 * 5.0 ** np.arange(20)
 """The sds from a narrow feature at which the elements beyond it end."""
@@ -36,7 +40,8 @@ class InitialMesh(NamedTuple):
     @classmethod
     def of(cls, problem: Problem) -> "InitialMesh":
         """Wide enough for any far mode or narrow feature that an audit has found."""
-        (core, kept, pins, kinked), hints = cls._from_priors(problem), problem.hints
+        core, kept, pins, kinked = cls._from_priors(problem)
+        hints = problem.hints
         far = np.hstack([*hints.span, *(bump.centre + np.array([-12, 12]) * bump.across for bump in hints.bumps)])
         far = np.clip(far[np.isfinite(far)], problem.fk.space.low, problem.fk.space.high)
         if far.size and not problem.fk.space.periodic[0]:
@@ -46,19 +51,22 @@ class InitialMesh(NamedTuple):
     @classmethod
     def _from_priors(cls, problem: Problem) -> "InitialMesh":
         fk, space, rows = problem.fk, problem.fk.space, problem.table.rows
-        none, kinked = np.zeros(0), _roots.eval_shape(fk, take(rows, 0), np.zeros(PROBES)) is not None
+        none = np.zeros(0)
+        kinked = _roots.eval_shape(fk, take(rows, 0), np.zeros(PROBES)) is not None
         if (span := _stored_span(problem)) is not None:
             return cls(span, none, none, kinked)
         centres, scales, ends = jax.device_get(_priors(fk, take(rows, np.flatnonzero(rows.starts_series))))
         if not np.isfinite(centres + scales).all():
             raise ModelError("The state has no stationary law at these parameter values: give it another prior.")
-        centres, reach = np.clip(centres, space.low, space.high), np.sqrt(2 * np.log(1e3 / problem.tol)) + 1
+        centres = np.clip(centres, space.low, space.high)
+        reach = np.sqrt(2 * np.log(1e3 / problem.tol)) + 1
         core = np.clip([(centres - reach * scales).min(), (centres + reach * scales).max()], space.low, space.high)
         if space.periodic[0]:
             core = np.array([-0.5, 0.5]) * space.period
         pins = np.unique(ends[np.isfinite(ends)])
-        kept = np.unique(centres) if centres.shape[1] > 1 or (ends[:, 0] == ends[:, 1]).all() else none
-        return cls(core, kept, pins if len(pins) <= 4 else none, kinked)
+        mixture, known = centres.shape[1] > 1, (ends[:, 0] == ends[:, 1]).all()
+        kept = np.unique(centres) if mixture or known else none
+        return cls(core, kept, pins if len(pins) <= MOST_PINS else none, kinked)
 
 
 def _stored_span(problem: Problem) -> np.ndarray | None:
@@ -79,9 +87,8 @@ def around_bumps(problem: Problem, extent: float, halvings: int) -> np.ndarray:
         offsets = sd * np.concatenate([-outwards, [0], outwards])
         x = np.asarray(problem.fk.space.wrap(bump.centre + offsets[:, None]))[:, 0]
         # A narrower feature may have put an edge there already.
-        pins = np.append(
-            pins, x[(abs(x[:, None] - pins) > 0.3 * step * np.maximum(sd, abs(offsets) / 4.5)[:, None]).all(1)]
-        )
+        clearance = 0.3 * step * np.maximum(sd, abs(offsets) / 4.5)
+        pins = np.append(pins, x[(abs(x[:, None] - pins) > clearance[:, None]).all(1)])
     return pins
 
 
@@ -94,7 +101,7 @@ def kinks(problem: Problem, mesh: Mesh) -> np.ndarray:
 
 
 @compiled()
-def _priors(fk: FeynmanKac, firsts: Steps) -> Any:
+def _priors(fk: FeynmanKac, firsts: Steps) -> tuple[Array, Array, Array]:
     """The centres and widths of each series' prior, and the ends of its support."""
 
     def one(row: Steps) -> tuple[Array, Array, Array]:
@@ -113,5 +120,5 @@ def _priors(fk: FeynmanKac, firsts: Steps) -> Any:
 
 @compiled()
 def _roots(fk: FeynmanKac, row: Steps, probes: Array) -> Array | None:
-    corners = switches(lambda x: scalar_moments(fk.transition(row), x, row.t))
-    return crossings(jax.vmap(jax.vmap(corners)), probes[None], 16)[0] if corners(probes[0]).size else None
+    signs = switches(lambda x: scalar_moments(fk.transition(row), x, row.t))
+    return crossings(jax.vmap(jax.vmap(signs)), probes[None], 16)[0] if signs(probes[0]).size else None

@@ -12,11 +12,14 @@ def extremes_first(rows: Steps, size: int) -> np.ndarray | slice:
     """
     if not rows.starts_series[1:].any():
         return slice(None)
-    series, starts = np.cumsum(rows.starts_series) - 1, np.flatnonzero(rows.starts_series)
-    short, picked = np.diff(starts, append=len(series)) <= size / 4, []
+    series = np.cumsum(rows.starts_series) - 1
+    starts = np.flatnonzero(rows.starts_series)
+    short = np.diff(starts, append=len(series)) <= size / 4
+    picked = []
     for among in (starts, slice(None)):
         for column in (*rows.y.T, *rows.inputs.T, rows.dt):
-            if np.nanmax(values := column[among], initial=-np.inf) > np.nanmin(values, initial=np.inf):
+            values = column[among]
+            if np.nanmax(values, initial=-np.inf) > np.nanmin(values, initial=np.inf):
                 picked += series[among][[np.nanargmin(values), np.nanargmax(values)]].tolist()
     ahead = (np.isin(np.arange(len(starts)), picked) & short)[series]
     return np.append(np.flatnonzero(ahead), np.flatnonzero(~ahead))

@@ -1,4 +1,4 @@
-"""The moving grid's law: weighted nodes, with an account of the mass that was dropped."""
+"""The moving lattice's law: weighted nodes, with an account of the mass that was dropped."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from zakai.numerics.lattice import SignedLog
 
 
 class Losses(NamedTuple):
-    """Mass dropped since the last report. See `Signs`."""
+    """Mass dropped since the last update. See `Diagnostics`."""
 
     lost: Array
     escaped: Array
@@ -18,7 +18,7 @@ class Losses(NamedTuple):
     undefined_at: Array
 
 
-class Cloud(NamedTuple):
+class PointMasses(NamedTuple):
     """Before its update, the nodes may cover only the part of the law that the observation will leave."""
 
     x: Array  # (nodes, states), in the order of a lattice
@@ -27,7 +27,7 @@ class Cloud(NamedTuple):
     losses: Losses
 
     @classmethod
-    def of(cls, x: Array, masses: SignedLog, peak: Array) -> "Cloud":
+    def of(cls, x: Array, masses: SignedLog, peak: Array) -> "PointMasses":
         none = jnp.zeros(())
         return cls(_finite(x, masses), masses, peak, Losses(none, none, none, jnp.zeros(x.shape[1])))
 
@@ -36,22 +36,23 @@ class Cloud(NamedTuple):
         values = self.masses.plain()[0]
         return values / values.sum()
 
-    def pruned(self, depth: float) -> "Cloud":
+    def pruned(self, log_tail_cutoff: float) -> "PointMasses":
         """Without the nodes that are far too faint to matter, whose drift may be stiff. They join the heaviest."""
-        keep = self.masses.log > self.masses.log.max() - depth - 12
+        keep = self.masses.log > self.masses.log.max() - log_tail_cutoff - 12
         x = jnp.where(keep[:, None], self.x, lax.stop_gradient(self.x[jnp.argmax(self.masses.log)]))
         return self._replace(x=x, masses=self.masses.where(keep))
 
-    def carried(self, moved: Flowed) -> "Cloud":
+    def carried(self, moved: Flowed) -> "PointMasses":
         """The same masses at new places, less those that did not arrive."""
-        weights, (lost, escaped, undefined, at) = self.masses.factor * jnp.exp(self.masses.log), self.losses
+        weights = self.masses.factor * jnp.exp(self.masses.log)
+        lost, escaped, undefined, at = self.losses
         dropped = jnp.where(moved.undefined, weights, 0)
         at = jnp.where(dropped.sum() > undefined, moved.x[jnp.argmax(weights * moved.undefined)], at)
         losses = Losses(
             lost + weights @ moved.stalled, escaped + weights @ moved.escaped, undefined + dropped.sum(), at
         )
         masses = self.masses.where(~(moved.undefined | moved.stalled))
-        return Cloud(_finite(moved.x, masses), masses, self.peak, lax.stop_gradient(losses))
+        return PointMasses(_finite(moved.x, masses), masses, self.peak, lax.stop_gradient(losses))
 
 
 def _finite(x: Array, masses: SignedLog) -> Array:
