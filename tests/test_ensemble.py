@@ -7,9 +7,9 @@ import pytest
 
 import zakai as zk
 from zakai.laws import Custom, MultiNormal, Normal, Poisson, VonMises
-from zakai.solvers.enkf.analysis import at_once, in_turn
+from zakai.solvers.enkf.analysis import batch_update, serial_update
 from zakai.solvers.enkf.localisation import taper
-from zakai.solvers.enkf.observations import Kind, Readings
+from zakai.solvers.enkf.observations import Family, Observations
 
 LINEAR = zk.Model(
     ["x", "v"],
@@ -78,13 +78,19 @@ def test_every_form_of_the_update_has_the_moments_of_bayes_rule(count):
     y[2], seen, P = np.nan, np.arange(count) != 2, np.cov(X.T)
     S, v = (H @ P @ H.T + np.diag(sd**2))[seen][:, seen], (y - H @ X.mean(0))[seen]
     gain = P @ H[seen].T @ np.linalg.inv(S)
-    kinds, readings = (Kind(jax.tree.structure(Normal(0, 1)), ("plain", None)),), Readings(y, (X @ H.T)[None], [sd], 0)
+    families, observations = (
+        (Family(jax.tree.structure(Normal(0, 1)), ("plain", None)),),
+        Observations(y, (X @ H.T)[None], [sd], 0),
+    )
 
-    def forms(X, readings, key):
-        return [(at_once(X, readings, key), in_turn(X, kinds, [readings], None, key)) for key in (None, key)]
+    def forms(X, observations, key):
+        return [
+            (batch_update(X, observations, key), serial_update(X, families, [observations], None, key))
+            for key in (None, key)
+        ]
 
     with jax.enable_x64(True):
-        roots, (perturbed, _) = jax.device_get(jax.jit(forms)(X, readings, jax.random.key(0)))
+        roots, (perturbed, _) = jax.device_get(jax.jit(forms)(X, observations, jax.random.key(0)))
     for after, loglik in (*roots, perturbed):
         np.testing.assert_allclose(after.mean(0), X.mean(0) + gain @ v, atol=1e-12)
         assert loglik == pytest.approx(-(v @ np.linalg.solve(S, v) + np.linalg.slogdet(2 * np.pi * S)[1]) / 2)
@@ -141,7 +147,6 @@ def test_few_members_track_lorenz_96_only_if_localised():
 def test_a_reading_reaches_the_states_around_those_that_it_reads():
     from zakai.io.tables import read_table
     from zakai.solvers.auto import pose
-    from zakai.solvers.enkf.solver import _kernel
     from zakai.solvers.options import Options
 
     model, data, _ = lorenz(24, 2, observations={("y0", "y1"): lambda x, t, p: Normal([x[23] ** 2, x[4:7].sum()], 1)})
@@ -149,7 +154,8 @@ def test_a_reading_reaches_the_states_around_those_that_it_reads():
     def reached(**options):
         table = read_table(data, model.layout, model.system.columns)
         with jax.enable_x64(True):
-            reach = _kernel(*pose(model, table, Options("enkf", **options))).reach
+            solver, problem = pose(model, table, Options("enkf", **options))
+            reach = solver.kernel(problem).localisation
         return [sorted(lines[lines < 24].tolist()) for lines in reach.lines]
 
     assert reached(localisation=2) == [[0, 22, 23], [4, 5, 6]]

@@ -89,7 +89,7 @@ def _sine(angle: Array) -> Array:
 
 def _word_pairs(key: Array, count: int) -> tuple[Array, Array]:
     """Two arrays of so many random words. A folded key is two words of one pass, where `bits` would give one."""
-    wide = jax.random.wrap_key_data(jnp.resize(jax.random.key_data(key), 2), impl=_PHILOX[2])
+    wide = jax.random.wrap_key_data(jnp.resize(jax.random.key_data(key), (2,)), impl=_PHILOX[2])
     words = jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(wide, lax.iota(jnp.uint32, count)))
     return words[:, 0], words[:, 1]
 

@@ -1,4 +1,4 @@
-"""Steer a particle's noise towards the next reading, by Laplace's approximation.
+"""A Laplace proposal: draw a particle's noise towards the next observation.
 
 A step is a function of standard normal noise z. What is left of the gap after it is taken as Gaussian, with noise ζ.
 Gauss and Newton's method finds the mode of N(ζ) N(z) g(end(ζ, z)), and z is drawn from the Gaussian there. The weights
@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from zakai.numerics.matrices import factorise, substitute
+from zakai.numerics.trees import Numbers
 from zakai.numerics.xla import small_matmul
 
 ITERATIONS = 50
 
 End = Callable[[Array], Array]
-"""From all the noise u = (ζ, z) to the state at the reading."""
+"""From all the noise u = (ζ, z) to the state at the observation."""
 
 
 class Mode(NamedTuple):
@@ -29,8 +31,11 @@ class Mode(NamedTuple):
     slope: Array  # of the end in u
 
 
-def mode(end: End, log_g: Callable[[Array], Array], size: int, start: Any = 0.0, most: int = ITERATIONS) -> Mode:
-    """From `start`, with halved steps where the height does not rise. If nothing is finite, it is the noise's own."""
+def mode(end: End, log_g: Callable[[Array], Array], size: int, start: Numbers = 0.0, most: int = ITERATIONS) -> Mode:
+    """The Gaussian at the mode of N(u) g(end(u)) for u (size,), in at most so many iterations.
+
+    It goes from `start`, and halves a step where the density does not rise. If nothing is finite, it is N(0, I).
+    """
     eye = jnp.eye(size)
 
     def improve(search: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -65,11 +70,11 @@ def mode_near(other: Mode, end: End, log_g: Callable[[Array], Array]) -> Mode:
     return other._replace(u=jnp.where(jnp.isfinite(u).all(), u, 0))
 
 
-def steer(found: Mode, noise: Array, obeys: Array) -> tuple[Array, Array]:
-    """The z that standard normal noise stands for, and the log of the guide's density there over the model's."""
+def propose(found: Mode, noise: Array, follows: Array) -> tuple[Array, Array]:
+    """The z that standard normal noise stands for, and the log of the proposal's density there over the model's."""
     size = len(noise)
     centre, L = found.u[-size:], found.L[-size:, -size:]
-    z = jnp.where(obeys, centre + small_matmul(found.inverse[-size:, -size:], noise), noise)
+    z = jnp.where(follows, centre + small_matmul(found.inverse[-size:, -size:], noise), noise)
     return z, (z * z - small_matmul(L, z - centre) ** 2).sum() / 2 + jnp.log(jnp.diag(L)).sum()
 
 
@@ -83,12 +88,7 @@ def _solve(found: Mode, v: Array) -> Array:
 
 
 def _factors(H: Array) -> tuple[Array, Array]:
-    """L and its inverse, or NaN unless H > 0. On many small matrices, plain elimination is faster than LAPACK."""
-    index = jnp.arange(len(H))
-
-    def pivot(rest: Array, j: Array) -> tuple[Array, Array]:
-        line = rest[j] * lax.rsqrt(rest[j, j])
-        return rest - line[: len(H), None] * line, line
-
-    L, transposed = jnp.split(lax.scan(pivot, jnp.hstack([H, jnp.eye(len(H))]), index)[1], 2, 1)
-    return jnp.triu(L), transposed.T
+    """L and its inverse, which is not finite unless H > 0."""
+    T, D, _ = factorise(H)
+    scale = lax.rsqrt(D)
+    return T * (D * scale)[:, None], substitute(T, jnp.diag(scale))

@@ -1,50 +1,47 @@
 """One random step of dx = b dt + C dW, and how long that step may be.
 
-The scheme is Platen's explicit one of weak order two (Kloeden and Platen, 15.1), which holds whether or not the noises
-commute. Walls are dealt with after it:
+`step` is Platen's explicit scheme of weak order two (Kloeden and Platen, 1992, section 15.1), which holds whether or
+not the noises commute. `boundaries` then keeps it within the bounds.
 
-- Where there is noise at the wall, the state is pushed back by as much as a Brownian bridge across the step overshoots
-  it (Lépingle, 1995). That is exact for constant coefficients, and of order one otherwise.
-- Where the noise dies at the wall, a state close to it moves as the square-root process that matches it there, by
-  Andersen's (2008) two-moment draw. It cannot cross, and it stays if the drift vanishes too.
+That costs the square of the states, and has no derivative at a boundary. `flow` and `noise_step` cost only their
+number: they are the parts of a split step that is of order two in means and covariances alone, and of order four where
+there is no noise.
 
-That costs the square of the states, and has no derivative at a wall. `flow` and `shake` cost only their number: they
-are the parts of a step that is of order two in means and covariances alone, and of order four where there is no noise.
-
-A step is written for one state and runs under `vmap`, where a sum along a short axis costs more than all the rest.
+A step is written for one state x (states,), and runs under `vmap`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
-from typing import Any
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.special import erfc
+from jax import Array
 
 from zakai.laws.state_space import StateSpace
 from zakai.numerics import noise
-from zakai.numerics.loops import batch_max
+from zakai.numerics.loops import small_sum, where_rarely
 from zakai.numerics.precision import namespace
 from zakai.numerics.runge_kutta import rk4
+from zakai.numerics.trees import Numbers
+from zakai.numerics.xla import WRITTEN_OUT
 from zakai.transitions import affine
+from zakai.transitions.boundaries import LAYER, FreeStep, clearance, confine
 
 STRIDE = 0.05
 """Rate × step. The weak error is of the order of its square."""
 
-LAYER = 4.0
-"""Within so many sds of a step, a wall is close."""
+PROPORTIONAL_GROWTH = 1.2
+"""Parts noise x, whose variance grows by 27% an eighth further from the boundary, from sqrt(x), whose grows by 12%."""
 
-FEW = 8
-"""Sums of up to so many terms are written out."""
+_BRIDGE = 2**31 - 1
+"""Folded into a step's key for `confine`. Its signs use the generator's first counters, and so need no fold."""
 
 
 @dataclass(frozen=True)
 class Dynamics:
-    """The coefficients b(x, t) and C(x, t), only ever read within the region. C may be given as a diagonal."""
+    """The coefficients b(x, t) and C(x, t), only ever read within the bounds. C may be given as a diagonal."""
 
     drift: Callable[[Array, Array], Array]
     diffusion: Callable[[Array, Array], Array]
@@ -52,26 +49,44 @@ class Dynamics:
     additive: bool  # C is free of x
 
     def b(self, x: Array, t: Array) -> Array:
+        """(states,)."""
         return self.drift(self.space.clamp(x), t)
 
     def loading(self, x: Array, t: Array) -> Array:
-        """C or its diagonal."""
+        """C, or its diagonal (states,)."""
         return self.diffusion(self.space.clamp(x), t)
 
     def C(self, x: Array, t: Array) -> Array:
+        """(states, noises)."""
         return _columns(self.loading(x, t)).T
 
+    @property
+    def noises(self) -> int:
+        """The length of dW."""
+        return jax.eval_shape(self.loading, jnp.zeros(len(self.space.low)), jnp.zeros(())).shape[-1]
+
     def step(self, x: Array, times: Array, h: Array, z: Array, key: Array, euler: bool) -> Array:
-        """The state a time h later, where z is dW / √h. `times` are the step's ends, taken from inside it."""
-        b, C, dW = self.b(x, times[0]), self.loading(x, times[0]), jnp.sqrt(h) * z
+        """The state a time h later, where z (noises,) is dW / √h. `times` are the step's ends, taken from inside it."""
+        b = self.b(x, times[0])
+        C = self.loading(x, times[0])
+        dW = jnp.sqrt(h) * z
         y = x + b * h + diffusion_increment(C, dW)
         if not euler:
-            y = x + (b + self.b(y, times[1])) * h / 2 + self._noise(x + b * h, times[1], h, C, dW, noise.fold(key, 0))
+            by_drift = (b + self.b(y, times[1])) * h / 2
+            y = x + by_drift + self._weak2_noise(x + b * h, times[1], h, C, dW, key)
         if not self.space.bounded.any():
             return y
-        before, after = map(self._clearance, (x, y))
+
+        def coefficients(x: Array) -> tuple[Array, Array]:
+            return self.b(x, times.mean()), _variances(self.loading(x, times.mean()))
+
+        def confined() -> Array:
+            free = FreeStep(x, y, h, _variances(C), diffusion_increment(C, dW))
+            return confine(self.space, free, noise.fold(key, _BRIDGE), None if self.additive else coefficients)
+
+        before, after = clearance(self.space, x), clearance(self.space, y)
         near = (before <= abs(b) * h) | (jnp.minimum(before, after) <= 2 * LAYER * jnp.sqrt(_variances(C) * h))
-        return _rarely(near, lambda: self._confine(x, y, times.mean(), h, C, dW, noise.fold(key, 1)), y)
+        return where_rarely(near, confined, y)
 
     def flow(self, x: Array, times: Array, h: Array, euler: bool) -> tuple[Array, Array]:
         """The state a time h later by the drift alone, and h times the last velocity read. `times` are as in `rk4`."""
@@ -80,23 +95,22 @@ class Dynamics:
             return x + change, change
         return rk4(self.b, x, times, h, looped=True)
 
-    def shake(self, x: Array, t: Array, h: Array, z: Array, key: Array, euler: bool) -> tuple[Array, Array]:
-        """The change by the noise alone, with Platen's correction along one random direction.
+    def noise_step(self, x: Array, t: Array, h: Array, z: Array, key: Array, euler: bool) -> tuple[Array, Array]:
+        """The change in a time h by the noise alone, with Platen's correction along one random direction.
 
         Also the variances of the difference and of the sum of C at the two ends of that direction, (2, states).
         """
-        C, root = self.loading(x, t), jnp.sqrt(h)
+        C = self.loading(x, t)
+        dW = jnp.sqrt(h) * z
         if euler or self.additive:
-            return diffusion_increment(C, root * z), jnp.zeros((2, len(x)))
+            return diffusion_increment(C, dW), jnp.zeros((2, len(x)))
         signs = noise.signs(key, len(z))
-        plus, minus = (self.loading(x + side * root * diffusion_increment(C, signs), t) for side in (1, -1))
-        push = diffusion_increment(C / 2 + (plus + minus) / 4, z) + diffusion_increment(
-            (plus - minus) / 4, signs * (z**2 - 1)
-        )
-        return root * push, jnp.stack([_variances(plus - minus), _variances(plus + minus)])
+        plus, minus = self._supports(x, t, h, diffusion_increment(C, signs))
+        correction = _platen_correction(plus, C, minus, dW, jnp.sqrt(h) * signs * (z**2 - 1))
+        return diffusion_increment(C, dW) + correction, jnp.stack([_variances(plus - minus), _variances(plus + minus)])
 
-    def longest_step(self, x: Array, t: Array, h: Array, at_wall: Array) -> Array:
-        """The step that suits how fast the coefficients change, and about `at_wall` close to a wall.
+    def longest_step(self, x: Array, t: Array, h: Array, at_boundary: Array) -> Array:
+        """The step that suits how fast the coefficients change, and about `at_boundary` close to a boundary.
 
         Changes are read as secants across the reach of a step h, so that jumps show too.
         """
@@ -104,122 +118,73 @@ class Dynamics:
         reach = 2 * jnp.sqrt((C**2).sum(1) * h) + abs(b) * h + 1e-9 * abs(x)
         probes = x + np.array([1, -1])[:, None, None] * jnp.diag(reach)
 
-        def rate(size: Callable[[Array], Array]) -> Array:
-            changes = jax.vmap(jax.vmap(size))(probes)
+        def rate(change: Callable[[Array], Array]) -> Array:
+            changes = jax.vmap(jax.vmap(change))(probes)
             return affine.rate(jnp.where(changes < jnp.inf, changes, 0).max(0).T / jnp.where(reach > 0, reach, 1))
 
-        drift = rate(lambda y: abs(self.b(y, t) - b))
-        spread = jnp.zeros(()) if self.additive else rate(lambda y: jnp.linalg.norm(self.C(y, t) - C, axis=1)) ** 2
+        drift_rate = rate(lambda y: abs(self.b(y, t) - b))
+        noise_rate = jnp.zeros(()) if self.additive else rate(lambda y: jnp.linalg.norm(self.C(y, t) - C, axis=1)) ** 2
         if not self.space.bounded.any():
-            return STRIDE / (drift + spread)
-        distance, var = self._clearance(x), (C**2).sum(1)
-        clear = jnp.where(var > 0, (distance / LAYER) ** 2 / var, jnp.inf).min()
-        narrow = (np.subtract(self.space.high, self.space.low) / (2 * LAYER)) ** 2 / var
-        # Noise such as sqrt(x) changes infinitely fast at its wall, where `_confine` takes over.
-        walled = jnp.maximum(jnp.minimum(clear, STRIDE / spread), jnp.minimum(at_wall, self._proportional(x, t, var)))
-        return jnp.minimum(jnp.minimum(STRIDE / drift, walled), narrow.min())
+            return STRIDE / (drift_rate + noise_rate)
 
-    def _clearance(self, x: Array) -> Array:
-        """Each state's distance from its nearer wall, negative beyond it."""
-        low, high = np.array(self.space.low), np.array(self.space.high)
-        return jnp.where(self.space.bounded, jnp.minimum(x - low, high - x), jnp.inf)
+        var = (C**2).sum(1)
+        stays_clear = jnp.where(var > 0, (clearance(self.space, x) / LAYER) ** 2 / var, jnp.inf).min()
+        meets_one_side = ((np.subtract(self.space.high, self.space.low) / (2 * LAYER)) ** 2 / var).min()
+        # Noise such as sqrt(x) changes infinitely fast at its boundary, where `confine` takes over.
+        close = jnp.minimum(at_boundary, self._step_for_proportional_noise(x, t, var))
+        for_noise = jnp.maximum(jnp.minimum(stays_clear, STRIDE / noise_rate), close)
+        return jnp.minimum(jnp.minimum(STRIDE / drift_rate, for_noise), meets_one_side)
 
-    def _proportional(self, x: Array, t: Array, var: Array) -> Array:
-        """The step for noise in proportion to the distance from the wall, which never lets the state get close."""
+    def _step_for_proportional_noise(self, x: Array, t: Array, var: Array) -> Array:
+        """Noise in proportion to the distance from a boundary never lets the state get close to it."""
         low, high = np.array(self.space.low), np.array(self.space.high)
         away = jnp.where(self.space.bounded, jnp.where(x - low <= high - x, x - low, x - high), 0)
-        # With one state alone an eighth further out, such a variance grows by 27%, and that of sqrt(x) by 12%.
         further = jax.vmap(lambda x: _variances(self.loading(x, t)))(x + jnp.diag(away) / 8)
-        steep = jnp.diag(further) > 1.2 * var
-        return jnp.where(steep & (abs(away) > 1e-80), STRIDE * away**2 / var, jnp.inf).min()
+        proportional = (jnp.diag(further) > PROPORTIONAL_GROWTH * var) & (abs(away) > 1e-80)
+        return jnp.where(proportional, STRIDE * away**2 / var, jnp.inf).min()
 
-    def _noise(self, ahead: Array, t: Array, h: Array, C: Array, dW: Array, key: Array) -> Array:
-        """The noise's part of a step, from C at its start and around where the drift alone ends it."""
-        middle, count, root = self.loading(ahead, t), len(dW), jnp.sqrt(h)
-        level = (C + middle) / 2
+    def _weak2_noise(self, ahead: Array, t: Array, h: Array, C: Array, dW: Array, key: Array) -> Array:
+        """The noise's part of a step, from C at its start and around `ahead`, where the drift alone ends it."""
+        middle = self.loading(ahead, t)
+        increment = diffusion_increment((C + middle) / 2, dW)
         if self.additive:
-            return diffusion_increment(level, dW)
-        # Products of random signs stand for Lévy's areas, whose first two moments they have.
-        signs, order = noise.signs(key, count), np.arange(count)
+            return increment
+        signs = noise.signs(key, len(dW))
+        order = np.arange(len(dW))
 
-        def bend(r: Any, push: Array) -> Array:
-            plus, minus = (self.loading(ahead + side * root * push, t) for side in (1, -1))
-            pairs = dW[r] * dW + h * (namespace(r).sign(order - r) * signs[r] * signs - (order == r))
-            return diffusion_increment(plus + minus - 2 * middle, dW) + diffusion_increment(plus - minus, pairs / root)
+        def correction(r: Numbers, column: Array) -> Array:
+            plus, minus = self._supports(ahead, t, h, column)
+            # Products of random signs stand for Lévy's areas, whose first two moments they have.
+            areas = namespace(r).sign(order - r) * signs[r] * signs
+            integrals = dW[r] * dW + h * (areas - (order == r))
+            return _platen_correction(plus, middle, minus, dW, integrals / jnp.sqrt(h))
 
-        return diffusion_increment(level, dW) + _summed(bend, order, _columns(C)) / 4
+        if len(dW) <= WRITTEN_OUT:
+            return increment + reduce(jnp.add, map(correction, order, _columns(C)))
+        return increment + jax.vmap(correction)(order, _columns(C)).sum(0)
 
-    def _confine(self, x: Array, y: Array, t: Array, h: Array, C: Array, dW: Array, key: Array) -> Array:
-        """Correct a free step from x to y, state by state, for the nearer wall."""
-        low, high, bounded = np.array(self.space.low), np.array(self.space.high), self.space.bounded
-        lower = x - low <= high - x
-        inward, wall = jnp.where(lower, 1, -1), jnp.where(bounded, jnp.where(lower, low, high), x)
-        before, after, var = inward * (x - wall), inward * (y - wall), _variances(C)
-
-        def at(distance: Array) -> list[Array]:
-            """Each state's inward drift and variance, if it alone were so far from its wall."""
-            own = np.eye(len(x), dtype=bool)[bounded]
-            points = jnp.where(own, wall + inward * distance, x)
-            found = jax.vmap(lambda x: (inward * self.b(x, t), _variances(self.loading(x, t))))(points)
-            return [_total(jnp.where(own, part, 0)) for part in found]
-
-        dip = jnp.sqrt((after - before) ** 2 + 2 * var * h * noise.exponential(key, x.shape))
-        distance = after + jnp.maximum((dip - before - after) / 2, 0)
-        if not self.additive:
-            push, var_wall = at(0 * x)
-            push = jnp.where(push * h > 1e-15 * abs(wall) + 1e-90, push, 0)  # `clamp` reads it a hair inside
-            typical = before + push * h / 2
-            (drift, var_typical), span = at(typical), jnp.where(typical > 0, typical, 1)
-            z = inward * diffusion_increment(C, dW) / jnp.sqrt(jnp.where(var > 0, var, 1) * h)
-            root = partial(_square_root, before, push, (drift - push) / span, var_typical / span, h, z)
-            close = (typical == 0) & (var_wall * h < (1e-7 * abs(wall) + 1e-40) ** 2)
-            close |= (var_wall < 1e-6 * var_typical) & (before**2 < LAYER**2 * var_typical * h)
-            distance = _rarely(close, root, distance)
-        y = jnp.where(bounded, wall + inward * distance, y)
-        return jnp.clip(jnp.where(y > high, 2 * high - y, jnp.where(y < low, 2 * low - y, y)), low, high)
+    def _supports(self, x: Array, t: Array, h: Array, direction: Array) -> tuple[Array, Array]:
+        """C at Platen's supporting values, x ± √h direction."""
+        offset = jnp.sqrt(h) * direction
+        return self.loading(x + offset, t), self.loading(x - offset, t)
 
 
 def diffusion_increment(C: Array, dW: Array) -> Array:
     """C dW, for a matrix or a diagonal."""
-    return C * dW if C.ndim == 1 else _total(C.T * dW[:, None]) if len(dW) <= FEW else C @ dW
+    if C.ndim == 1:
+        return C * dW
+    return small_sum(C.T * dW[:, None]) if len(dW) <= WRITTEN_OUT else C @ dW
+
+
+def _platen_correction(plus: Array, middle: Array, minus: Array, dW: Array, integrals: Array) -> Array:
+    """What C's curvature and slope along one direction add to a step. `integrals` are 2 ∫∫ dW dW / √h along it."""
+    return (diffusion_increment(plus + minus - 2 * middle, dW) + diffusion_increment(plus - minus, integrals)) / 4
 
 
 def _columns(C: Array) -> Array:
-    """Each noise's push, (noises, states)."""
+    """The direction in which each noise pushes, (noises, states)."""
     return C.T if C.ndim == 2 else jnp.where(np.eye(len(C), dtype=bool), C, 0)
 
 
 def _variances(C: Array) -> Array:
-    return C**2 if C.ndim == 1 else _total(C.T**2)
-
-
-def _total(terms: Array) -> Array:
-    return reduce(jnp.add, terms) if len(terms) <= FEW else terms.sum(0)
-
-
-def _summed(f: Callable[..., Array], *args: Any) -> Array:
-    """The sum of f along the first axis of its arguments."""
-    return reduce(jnp.add, map(f, *args)) if len(args[0]) <= FEW else jax.vmap(f)(*args).sum(0)
-
-
-def _rarely(mask: Array, special: Callable[[], Array], usual: Array) -> Array:
-    """`jnp.where`, but the special values are computed only if some state of some path needs them."""
-    needed = batch_max(_total(mask.astype(jnp.int32))) > 0
-    return lax.cond(needed, lambda: jnp.where(mask, special(), usual), lambda: usual)
-
-
-def _square_root(x: Array, push: Array, slope: Array, spread: Array, h: Array, z: Array) -> Array:
-    """A draw with the mean and variance of dx = (push + slope x) dt + sqrt(spread x) dW after h, from a normal z.
-
-    Factors that have no units are found in float32, whose special functions are several times faster.
-    """
-    growth = (slope * h).astype(jnp.float32)
-    span = h * jnp.where(abs(growth) < 1e-7, 1, jnp.expm1(growth) / growth)
-    grown = x * jnp.maximum(1 + slope * span, 0)
-    mean = grown + push * span
-    psi = (spread * span * (grown + push * span / 2) / mean**2).astype(jnp.float32)
-    z = jnp.minimum(z, 12).astype(jnp.float32)
-    rest = jnp.sqrt(jnp.maximum(1 - psi / 2, 0))
-    quadratic = (jnp.sqrt(rest) + z * jnp.sqrt(psi / 2 / (1 + rest))) ** 2
-    exponential = (psi + 1) / 2 * jnp.maximum(-jnp.log((psi + 1) / 4 * erfc(z / 2**0.5)), 0)
-    return jnp.where(psi < jnp.inf, mean * jnp.where(psi > 1.5, exponential, jnp.where(psi > 0, quadratic, 1)), 0)
+    return C**2 if C.ndim == 1 else small_sum(C.T**2)

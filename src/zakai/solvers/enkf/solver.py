@@ -1,60 +1,78 @@
-"""Plans for the ensemble Kalman filter: its size, inflation and localisation, and the steps in each gap."""
+"""The ensemble Kalman method: its size, inflation and localisation, and the steps in each gap."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 
-from zakai.core.failures import Undefined
 from zakai.core.kernel import StepInfo
 from zakai.core.plan import Plan, Solution
 from zakai.core.problem import Problem
 from zakai.core.run import Run
 from zakai.core.solver import ErrorKind, Form, Solver
 from zakai.errors import InputError, ModelError
-from zakai.laws import Custom, Mixture, Point, VonMises
+from zakai.laws import Custom, Law, Mixture, Point, VonMises
 from zakai.laws.named import holds
-from zakai.model.cache import compiled
-from zakai.model.system import System
+from zakai.model.cache import once_per_model
+from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
-from zakai.model.terms import Diffusion, MarkovChain, Values, compact
+from zakai.model.terms import Diffusion, MarkovChain, Values
 from zakai.numerics.chunking import chunk_within
 from zakai.numerics.jaxprs import CONSTANT, degrees
-from zakai.numerics.trees import take
-from zakai.solvers.enkf.analysis import Reach
+from zakai.solvers.enkf.analysis import Localisation
+from zakai.solvers.enkf.failures import failure_reason
 from zakai.solvers.enkf.kernel import EnsembleFilter
-from zakai.solvers.enkf.localisation import coupling, localise
-from zakai.solvers.enkf.observations import Kind, kinds_of
+from zakai.solvers.enkf.localisation import Geometry, coupling, localise
+from zakai.solvers.enkf.observations import Family, families_of
 from zakai.solvers.enkf.step_size import MOST_STEPS
 from zakai.transitions.simulate import PathSimulator, Scheme
 
 SMALL = 32
 """Up to so many states, work in matrices of states by states is cheap."""
 
+DEFAULT_ENTRIES, DEFAULT_MEMBERS = 4000, (40, 1000)
+"""Members × states by default, with the members in this range: a small model can afford less sampling error."""
+
+MOST_DEFAULT_MEMBERS = 4000
+"""An update of more takes so long that the user should ask for it."""
+
 CHUNK_ENTRIES, MOST_ENTRIES = 2**21, 2**27
-"""Of members times states: in a chunk of steps, and in one step."""
+"""Of members × states, for the sake of memory: in a chunk of steps, and in one step."""
+
+DEFAULT_RADIUS = 0.75
+"""Of localisation, in states for each member. The taper then leaves each observation fewer states than members."""
+
+PERTURB_ABOVE = 3
+"""Members for each state that an observation moves, above which the default update is stochastic. Under nonlinear
+dynamics, a large ensemble that is never shuffled by noise leaves its spread to a few outliers."""
 
 RELAXATION = {"sqrt": 0.2, "stochastic": 0.5}
-"""The default inflation where a reading reaches as many states as there are members. It falls with their ratio."""
+"""The default inflation where an observation moves as many states as there are members. It falls with their ratio."""
+
+BATCH_ABOVE = 4
+"""Up to so many columns are assimilated faster one at a time than by a factorisation."""
+
+STEP_SHARE = 0.1
+"""By default, the error of a gap's steps as a share of the sampling error of a mean."""
 
 SLACK = 4
 """A plan for many likelihoods holds until the error of its steps has grown so many times."""
 
+FROZEN_BOUNDS = 31, 255, MOST_STEPS
+"""Bounds on a frozen plan's steps in a gap. A derivative's program grows with its bound."""
 
-class LawKinds(NamedTuple):
+
+class LawTraits(NamedTuple):
     """What the traced laws show."""
 
-    kinds: tuple[Kind, ...]
-    counts: bool  # a chain's states are whole numbers
-    rough: bool
-
-
-_forms: WeakKeyDictionary[System, LawKinds] = WeakKeyDictionary()
+    families: tuple[Family, ...]
+    whole_numbers: bool  # a chain's states are
+    rough: bool  # as in `EnsembleFilter`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,12 +82,12 @@ class EnsembleKalman(Solver):
     tol: float | None = None  # of its time steps
     particles: int | None = None  # members
     scheme: str = "weak2"
-    update: str | None = None
+    update: str | None = None  # "sqrt" or "stochastic"
     inflation: float | None = None
-    localisation: float | None = None
-    coordinates: Any = None
-    periods: Any = None
-    distance: Any = None
+    localisation: float | None = None  # a radius, by the `Geometry` of the next three
+    coordinates: ArrayLike | None = None
+    periods: ArrayLike | None = None
+    distance: Callable[[int, np.ndarray], ArrayLike] | None = None
 
     name = "enkf"
     title = "ensemble Kalman filter"
@@ -82,160 +100,123 @@ class EnsembleKalman(Solver):
         return self.particles is not None
 
     def solutions(self, problem: Problem) -> Iterator[Solution]:
-        return _solutions(self, problem)
+        kernel = self.kernel(problem)
+        steps = problem.table.rows
+        if problem.fk.dim <= SMALL and not self.substeps:  # step control could pass over a pulse in time
+            steps = kernel.simulator.with_smooth_steps(steps, 1e-4)
+        run = problem.run(kernel, steps, chunk_within(CHUNK_ENTRIES, problem.fk.dim * kernel.size))
+        info = run.infos(problem.params)
+        if kernel.batch and np.isnan(info.loglik).any():
+            # Beside observations far sharper than the law, their joint covariance may be singular to rounding.
+            run = replace(run, kernel=replace(kernel, batch=False))
+            info = run.infos(problem.params)
 
+        failed = np.isnan(info.loglik).any()
+        if not failed and problem.likelihood_only and info.diagnostics.count.any():
+            run = self._frozen(problem, run, info)
+        plan = Plan((run,))
+        yield Solution(plan, plan.combine([info]), failure_reason(problem, run, info) if failed else "")
 
-def _solutions(options: EnsembleKalman, problem: Problem) -> Iterator[Solution]:
-    system, params, kernel = problem.fk.system, problem.params, _kernel(options, problem)
-    rows = problem.table.rows
-    if system.dim <= SMALL and not options.substeps:  # step control could pass over a pulse in time
-        rows = kernel.simulator.with_smooth_steps(rows, 1e-4)
-    longest = chunk_within(CHUNK_ENTRIES, system.dim * kernel.size)
-    run = problem.run(kernel, rows, longest)
-    info = run.infos(params)
-    if kernel.together and np.isnan(info.loglik).any():
-        # Beside readings far sharper than the law, their joint covariance may be singular to rounding.
-        run = replace(run, kernel=replace(kernel, together=False))
-        info = run.infos(params)
-    if np.isnan(info.loglik).any():
-        yield Solution(plan := Plan((run,)), plan.combine([info]), _failure_reason(problem, run, info))
-        return
-    if problem.likelihood_only and info.diagnostics.count.any():
-        run = _frozen(options, problem, run, info)
-    yield Solution(plan := Plan((run,)), plan.combine([info]))
-
-
-def _kernel(options: EnsembleKalman, problem: Problem) -> EnsembleFilter:
-    system, structure = problem.fk.system, problem.fk.structure
-    form, dim = _form(problem), system.dim
-    _require_suitable(problem, form)
-    size, reach = _size_and_reach(options, problem, form.kinds)
-    if problem.smoothed and (reach is not None or size < 2 * dim):
-        raise InputError(
-            f"The ensemble smoother regresses on all {dim} states at once, so it needs at least {2 * dim} particles "
-            "and no localisation. Give those, or use filter."
+    def kernel(self, problem: Problem) -> EnsembleFilter:
+        """With a default for each option that was not given. Raises if the model or the options do not suit."""
+        fk = problem.fk
+        traits = _law_traits(fk)
+        _require_suitable(problem, traits)
+        localisation = self._localisation(problem, traits.families)
+        size = self._size(problem, localised=localisation is not None)
+        moved = fk.dim if localisation is None else localisation.states_moved(fk.dim)
+        large = size > PERTURB_ABOVE * moved and not fk.structure.affine_transition
+        update = self.update or ("stochastic" if large else "sqrt")
+        gaussian = all(family.gaussian for family in traits.families)
+        simulator = PathSimulator(fk, Scheme(self.scheme, self.substeps))
+        return EnsembleFilter(
+            fk=fk,
+            scheme=simulator.scheme,
+            families=traits.families,
+            size=size,
+            stochastic=update == "stochastic",
+            batch=gaussian and localisation is None and len(fk.columns) > BATCH_ABOVE,
+            exact=simulator.stepless and (fk.discrete_time or fk.dim <= SMALL),
+            substeps=self.substeps,
+            rough=traits.rough,
+            seed=np.int64(self.seed),
+            step_tol=np.float64(STEP_SHARE / size**0.5 if self.tol is None else self.tol / SLACK),
+            localisation=localisation,
+            inflation=None if self.inflation is None else np.float64(self.inflation),
+            relaxation=np.float64(RELAXATION[update] * min(moved / size, 1)),
         )
-    reached = dim if reach is None else float((reach.taper * (reach.lines < dim)).sum(1).mean())
-    # Under nonlinear dynamics, a large ensemble that is never shuffled by noise leaves its spread to a few outliers.
-    update = options.update or ("stochastic" if size > 3 * reached and not structure.affine_transition else "sqrt")
-    simulator = PathSimulator(problem.fk, Scheme(options.scheme, options.substeps))
-    return EnsembleFilter(
-        fk=problem.fk,
-        scheme=simulator.scheme,
-        kinds=form.kinds,
-        size=size,
-        stochastic=update == "stochastic",
-        together=reach is None and len(system.columns) > 4 and all(kind.gaussian for kind in form.kinds),
-        exact=simulator.stepless and (system.discrete_time or dim <= SMALL),
-        substeps=options.substeps,
-        rough=form.rough,
-        seed=np.int64(options.seed),
-        aim=np.float64(0.1 / size**0.5 if options.tol is None else options.tol / SLACK),
-        reach=reach,
-        inflation=None if options.inflation is None else np.float64(options.inflation),
-        relaxation=np.float64(RELAXATION[update] * min(reached / size, 1)),
-    )
+
+    def _usual_size(self, dim: int) -> int:
+        return self.particles or int(np.clip(DEFAULT_ENTRIES // dim, *DEFAULT_MEMBERS))
+
+    def _localisation(self, problem: Problem, families: tuple[Family, ...]) -> Localisation | None:
+        """As asked; or by default, if there are more states than members and each moves only its neighbours."""
+        if not families:
+            return None
+        geometry = Geometry(self.coordinates, self.periods, self.distance)
+        if self.localisation is not None:
+            return (
+                localise(geometry, problem, families, float(self.localisation)) if self.localisation < np.inf else None
+            )
+        size = self._usual_size(problem.fk.dim)
+        if problem.fk.dim > size and not problem.smoothed and 4 * coupling(problem).reach <= size:
+            with suppress(InputError):
+                return localise(geometry, problem, families, DEFAULT_RADIUS * size)
+        return None
+
+    def _size(self, problem: Problem, localised: bool) -> int:
+        """Fewer members than states lose track unless they are localised, so by default that never happens."""
+        dim = problem.fk.dim
+        size = self._usual_size(dim)
+        if not self.particles and self.localisation is None and not localised:
+            size = max(size, (4 if problem.smoothed else 2) * dim)
+        if size * dim > MOST_ENTRIES or (not self.particles and size > MOST_DEFAULT_MEMBERS):
+            raise InputError(
+                f"An ensemble of {size:,} members and {dim:,} states is too large. Give fewer particles, and a radius "
+                "of localisation with the states' coordinates if they are not in order along a line."
+            )
+        if problem.smoothed and (localised or size < 2 * dim):
+            raise InputError(
+                f"The ensemble smoother regresses on all {dim} states at once, so it needs at least {2 * dim} "
+                "particles and no localisation. Give those, or use filter."
+            )
+        return size
+
+    def _frozen(self, problem: Problem, run: Run, info: StepInfo) -> Run:
+        """The same steps at every parameter value. A change in their number would change the noise."""
+        assert isinstance(run.kernel, EnsembleFilter)
+        counts = info.diagnostics.count[run.rows.dt > 0]
+        step_tol = run.kernel.step_tol * (SLACK**2 if problem.optimised and self.tol is None else SLACK)
+        most = next(bound for bound in FROZEN_BOUNDS if bound >= counts.max())
+        return replace(run, kernel=replace(run.kernel, counts=counts, substeps=most, step_tol=step_tol))
 
 
-def _size_and_reach(options: EnsembleKalman, problem: Problem, kinds: tuple[Kind, ...]) -> tuple[int, Reach | None]:
-    """Fewer members than states lose track unless they are localised, so by default that never happens."""
-    dim = problem.fk.dim
-    size, radius, reach = options.particles or int(np.clip(4000 // dim, 40, 1000)), options.localisation, None
-    if problem.smoothed and not options.particles and radius is None:
-        size = max(size, 4 * dim)
-    if radius is not None and radius < np.inf and kinds:
-        reach = localise(options, problem, kinds, float(radius))
-    elif radius is None and dim > size and kinds and not problem.smoothed and 4 * coupling(problem)[0] <= size:
-        with suppress(InputError):
-            reach = localise(options, problem, kinds, 0.75 * size)
-    if reach is None and radius is None and not options.particles:
-        size = max(size, 2 * dim)
-    if size * dim > MOST_ENTRIES or (not options.particles and size > 4000):
-        raise InputError(
-            f"An ensemble of {size:,} members and {dim:,} states is too large. Give fewer particles, and a radius of "
-            "localisation with the states' coordinates if they are not in order along a line."
-        )
-    return size, reach
+@once_per_model
+def _law_traits(fk: FeynmanKac) -> LawTraits:
+    def laws(arguments: tuple[Array, Array, Array, Values]) -> tuple[tuple[Law, ...], tuple[Law, ...]]:
+        x, t, inputs, params = arguments
+        model, step = fk.with_params(params), Steps.at(t, inputs)
+        return model.initial(step, x), model.transition(step).laws(x) if fk.discrete_time else ()
+
+    priors, steps = degrees(laws, (np.zeros(fk.dim), np.zeros(()), np.zeros(len(fk.inputs)), fk.params))
+
+    def whole(law: Law) -> bool:
+        return law.discrete and not isinstance(law, Point)
+
+    # Their draws choose between alternatives.
+    choosing = [
+        law for law in (*priors, *steps) if whole(law) or any(holds(law, k) for k in (Mixture, VonMises, Custom))
+    ]
+    rough = any(np.max(degree) > CONSTANT for degree in jax.tree.leaves(choosing))
+    return LawTraits(families_of(fk), any(map(whole, steps)), rough)
 
 
-def _form(problem: Problem) -> LawKinds:
-    system = problem.fk.system
-
-    def draws(x: Any, t: Any, inputs: Any, params: Values) -> list[Any]:
-        return [f(x, t, system.values(params, inputs)) if f else () for f in (system.prior, system.next)]
-
-    if system not in _forms:
-        args = np.zeros(system.dim), np.zeros(()), np.zeros(len(system.inputs)), problem.params
-        priors, steps = degrees(lambda args: draws(*args), args)
-        whole = [law for law in (*priors, *steps) if law.discrete and not isinstance(law, Point)]
-        # Their draws choose between alternatives.
-        chosen = [law for law in (*priors, *steps) if any(holds(law, kind) for kind in (Mixture, VonMises, Custom))]
-        _forms[system] = LawKinds(
-            kinds_of(system, problem.params),
-            counts=any(law is step for law in whole for step in steps),
-            rough=any(np.max(leaf) > CONSTANT for leaf in jax.tree.leaves([whole, chosen])),
-        )
-    return _forms[system]
-
-
-def _require_suitable(problem: Problem, form: LawKinds) -> None:
-    if form.counts:
+def _require_suitable(problem: Problem, traits: LawTraits) -> None:
+    if traits.whole_numbers:
         raise ModelError("The ensemble Kalman filter cannot keep states that are whole numbers. Use grid or particle.")
     PathSimulator(problem.fk).require_drawable()
-    if form.rough and problem.optimised:
+    if traits.rough and problem.optimised:
         raise ModelError(
             "The ensemble's draws from a mixture, an angle or a count jump as the parameters move, so its likelihood "
             "has no derivative to fit by. Use another method."
         )
-
-
-def _frozen(options: EnsembleKalman, problem: Problem, run: Run, info: StepInfo) -> Run:
-    """The same steps at every parameter value. A change in their number would change the noise."""
-    assert isinstance(run.kernel, EnsembleFilter)
-    counts = info.diagnostics.count[run.rows.dt > 0]
-    aim = run.kernel.aim * (SLACK**2 if problem.optimised and options.tol is None else SLACK)
-    most = next(most for most in (31, 255, MOST_STEPS) if most >= counts.max())
-    return replace(run, kernel=replace(run.kernel, counts=counts, substeps=most, aim=aim))
-
-
-def _failure_reason(problem: Problem, run: Run, info: StepInfo) -> str:
-    """Why the members were lost. Raises `Undefined` if a formula is so at one of them, or on its way."""
-    step = int(np.isnan(info.loglik).argmax())
-    run, row = replace(run, smoothed=False), take(run.rows, step)
-
-    def snapshot(step: int) -> Any:
-        chunk = next(run.in_order(problem.params, step))
-        return take(chunk.snapshots, step - chunk.steps.start)
-
-    X = snapshot(step).forecast
-    if arrived := np.isfinite(X).all():
-        places = X
-    elif row.starts_series:
-        X = np.asarray(run.kernel.prepare(problem.params).init(row).X)
-        if np.isnan(X).any():
-            return "The prior cannot be drawn: it does not exist, or has no mass in the states' range."
-    else:
-        X = snapshot(step - 1).X
-    if not arrived:
-        places = np.concatenate([X.mean(0) + reach * (X - X.mean(0)) for reach in (1, 2, 8)])
-    places = np.clip(places, problem.fk.space.low, problem.fk.space.high)
-    if (undefined := np.asarray(_undefined(problem.fk.system, arrived, problem.params, row, places))).any():
-        raise Undefined(run.row_of(step), places[undefined.argmax()])
-    if arrived:
-        return "The update overflowed. Check the scale of this row, or use method particle."
-    assert isinstance(run.kernel, EnsembleFilter)
-    steps = "these substeps" if run.kernel.scheme.substeps else f"{MOST_STEPS:,} steps"
-    return f"A member explodes, or the dynamics are too fast to cross this gap accurately in {steps}."
-
-
-@compiled(static_argnums=(0, 1))
-def _undefined(system: System, reading: bool, params: Values, row: Steps, places: Any) -> Any:
-    def at(x: Any) -> Any:
-        if reading:
-            return jnp.isnan(system.log_likelihood(x, row.t, system.values(params, row.inputs), row.y))
-        args = x, row.start, system.values(params, row.inputs_during)
-        if system.next is not None:
-            return jnp.stack([jnp.isnan(law.quantile(0.5)).any() for law in system.next(*args)]).any()
-        return jnp.isnan(system.drift(*args)).any() | jnp.isnan(compact(system.diffusion)(*args)).any()
-
-    return jax.vmap(at)(places)

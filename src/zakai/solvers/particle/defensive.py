@@ -2,11 +2,10 @@
 
 A switch with a chance of 1e-7 is never drawn, so particles are drawn from laws in which nothing that can happen is
 rare, and weighted back (defensive sampling: Hesterberg, 1995). Their weights are then so small that resampling would
-drop them at once. So it shares a part of the children equally among the values of the discrete states.
+drop them at once. So it shares a part of the offspring equally among the values of the discrete states.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +15,13 @@ from jax import Array
 from zakai.laws import Bernoulli, Binomial, Law, Mixture, NegativeBinomial, Point, Poisson, Stationary
 from zakai.laws.state_space import StateSpace
 from zakai.model.feynman_kac import FeynmanKac
+from zakai.numerics.trees import Numbers
 
 RARE = 0.02
 """The least chance that a step has of leaving its likeliest values, where it can."""
 
 SHARED = 0.25
-"""The share of the children that all values get alike."""
+"""The share of the offspring that all values get alike."""
 
 STRATA = 61
 """Values are told apart modulo this prime."""
@@ -30,7 +30,7 @@ _DEFENDED = Bernoulli, Binomial, Poisson, NegativeBinomial, Mixture
 
 
 def has_rare_values(laws: Sequence[Law]) -> bool:
-    """Whether any of these laws could have."""
+    """Whether any of these laws is of a kind that can have rare values."""
     return any(isinstance(law, _DEFENDED) for law in laws)
 
 
@@ -45,10 +45,12 @@ def defensive(fk: FeynmanKac) -> FeynmanKac:
 
 
 def _defended(law: Law, least: float) -> Law:
-    def raised(chance: Any, floor: Any = least) -> Array:
-        return jnp.where(chance > 0, jnp.maximum(chance, floor), chance)
+    """A like law in which what can happen has at least about this chance."""
 
-    def inside(p: Any, floor: Any) -> Array:
+    def raised(chance: Numbers) -> Array:
+        return jnp.where(chance > 0, jnp.maximum(chance, least), chance)
+
+    def inside(p: Numbers, floor: Numbers) -> Array:
         return jnp.where((p > 0) & (p < 1), jnp.clip(p, floor, 1 - floor), p)
 
     match law:
@@ -70,7 +72,8 @@ def log_ratio(laws: Sequence[Law], drawn_from: Sequence[Law], x: Array, space: S
     """The log of the weight of a draw x: its density under the model's laws over that under the defensive ones."""
     total, start = jnp.zeros(()), 0
     for law, other in zip(laws, drawn_from, strict=True):
-        block = slice(start, start := start + law.size)
+        block = slice(start, start + law.size)
+        start = block.stop
         if isinstance(law, _DEFENDED):
             low, high = np.array(space.low[block]), np.array(space.high[block])
             total += _log_density(law, x[block], low, high) - _log_density(other, x[block], low, high)
@@ -94,11 +97,13 @@ def discrete_states(priors: Sequence[Law], steps: Sequence[Law]) -> tuple[int, .
     return tuple(np.flatnonzero(np.any(marks, 0)).tolist())
 
 
-def log_boosts(log_weights: Any, values: Any) -> Array:
-    """The log of each particle's chance of being a parent over its weight. `values` is (discrete states, n)."""
+def log_boosts(log_weights: Numbers, values: Numbers) -> Array:
+    """The log of each particle's chance of being an ancestor over its weight. `values` is (discrete states, n)."""
     strata = (23.0 ** np.arange(len(values)) % STRATA) @ (jnp.nan_to_num(values) % STRATA) % STRATA
     strata = strata.astype(jnp.int32)
     top = jax.ops.segment_max(log_weights, strata, STRATA)
-    alive, top = top > -jnp.inf, jnp.maximum(top, -1e300)
+    alive = top > -jnp.inf
+    top = jnp.maximum(top, -1e300)
     totals = top + jnp.log(jax.ops.segment_sum(jnp.exp(log_weights - top[strata]), strata, STRATA))
-    return jnp.where(alive, jnp.logaddexp(np.log1p(-SHARED), jnp.log(SHARED / alive.sum()) - totals), 0)[strata]
+    boosts = jnp.logaddexp(np.log1p(-SHARED), jnp.log(SHARED / alive.sum()) - totals)
+    return jnp.where(alive, boosts, 0)[strata]

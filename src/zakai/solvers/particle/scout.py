@@ -21,7 +21,7 @@ RUNS, SUBSTEPS = 4, 2
 FEWEST = 4
 """Effective particles in a run, below which it has collapsed."""
 
-BLIND = 0.1
+GUIDE_ABOVE = 0.1
 """The share of rows on which particles may collapse before they are guided, which costs far more."""
 
 TAIL = 2 * NormalDist().cdf(-3.5)
@@ -87,11 +87,9 @@ class Scouted(NamedTuple):
 def scout(problem: Problem, picked: np.ndarray, frame: Frame, particles: int, seed: int) -> Scouted:
     """With so many particles in all. `picked` are the table's rows among the problem's."""
     search, job = Search(replace(problem, tol=1.0), Particle(seed=seed)), Job(max(particles // RUNS, 2), SUBSTEPS)
-    blind = ParticleFilter(fk=problem.fk, scheme=search.simulator.scheme, count=job.size, substeps=job.substeps)
-    run, steps = (
-        Run(blind, search.rows, 64 if job.size * problem.fk.dim < 2**18 else 8),
-        search.rows.is_row.nonzero()[0],
-    )
+    bootstrap = ParticleFilter(fk=problem.fk, scheme=search.simulator.scheme, count=job.size, substeps=job.substeps)
+    run = Run(bootstrap, search.steps, 64 if job.size * problem.fk.dim < 2**18 else 8)
+    steps = search.steps.is_row.nonzero()[0]
     seeds = np.random.SeedSequence([seed, particles, 1]).generate_state(RUNS)
 
     def rows(run: Run, steps: np.ndarray, seed: Any) -> Iterator[tuple[Any, ...]]:
@@ -99,7 +97,7 @@ def scout(problem: Problem, picked: np.ndarray, frame: Frame, particles: int, se
         row, total, told = 0, 0.0, 0.0
         for chunk in replace(run, kernel=replace(kernel, seed=seed)).chunks(problem.params, snapshots=True):
             diagnostics, totals = chunk.info.diagnostics, total + np.cumsum(chunk.info.loglik)
-            effective = diagnostics.effective * (diagnostics.steps >= 0) * (chunk.info.error_floor < 0.01)
+            effective = diagnostics.ess * (diagnostics.steps >= 0) * (chunk.info.error_floor < 0.01)
             while row < len(steps) and steps[row] < chunk.steps.stop:
                 step = steps[row] - chunk.steps.start
                 x, weights = chunk.kernel.points(take(chunk.snapshots, step))
@@ -114,12 +112,12 @@ def scout(problem: Problem, picked: np.ndarray, frame: Frame, particles: int, se
         return [np.array(field) for field in zip(*rows(run, steps[picked], seed), strict=True)]
 
     each = [survey(run, steps, seeds[0])]
-    if (each[0][-1] < FEWEST).mean() > BLIND:
+    if (each[0][-1] < FEWEST).mean() > GUIDE_ABOVE:
         for _ in range(4):
-            if not search.help(job):
+            if not search.improve_proposal(job):
                 break
-        run, _, first, _ = search.outcome(job)
-        each, steps = [], first[search.rows.is_row]
+        outcome = search.outcome(job)
+        run, each, steps = outcome.run, [], outcome.first[search.steps.is_row]
     each += [survey(run, steps, seed) for seed in seeds[len(each) :]]
     shift, outside, shares, loglik, effective = map(np.array, zip(*each, strict=True))
     # The two halves' noises are independent, so their product has no bias from it.

@@ -1,34 +1,35 @@
-"""Runs of the particle filter on one problem, what they cost, and how they combine into an answer and its error.
+"""Runs of the particle filter on one problem: their proposal, their noise and what they cost.
 
 A run estimates its own error, which is sound while that is small. A large one comes from a few lineages, and a run that
-lacks them is too low and has no sign of it. So a large error is measured again, from the spread of independent copies.
+lacks them is too low and has no sign of it. So a large error is measured again, from independent replicates.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
 from zakai.core.checkpointing import MEMORY
-from zakai.core.error import SOUND, Estimate, Noise, Trust
+from zakai.core.error import Noise
 from zakai.core.kernel import StepInfo
-from zakai.core.plan import Plan
 from zakai.core.problem import Problem
 from zakai.core.run import Run
 from zakai.core.substeps import WHOLE, Substeps
 from zakai.core.threads import thread_map
 from zakai.model.table import Steps
-from zakai.model.terms import Values
+from zakai.numerics.chunking import chunk_length
 from zakai.numerics.trees import take
 from zakai.solvers.particle import defensive, lookahead
 from zakai.solvers.particle.kernel import ParticleFilter
+from zakai.solvers.particle.options import ParticleOptions
+from zakai.solvers.particle.plan import MonteCarloPlan
+from zakai.solvers.particle.state import Diagnostics
 from zakai.transitions.particles import ParticlePropagator
 from zakai.transitions.simulate import PathSimulator, Scheme
 
 PILOT = 2048
-"""The fewest particles that are chosen."""
+"""The fewest particles that are chosen. Fewer would save little beside compiling, and estimate their variance badly."""
 
 RATIO = 3
 """A check's steps are so many times as long."""
@@ -36,98 +37,53 @@ RATIO = 3
 WORK = 5e9
 """Plain steps of one state of one particle, in all runs: a minute. Six times that with a tol; more past 2000 rows."""
 
-HARD = {True: 0.15, False: 0.02}
-"""A row that keeps less of the effective number is guided: sooner if particles share a guide, or most rows need one."""
-
 ENTRIES = 2**23
-"""The most particles × states."""
+"""The most particles × states that are chosen, for the sake of memory. A guided filter has a quarter of that."""
 
-COPIES = 8
+LONGEST_CHUNK = 64
+"""In steps. Each takes so long that longer chunks would save nothing."""
 
-GROWTH = 1.5
-"""A variance that copies have confirmed may grow by this factor before they are needed again."""
+GUIDE_SOON, GUIDE_LATE = 0.15, 0.02
+"""A row that keeps a smaller share of the effective sample size is guided: soon if the particles share a proposal,
+which is cheap, or if most rows need one."""
+
+WORTH_GUIDING = 2**17
+"""Up to so many bootstrap particles cost less than compiling a guided filter."""
+
+OUTLIER = 0.01
+"""A guided row that keeps less of the effective sample size needs the rows before it to look ahead."""
+
+REPLICATES = 8
+"""Enough to know a standard error to a quarter."""
 
 
 class Job(NamedTuple):
     """One run."""
 
-    size: int
+    size: int  # particles
     substeps: int
     smoothed: bool = False
-    copy: int = 0
+    replicate: int = 0
 
 
 class Outcome(NamedTuple):
-    """A run and what it found. If it takes a step again, `first` and `found` hold only the first time."""
+    """A run and what it found. A guided run may take a step more than once."""
 
+    job: Job
     run: Run
-    info: StepInfo
-    first: np.ndarray
-    found: StepInfo
+    info: StepInfo  # of all its steps
+    first: np.ndarray  # where it first takes each of `Search.steps`
+    reported: StepInfo  # of those
 
     @property
-    def failed(self) -> np.ndarray:
-        return self.run.kernel.collapsed(self.found.diagnostics)  # type: ignore[attr-defined]
-
-
-@dataclass(frozen=True)
-class MonteCarloPlan(Plan):
-    """The first run gives the moments, and the one that `value` picks the log-likelihood. A check is a bias.
-
-    `steps` are each run's steps that stand for the table's rows, and `least` is the noise that copies showed.
-    """
-
-    steps: tuple[np.ndarray, ...] = ()
-    least: Noise = Noise()
-    reused: Trust | None = None  # if it is evaluated at other parameter values
+    def diagnostics(self) -> Diagnostics:
+        return self.reported.diagnostics
 
     @property
-    def row_steps(self) -> Sequence[np.ndarray]:
-        return self.steps
-
-    def trust(self, params: Values) -> Trust:
-        """For the run that gives the log-likelihood: its own word is scaled by what the copies showed."""
-        if not self.least.variance:
-            return Trust(SOUND)
-        main = list(self.value).index(1)
-        found = self.runs[main].infos(params).diagnostics
-        own = Noise(found.variance[-1], found.error[self.steps[main]].max())
-        least = Noise(self.least.variance, np.max(self.least.moments))
-        factor = Noise(*(float(max(b / max(a, b / 100), 1)) if b else 1.0 for a, b in zip(own, least, strict=True)))
-        most = Noise(GROWTH * found.variance.max(), GROWTH**0.5 * own.moments).at_least(SOUND)
-        return Trust(Noise(*map(float, most)), factor)
-
-    def for_reuse(self, params: Values) -> Self:
-        return replace(self, reused=self.trust(params))
-
-    def combine(self, infos: Sequence[StepInfo], xp: Any = np) -> Estimate:
-        rows, main = [take(*pair) for pair in zip(infos, self.steps, strict=True)], list(self.value).index(1)
-        laws, (loglik, mean, sd, _, diagnostics) = rows[0], rows[main]
-        variance, moments = Noise(
-            infos[main].diagnostics.variance[-1] * (self.reused.factor.variance if self.reused else 1),
-            laws.diagnostics.error,
-        ).at_least(self.least, xp)
-        lost, bias = infos[main].error_floor.sum() + self.overlooked, self.bias(infos)
-        for check in self.checks:
-            shift = (self.wrap or np.positive)(mean - rows[-1].mean)
-            change = xp.maximum(abs(shift), abs(sd - rows[-1].sd)) / xp.where(sd > 0, sd, np.inf)
-            moments = xp.hypot(moments, check[main] * xp.nan_to_num(change).max(1))
-        # The log of an unbiased estimate is too low by half its variance.
-        error = xp.sqrt(variance + variance**2 / 4 + bias**2) + lost
-        void = self.runs[main].kernel.collapsed(infos[main].diagnostics).any()  # type: ignore[attr-defined]
-        if self.reused:
-            void |= infos[main].diagnostics.variance.max() > self.reused.most.variance
-        local_error = xp.diff(diagnostics.variance, prepend=0)
-        return Estimate(loglik, laws.mean, laws.sd, xp.where(void, np.inf, error), moments, local_error)
-
-    def across(self, found: Sequence[Estimate], xp: Any = np) -> Estimate:
-        """The first plan answers. The bias that the checks show adds to its noise as an independent error."""
-        moved = super().across([part._replace(moment_error=0) for part in found], xp)
-        errors = xp.hypot(found[0].loglik_error, self.bias(found)), xp.hypot(found[0].moment_error, moved.moment_error)
-        return found[0]._replace(loglik_error=errors[0], moment_error=errors[1])
-
-    def bias(self, infos: Sequence[StepInfo | Estimate]) -> Any:
-        return sum(abs(sum(w * r.loglik.sum() for w, r in zip(c, infos, strict=True) if w)) for c in self.checks)
+    def collapsed(self) -> np.ndarray:
+        """`ParticleFilter.collapsed`, at each reported step."""
+        assert isinstance(self.run.kernel, ParticleFilter)
+        return self.run.kernel.collapsed(self.diagnostics)
 
 
 @dataclass
@@ -135,136 +91,164 @@ class Search:
     """Runs on one problem, each made once."""
 
     problem: Problem
-    solver: Any  # the `Particle`
+    options: ParticleOptions
     guided: bool = False
-    detours: dict[int, lookahead.Detour] = field(default_factory=dict)
-    sharp: bool = False  # most readings are
-    costs: list[float] = field(default_factory=list)  # of every run so far
-    confirmed: dict[Job, Noise] = field(default_factory=dict)
+    windows: dict[int, lookahead.Window] = field(default_factory=dict)  # by the step of their outlier
+    sharp: bool = False  # most observations are far narrower than the predicted law
+    costs: list[float] = field(default_factory=list)  # of every run so far, in the units of WORK
+    replicated: dict[Job, Noise] = field(default_factory=dict)
     _done: dict[Job, Outcome] = field(default_factory=dict)
 
     @cached_property
     def simulator(self) -> PathSimulator:
-        return PathSimulator(self.problem.fk, Scheme(self.solver.scheme, self.solver.substeps))
+        return PathSimulator(self.problem.fk, Scheme(self.options.scheme, self.options.substeps))
 
     @cached_property
-    def rows(self) -> Steps:
+    def steps(self) -> Steps:
+        """The table's rows, and any steps that the simulator needs between them."""
         return self.simulator.with_smooth_steps(self.problem.table.rows)
 
     @cached_property
-    def propagator(self) -> ParticlePropagator:
-        return ParticlePropagator(self.simulator, self.rows)
+    def shares_proposal(self) -> bool:
+        return ParticlePropagator(self.simulator, self.steps).shares_proposal
 
     def outcome(self, job: Job) -> Outcome:
+        """Of the job's run, which is made now if it has not been."""
         if job not in self._done:
-            problem, rows = self.problem, self.rows
-            if self.guided:
-                cued = lookahead.tilted if job.smoothed else lookahead.replayed
-                rows = cued(rows, self.detours, problem.fk.dim)
-            priors, steps, _ = problem.fk.law_shapes
-            defended = self.solver.proposal != "bootstrap" and defensive.has_rare_values(priors + steps)
-            kernel = ParticleFilter(
-                fk=problem.fk,
-                scheme=self.simulator.scheme,
-                count=job.size,
-                guided=self.guided,
-                defended=defended,
-                discrete=defensive.discrete_states(priors, steps) if defended else (),
-                hard=HARD[self.sharp or self.propagator.alike],
-                # Runs that are compared must be independent.
-                seed=np.random.SeedSequence([self.solver.seed, *job[:2]]).generate_state(job.copy + 1)[-1],
-                substeps=job.substeps,
-                resample=float(self.solver.resample),
-                enough=16 / problem.tol**2,
-            )
-            longest = 64 if 64 * 8 * job.size * (problem.fk.dim + 2) <= MEMORY else 8
-            run = replace(
-                problem.run(
-                    kernel,
-                    rows,
-                    longest,
-                    Substeps(cut=partial(lookahead.untwisted, dim=problem.fk.dim)) if self.guided else WHOLE,
-                ),
-                smoothed=job.smoothed,
-            )
-            info = run.infos(problem.params)
-            first = np.flatnonzero(rows.solver_data.reported) if self.guided else np.arange(len(rows.t))
-            self._done[job] = Outcome(run, info, first, take(info, first))
+            run = self._run(job)
+            info = run.infos(self.problem.params)
+            first = np.flatnonzero(run.rows.solver_data.reported) if self.guided else np.arange(len(run.rows.t))
+            self._done[job] = Outcome(job, run, info, first, take(info, first))
             self.costs.append(job.size * self._cost(job))
         return self._done[job]
 
     def noise(self, job: Job) -> Noise:
-        diagnostics = self.outcome(job).found.diagnostics
-        return Noise(diagnostics.variance[-1], diagnostics.error[self.rows.is_row]).at_least(
-            self.confirmed.get(job, Noise())
-        )
+        """The larger of the run's own estimate and what any replicates showed."""
+        diagnostics = self.outcome(job).diagnostics
+        own = Noise(diagnostics.variance[-1], diagnostics.moment_error[self.steps.is_row])
+        return own.at_least(self.replicated.get(job, Noise()))
 
-    def confirm(self, job: Job) -> None:
-        """Measure a run's noise from copies. Unless they are cheap they are smaller, and so cost as much in all."""
-        cheap = COPIES * job.size * self._cost(job) < WORK / 20
-        size = job.size if cheap else min(job.size, rounded_count(job.size / COPIES))
-        copies = thread_map(lambda k: self.outcome(job._replace(size=size, copy=k + 1)).found, range(COPIES))
-        loglik, mean, sd = (np.array([copy[i][self.rows.is_row] for copy in copies]) for i in range(3))
+    def replicate(self, job: Job) -> None:
+        """Measure a run's noise from replicates. Unless they are cheap they are smaller, and so cost as much in all."""
+        cheap = REPLICATES * job.size * self._cost(job) < WORK / 20
+        size = job.size if cheap else min(job.size, rounded_count(job.size / REPLICATES))
+        infos = thread_map(lambda k: self.outcome(job._replace(size=size, replicate=k + 1)).reported, range(REPLICATES))
+        is_row = self.steps.is_row
+        totals = np.array([info.loglik[is_row].sum() for info in infos])
+        mean = np.array([info.mean[is_row] for info in infos])
+        sd = np.array([info.sd[is_row] for info in infos])
         # The spread of so few is rough. Their own estimates steady it, and owe nothing to the luck of the run itself.
-        variance = (loglik.sum(1).var(ddof=1) + np.mean([copy.diagnostics.variance[-1] for copy in copies])) / 2
-        spread = np.maximum(*(a.var(0, ddof=1) for a in (np.asarray(self.problem.fk.space.wrap(mean - mean[0])), sd)))
+        variance = (totals.var(ddof=1) + np.mean([info.diagnostics.variance[-1] for info in infos])) / 2
+        offsets = np.asarray(self.problem.fk.space.wrap(mean - mean[0]))
+        spread = np.maximum(offsets.var(0, ddof=1), sd.var(0, ddof=1))
         moments = np.nan_to_num(spread / (sd**2).mean(0), posinf=0).max(1)
-        self.confirmed[job] = Noise(variance * size / job.size, np.sqrt(moments * size / job.size))
+        self.replicated[job] = Noise(variance * size / job.size, np.sqrt(moments * size / job.size))
 
     def affordable(self, job: Job) -> int:
         """How many particles the next run may have, if it is like this one."""
         problem = self.problem
         left = WORK * (6 if problem.strict else 1) * max(len(problem.table) / 2000, 1) - sum(self.costs)
-        return rounded_count(min(left / 2 / self._cost(job), ENTRIES / problem.fk.dim / (4 if self.guided else 1)))
-
-    def _cost(self, job: Job) -> float:
-        diagnostics, problem, dim = self._done[job].info.diagnostics, self.problem, self.problem.fk.dim
-        plain = self.simulator.stepless or problem.fk.structure.constant_noise and not problem.fk.space.bounded.any()
-        blind, steered = (abs(diagnostics.steps) * (1 if plain else dear) + 2 for dear in (2 + dim, 16))
-        guide = self.guided * (diagnostics.kept < 0.5) * (3 if self.propagator.alike else 20) * min((dim + 2) / 3, 4)
-        return float((blind + guide * steered).sum() * dim)
+        in_time = left / 2 / self._cost(job)
+        in_memory = ENTRIES / problem.fk.dim / (4 if self.guided else 1)
+        return rounded_count(min(in_time, in_memory))
 
     def plan(self, fine: Job, coarse: Job | None) -> tuple[MonteCarloPlan, list[StepInfo]]:
-        smoother = fine._replace(smoothed=self.problem.smoothed)
-        jobs = [*dict.fromkeys([smoother, fine]), *([coarse] if coarse else [])]
-        runs, infos, firsts, _ = zip(*map(self.outcome, jobs), strict=True)
-        steps = tuple(first[self.rows.is_row] for first in firsts)
-        order = 1 if self.simulator.euler or self.problem.fk.space.bounded.any() else 2
-        value = [float(job == fine) for job in jobs]
-        checks = [[((job == fine) - (job == coarse)) / (RATIO**order - 1) for job in jobs]] if coarse else []
-        picked, wrap = np.searchsorted(runs[0].row_steps, steps[0]), self.problem.fk.space.wrap
-        least = Noise(self.confirmed.get(fine, Noise()).variance, self.confirmed.get(smoother, Noise()).moments)
-        return MonteCarloPlan(runs, value, checks, wrap, picked, steps=steps, least=least), list(infos)
+        """The plan that answers by one job and checks its steps by another, and its runs' infos."""
+        space = self.problem.fk.space
+        for_laws = fine._replace(smoothed=self.problem.smoothed)
+        jobs = [job for job in dict.fromkeys([for_laws, fine, coarse]) if job is not None]
+        outcomes = [self.outcome(job) for job in jobs]
+        runs = tuple(outcome.run for outcome in outcomes)
+        steps = tuple(outcome.first[self.steps.is_row] for outcome in outcomes)
 
-    def help(self, job: Job) -> bool:
-        """Guide the particles, or look ahead to outliers, if this run shows that to be worth it."""
-        outcome = self.outcome(job)
-        found, diagnostics, failed = outcome.found, outcome.found.diagnostics, outcome.failed
-        if self.solver.proposal == "bootstrap":
+        order = 1 if self.simulator.euler or space.bounded.any() else 2
+        richardson = {fine: 1 / (RATIO**order - 1), coarse: -1 / (RATIO**order - 1)}
+        plan = MonteCarloPlan(
+            runs,
+            value=[float(job == fine) for job in jobs],
+            checks=[[richardson.get(job, 0.0) for job in jobs]] if coarse else [],
+            wrap=space.wrap,
+            rows=np.searchsorted(runs[0].row_steps, steps[0]),
+            steps=steps,
+            replicated=Noise(
+                self.replicated.get(fine, Noise()).variance, self.replicated.get(for_laws, Noise()).moments
+            ),
+        )
+        return plan, [outcome.info for outcome in outcomes]
+
+    def improve_proposal(self, job: Job) -> bool:
+        """Guide the particles, or look ahead to outliers, if this run shows that to be worth it. True if it did."""
+        if self.options.bootstrap:
             return False
-        if not self.guided:
-            costs = 1 / np.maximum(diagnostics.kept, 1e-9) - 1
-            self.sharp = bool(2 * (diagnostics.kept < HARD[True]).sum() > (~np.isnan(self.rows.y)).any(1).sum())
-            dear = costs[diagnostics.kept < HARD[self.sharp]].sum() > costs.sum() / 2
-            self.guided = bool(
-                failed.any() or dear and diagnostics.variance[-1] * job.size / self.problem.tol**2 > 2**17
-            )
-        else:
-            steps = [
-                step for step in np.flatnonzero(failed | (diagnostics.kept < 0.01)).tolist() if step not in self.detours
-            ]
-            args = self.simulator, self.rows
-            if len(steps) + len(self.detours) > 16 + len(self.rows.t) // 8:
-                return False
-            new = {step: way for step in steps if (way := lookahead.detour(*args, step, found.mean, found.sd))}
-            if not new:
-                return False
-            self.detours |= new
-        if self.guided:
-            self._done, self.confirmed = {}, {}
+        outcome = self.outcome(job)
+        improved = self._look_ahead(outcome) if self.guided else self._start_guiding(outcome)
+        if improved:
+            self._done, self.replicated = {}, {}
+        return improved
+
+    def _start_guiding(self, outcome: Outcome) -> bool:
+        ratio = outcome.diagnostics.ess_ratio
+        self.sharp = bool(2 * (ratio < GUIDE_SOON).sum() > self.steps.observed.sum())
+        variances = 1 / np.maximum(ratio, 1e-9) - 1  # that each row adds, times the particles
+        would_halve = variances[ratio < (GUIDE_SOON if self.sharp else GUIDE_LATE)].sum() > variances.sum() / 2
+        needed = outcome.diagnostics.variance[-1] * outcome.job.size / self.problem.tol**2
+        self.guided = bool(outcome.collapsed.any() or (would_halve and needed > WORTH_GUIDING))
         return self.guided
+
+    def _look_ahead(self, outcome: Outcome) -> bool:
+        outliers = np.flatnonzero(outcome.collapsed | (outcome.diagnostics.ess_ratio < OUTLIER)).tolist()
+        outliers = [step for step in outliers if step not in self.windows]
+        if len(outliers) + len(self.windows) > 16 + len(self.steps.t) // 8:  # too many to be outliers
+            return False
+        mean, sd = outcome.reported.mean, outcome.reported.sd
+        windows = {step: lookahead.window_before(self.simulator, self.steps, step, mean, sd) for step in outliers}
+        new = {step: window for step, window in windows.items() if window}
+        self.windows |= new
+        return bool(new)
+
+    def _run(self, job: Job) -> Run:
+        dim = self.problem.fk.dim
+        steps, substeps = self.steps, WHOLE
+        if self.guided:
+            schedule = lookahead.twisted if job.smoothed else lookahead.replayed
+            steps = schedule(steps, self.windows, dim)
+            substeps = Substeps(cut=partial(lookahead.untwisted, dim=dim))
+        snapshot_bytes = 8 * job.size * (dim + 2)
+        longest = chunk_length(min(MEMORY / snapshot_bytes, LONGEST_CHUNK))
+        return replace(self.problem.run(self._kernel(job), steps, longest, substeps), smoothed=job.smoothed)
+
+    def _kernel(self, job: Job) -> ParticleFilter:
+        laws = self.problem.fk.law_shapes
+        defended = not self.options.bootstrap and defensive.has_rare_values(laws.priors + laws.steps)
+        # Runs that are compared must be independent.
+        seeds = np.random.SeedSequence([self.options.seed, job.size, job.substeps])
+        return ParticleFilter(
+            fk=self.problem.fk,
+            scheme=self.simulator.scheme,
+            count=job.size,
+            guided=self.guided,
+            defended=defended,
+            discrete=defensive.discrete_states(laws.priors, laws.steps) if defended else (),
+            guide_below=GUIDE_SOON if self.sharp or self.shares_proposal else GUIDE_LATE,
+            seed=seeds.generate_state(job.replicate + 1)[-1],
+            substeps=job.substeps,
+            resample=float(self.options.resample),
+            enough_lineages=16 / self.problem.tol**2,  # for an error of a quarter of tol
+        )
+
+    def _cost(self, job: Job) -> float:
+        """Of one particle of a run that has been made. The factors are rough timings, in plain steps."""
+        fk, diagnostics = self.problem.fk, self._done[job].info.diagnostics
+        plain = self.simulator.stepless or (fk.structure.constant_noise and not fk.space.bounded.any())
+        steps = abs(diagnostics.steps)
+        cost = steps * (1 if plain else 2 + fk.dim) + 2
+        if self.guided:
+            proposal = (3 if self.shares_proposal else 20) * min((fk.dim + 2) / 3, 4)
+            guided = proposal * (steps * (1 if plain else 16) + 2)
+            cost = cost + np.where(diagnostics.ess_ratio < 0.5, guided, 0)
+        return float(cost.sum() * fk.dim)
 
 
 def rounded_count(count: float) -> int:
-    """Sizes come from a short ladder, so that programs are reused."""
+    """The next of a few numbers of particles, about √2 apart, so that programs are reused."""
     return 256 * int(2 ** (np.ceil(2 * np.log2(np.clip(count, PILOT, 1e15) / 256)) / 2))
