@@ -87,13 +87,13 @@ def study(name, rows, sets, degrees):
 
     def again(result, stride):
         run = result.laws.run
-        return replace(run, kernel=replace(run.kernel, stride=stride)).infos(model.values, True)
+        return replace(run, kernel=replace(run.kernel, rate_step=stride)).infos(model.values, True)
 
     for degree, found in results.items():
         error, worst = rms(found, truths), max(abs(a.loglik - b.loglik) for a, b in zip(found, truths, strict=True))
         line, finer = f"{name:<8}degree {degree}  mean {error:.1e}  loglik {worst:7.3f}", results.get(degree + 2)
         if degree > 2:
-            start, stride = time.process_time(), found[0].laws.run.kernel.stride
+            start, stride = time.process_time(), found[0].laws.run.kernel.rate_step
             lowered = sum((again(result, stride).diagnostics["degree"] < degree).sum() for result in found)
             line += f"  {1000 * (time.process_time() - start) / rows / sets:.2f} ms a row  lowered {lowered}"
             finer = finer and name != "plane" and [again(result, stride / 2) for result in finer]

@@ -175,7 +175,7 @@ def test_like_series_share_their_covariances(dynamics, monkeypatch):
         data=zk.Layout(series="id"),
         **moves[dynamics],
     )
-    monkeypatch.setattr("zakai.solvers.kalman.solver.TRACK", 8)
+    monkeypatch.setattr("zakai.solvers.kalman.solver.SHARED_STEPS", 8)
     data = DATA.assign(y=DATA.y.fillna(0.3).mask(DATA.index % 40 == 7), t=DATA.t + 0.5 * (DATA.index > 100))
     found = zk.filter(model, data)
     method = (run := found.laws.run).method

@@ -61,6 +61,28 @@ def test_a_matrix_is_not_copied_out_of_its_table():
     assert re.search(whole, program(lambda row, table, index: row @ table[index], row, table, index))
 
 
+def copies(guard):
+    """How many times the program computes an array that three of its loops read."""
+
+    def readers(x):
+        y = guard(lambda: x * x + 3 * x)
+        return (2 * y).sum(0), (y + 1).max(1), 5 * y[::-1]
+
+    x = RNG.normal(size=(40, 50))
+    np.testing.assert_allclose(jax.jit(readers)(x)[2], 5 * (x * x + 3 * x)[::-1], atol=1e-13)
+    return program(readers, x).count("constant(3)")
+
+
+def test_an_array_is_computed_once_for_all_the_loops_that_read_it():
+    assert copies(lambda compute: compute()) > 1
+    assert copies(xla.computed_once) == 1
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older releases of XLA fuse across a barrier")
+def test_a_barrier_does_the_same_without_a_branch():
+    assert copies(lambda compute: xla.barrier(compute())) == 1
+
+
 def test_a_callback_that_is_never_reached_keeps_a_program_on_its_thread():
     x, gap = jnp.arange(3.0), jnp.ones(())
 

@@ -22,7 +22,7 @@ class Branches(NamedTuple):
 
     @classmethod
     def of(cls, waits: np.ndarray) -> "Branches":
-        """`waits` is `continuous_observation.last_samples`. Consecutive rows that wait on the same samples share a branch."""
+        """`waits` is from `last_samples`. Consecutive rows that wait on the same samples share a branch."""
         count, differs = len(waits), (np.diff(waits, axis=0, prepend=-1, append=-1) != 0).any(1)
         waiting = waits.max(1) >= 0
         starts, ends = np.flatnonzero(waiting & differs[:-1]), np.flatnonzero(waiting & differs[1:])

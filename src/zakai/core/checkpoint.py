@@ -25,6 +25,6 @@ def weighted(checkpoint: Checkpoint) -> tuple[np.ndarray, np.ndarray]:
 
 
 def resampled(weights: np.ndarray, count: int) -> np.ndarray:
-    """The indices of a systematic sample. Copies lie side by side, so blocks of it still show the old sample's noise."""
+    """The indices of a systematic sample. Copies lie side by side, so its blocks still show the old sample's noise."""
     below = np.cumsum(np.maximum(weights, 0))
     return np.searchsorted(below, (np.arange(count) + 0.5) / count * below[-1])

@@ -6,7 +6,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -50,14 +50,6 @@ class Kernel(Generic[State, Snapshot]):
     fk: FeynmanKac
 
     slow_steps: ClassVar[bool] = False  # a step takes far longer than writing its snapshot
-
-    @property
-    def system(self) -> Any:  # TRANSITIONAL
-        return self.fk.system
-
-    @property
-    def params(self) -> Any:  # TRANSITIONAL
-        return self.fk.params
 
     def prepare(self, params: Values) -> Self:
         """Take these parameter values, and do the work that all steps share."""

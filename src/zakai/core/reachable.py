@@ -1,7 +1,7 @@
 """A proof that a row is impossible, by following a box that holds every state which the earlier rows allow.
 
-This is set-membership estimation by interval arithmetic (Jaulin, Kieffer, Didrit and Walter, 2001): the dynamics map the
-box to one that holds its image, and each row cuts off the slices in which its likelihood is certainly zero.
+This is set-membership estimation by interval arithmetic (Jaulin, Kieffer, Didrit and Walter, 2001): the dynamics map
+the box to one that holds its image, and each row cuts off the slices in which its likelihood is certainly zero.
 """
 
 from collections.abc import Sequence

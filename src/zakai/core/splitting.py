@@ -119,7 +119,7 @@ class SplittingLevels:
 
 
 class Extrapolation(Refinement[int, list[Solved]]):
-    """For a deterministic solver. A resolution is a number of pieces, and its result the latest levels, finest first."""
+    """For a deterministic solver. A resolution is a number of pieces; a result, the latest levels, finest first."""
 
     def __init__(self, levels: SplittingLevels) -> None:
         self.levels, self.problem, self.done = levels, levels.problem, list[Solved]()

@@ -15,5 +15,5 @@ def chunk_within(entries: float, each: int) -> int:
 
 
 def chunk_for(steps: int, longest: int) -> int:
-    """The length of the chunks of so many steps. Padding to 64, or to twice their number, costs less than more calls."""
+    """The chunks' length for so many steps. Padding to 64, or to twice their number, costs less than more calls."""
     return min(chunk_length(max(CHUNKS[1], 2 * steps)), longest)

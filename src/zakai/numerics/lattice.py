@@ -19,6 +19,7 @@ from numpy.polynomial import hermite_e
 from zakai.numerics.autodiff import until
 from zakai.numerics.precision import on_cpu
 from zakai.numerics.trees import Numbers
+from zakai.numerics.xla import barrier
 
 _product = partial(jnp.matmul, precision="highest")
 """Left to itself, a GPU keeps three digits of a float32."""
@@ -139,8 +140,8 @@ def _(
 
     for k, change in enumerate((tangents[0].variance + 0 * tangents[1], tangents[1])):
         # The barriers keep each slope in one loop of its own, which is faster than sharing whole arrays.
-        at = lax.optimization_barrier((kernel.variance, points, k))[:2]
-        total += lax.optimization_barrier(slope(k, at)) * change.astype(dtype)
+        at = barrier((kernel.variance, points, k))[:2]
+        total += barrier(slope(k, at)) * change.astype(dtype)
     return _factor(kernel, points, layout, dtype), total
 
 

@@ -1,11 +1,11 @@
 """Covariances kept as P = Tᵀ diag(D) T with D ≥ 0, which no rounding can make indefinite.
 
-This is Bierman's and Thornton's UD form. It is as accurate as a square root but takes none, so that its derivatives
-are finite where P is singular. Nothing here has an absolute threshold, and nothing calls LAPACK: small matrices
-compile to one fused loop.
+This is the UD form (Bierman, 1977, Factorization Methods for Discrete Sequential Estimation). It is as accurate as a
+square root but takes none, so that its derivatives are finite where P is singular. Nothing here has an absolute
+threshold, and nothing calls LAPACK: small matrices compile to one fused loop.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,10 +21,11 @@ class UDFactor(NamedTuple):
 
     T: Array  # (parts, dim)
     D: Array  # (parts,)
-    blur: Array  # (parts,) how far rounding may have moved D, in units of EPS
+    roundoff: Array  # (parts,) how far rounding may have moved D, in units of EPS
 
     @property
     def var(self) -> Array:
+        """The diagonal of P. Like `cov`, it takes a stack of factors too."""
         return (self.D[..., None] * self.T**2).sum(-2)
 
     @property
@@ -42,11 +43,12 @@ def divide(a: Array, b: Array) -> Array:
 
 
 def factorise(cov: Array) -> UDFactor:
-    """Cholesky's method without roots, for a positive semidefinite matrix. T is unit upper triangular.
+    """Cholesky's method without roots, for a positive semidefinite matrix (n, n). T is unit upper triangular.
 
     A pivot that is zero to rounding is taken as zero. One that is clearly negative gives NaN.
     """
-    index, var = jnp.arange(len(cov)), jnp.diag(cov)
+    index = jnp.arange(len(cov))
+    var = jnp.diag(cov)
 
     def pivot(rest: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
         left = rest[j, j]
@@ -55,11 +57,11 @@ def factorise(cov: Array) -> UDFactor:
         left = jnp.where(lost, jnp.where(left < -(EPS**0.5) * var[j], jnp.nan, 0), left)
         return rest - row[:, None] * rest[j], (row, left)
 
-    return UDFactor(*lax.scan(pivot, cov, index)[1], lax.stop_gradient(var))
+    return UDFactor(*lax.scan(pivot, cov, index)[1], roundoff=lax.stop_gradient(var))
 
 
 def add(first: UDFactor, second: UDFactor) -> UDFactor:
-    """The sum of two covariances, by weighted modified Gram–Schmidt. T is unit upper triangular."""
+    """The sum of two covariances, by Thornton's weighted Gram–Schmidt. Its T is square and unit upper triangular."""
     index = jnp.arange(first.T.shape[1])
 
     def pivot(rest: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], UDFactor]:
@@ -67,32 +69,37 @@ def add(first: UDFactor, second: UDFactor) -> UDFactor:
         x, y = X[:, j], Y[:, j]
         cov = (X * (x * first.D)[:, None]).sum(0) + (Y * (y * second.D)[:, None]).sum(0)
         row = jnp.where(index > j, divide(cov, cov[j]), index == j)
-        blur = lax.stop_gradient((x * x * first.blur).sum() + (y * y * second.blur).sum())
-        return (X - x[:, None] * row, Y - y[:, None] * row), UDFactor(row, cov[j], blur)
+        roundoff = lax.stop_gradient((x * x * first.roundoff).sum() + (y * y * second.roundoff).sum())
+        return (X - x[:, None] * row, Y - y[:, None] * row), UDFactor(row, cov[j], roundoff)
 
     return lax.scan(pivot, (first.T, second.T), index)[1]
 
 
-def condition(P: UDFactor, h: Array, r: Array, r_blur: Array) -> tuple[UDFactor, Array, Array, Array]:
-    """Bierman's update on a reading h·x + N(0, r).
+def condition(P: UDFactor, h: Array, r: Array, r_roundoff: Array) -> tuple[UDFactor, Array, Array, Array]:
+    """Bierman's update on one observation h·x + N(0, r), for h (dim,).
 
-    Returns the new covariance, the gain, the reading's variance S and its blur. Variances are only ever added and
-    scaled, so a reading far sharper than the law costs no accuracy.
+    Returns the new covariance, the gain (dim,), the observation's variance S and its roundoff. Variances are only ever
+    added and scaled, so an observation far sharper than the law costs no accuracy.
     """
     f = small_matmul(P.T, h)
-    reach = small_matmul(abs(P.T), abs(h))
+    f_size = small_matmul(abs(P.T), abs(h))
 
-    def absorb(so_far: tuple[Array, Array, Array], part: tuple[UDFactor, Array, Array]) -> tuple[Any, UDFactor]:
-        (S, S_blur, cross), ((T, D, blur), f, reach) = so_far, part
+    def absorb(sums: tuple[Array, ...], part: tuple[UDFactor, Array, Array]) -> tuple[tuple[Array, ...], UDFactor]:
+        S, S_roundoff, cross_cov = sums
+        (T, D, roundoff), f, f_size = part
         wider = S + D * f * f
-        kept, moved = jnp.where(wider == 0, 1, divide(S, wider)), divide(D * f, wider)
-        new = UDFactor(T - divide(f, S) * cross, D * kept, lax.stop_gradient(blur * kept**2 + S_blur * moved**2))
+        kept = jnp.where(wider == 0, 1, divide(S, wider))
+        moved = divide(D * f, wider)
+        new = UDFactor(
+            T - divide(f, S) * cross_cov, D * kept, lax.stop_gradient(roundoff * kept**2 + S_roundoff * moved**2)
+        )
         # The last term is for a sum f that has cancelled.
-        S_blur = lax.stop_gradient(S_blur + blur * f * f + D * (reach - abs(f)) * (abs(f) + EPS * reach))
-        return (wider, S_blur, cross + D * f * T), new
+        S_roundoff = lax.stop_gradient(S_roundoff + roundoff * f * f + D * (f_size - abs(f)) * (abs(f) + EPS * f_size))
+        return (wider, S_roundoff, cross_cov + D * f * T), new
 
-    (S, S_blur, cross), P = lax.scan(absorb, (r, r_blur, jnp.zeros_like(h)), (P, f, reach), reverse=True)
-    return P, divide(cross, S), S, S_blur
+    start: tuple[Array, ...] = r, r_roundoff, jnp.zeros_like(h)
+    (S, S_roundoff, cross_cov), P = lax.scan(absorb, start, (P, f, f_size), reverse=True)
+    return P, divide(cross_cov, S), S, S_roundoff
 
 
 def parts(T: Array, D: Array) -> UDFactor:
@@ -111,22 +118,25 @@ def dense(cov: Array) -> Array:
 
 
 def modified_cholesky(cov: Array) -> UDFactor:
-    """`factorise` for a matrix that a truncation error may have made indefinite.
+    """`factorise` for a matrix (n, n) that a truncation error may have made indefinite, or for a diagonal (n,).
 
-    As in Gill and Murray's method, a pivot is raised until no correlation passes 1, or until it would be the smaller
-    change to raise the other variance; and then by as much again.
-    A vector stands for a diagonal matrix.
+    As in Gill and Murray's (1974) method, a pivot is raised until no correlation passes 1, or until it would be the
+    smaller change to raise the other variance; and then by as much again.
     """
     if cov.ndim == 1:
         return parts(jnp.asarray(np.eye(len(cov))), cov)
-    index, diagonal, size = np.arange(len(cov)), np.eye(len(cov), dtype=bool), abs(lax.stop_gradient(cov))
     if len(cov) == 1:
         return parts(jnp.ones((1, 1)), jnp.where(cov[0] < 0, 0, cov[0]))
+    index = np.arange(len(cov))
+    diagonal = np.eye(len(cov), dtype=bool)
+    size = abs(lax.stop_gradient(cov))
     sd = jnp.sqrt(jnp.where(diagonal, size, 0).sum(0))
+    # The least sd of each state that its covariances with the others allow.
     sd = jnp.where(sd > 0, divide(size, sd), 0).max(1)
 
     def pivot(rest: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
-        var, line = jnp.where(diagonal, rest, 0).sum(0), jnp.where((index > j) & (sd > 0), rest[j], 0)
+        var = jnp.where(diagonal, rest, 0).sum(0)
+        line = jnp.where((index > j) & (sd > 0), rest[j], 0)
         ratio = jnp.minimum(jnp.where(var > 0, divide(abs(line), var), np.inf), divide(sd[j], sd))
         least = lax.stop_gradient((abs(line) * ratio).max())
         left = jnp.where(rest[j, j] < least, 2 * least - rest[j, j], rest[j, j])
@@ -137,7 +147,7 @@ def modified_cholesky(cov: Array) -> UDFactor:
 
 
 def substitute(T: Array, B: Array, transposed: bool = False) -> Array:
-    """T⁻¹ B or T⁻ᵀ B, for a unit upper triangular T and a matrix B."""
+    """T⁻¹ B or T⁻ᵀ B, for a unit upper triangular T (n, n) and a matrix B (n, k). T's diagonal is not read."""
     lines = jnp.triu(T, 1) if transposed else jnp.triu(T, 1).T
 
     def eliminate(B: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
@@ -154,6 +164,16 @@ def inverse(P: UDFactor) -> Array:
 
 
 def psd_sqrt(cov: Array) -> Array:
-    """A matrix that turns standard normal draws into ones of this covariance, which may be singular."""
+    """The lower triangular L with L Lᵀ = cov, which may be singular."""
     T, D, _ = factorise(cov)
     return T.T * root(D)
+
+
+def solve_positive(M: Array, b: Array) -> Array:
+    """M⁻¹ b for a vector b, by Gauss–Jordan elimination. NaN unless M is positive definite."""
+
+    def eliminate(k: Array, rows: Array) -> Array:
+        row = rows[k] / jnp.where(rows[k, k] > 0, rows[k, k], jnp.nan)
+        return jnp.where(np.arange(len(b))[:, None] == k, row, rows - rows[:, k, None] * row)
+
+    return lax.fori_loop(0, len(b), eliminate, jnp.column_stack([M, b]))[:, -1]

@@ -17,6 +17,22 @@ RK4_TIMES = np.array([0, 0.5, 0.5, 1])
 
 _REACHES, _WEIGHTS = np.array([0.5, 0.5, 1, 1]), np.array([0, 1 / 3, 2 / 3, 1 / 3])
 
+DORMAND_PRINCE = np.array(
+    [
+        [1 / 5, 0, 0, 0, 0, 0, 0],
+        [3 / 40, 9 / 40, 0, 0, 0, 0, 0],
+        [44 / 45, -56 / 15, 32 / 9, 0, 0, 0, 0],
+        [19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729, 0, 0, 0],
+        [9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656, 0, 0],
+        [35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84, 0],
+        [35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84, 0],
+    ]
+)
+"""The fifth-order tableau of Dormand and Prince (1980), for `tableau_step`. Its last slope is that at the end."""
+
+DORMAND_PRINCE_ERROR = np.array([71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40])
+"""h times this sum of the slopes is the error of the embedded method, which goes as h⁵."""
+
 SAFETY = 0.85
 """The next step aims below the tolerance by this factor, so that few are rejected."""
 
@@ -42,6 +58,26 @@ def rk4(slope: Callable[[Y, Numbers], Y], y: Y, times: Numbers, h: Numbers, loop
             carry, _ = stage(carry, parts)
     last = jax.tree.map(jnp.subtract, carry[0], y)
     return jax.tree.map(lambda total, last: total + last / 6, carry[1], last), last
+
+
+def tableau_step(
+    tableau: np.ndarray, slope: Callable[[Array, Array], Array], y: Array, t: Array, h: Array
+) -> tuple[Array, Array]:
+    """One step of an explicit method from y at time t. Returns the end, and the slopes (stages, *y.shape).
+
+    Line k of the tableau leads from the first k + 1 slopes to the next stage, and the last line to the end. The stages
+    are a loop, so that `slope` is compiled once.
+    """
+
+    def stage(carry: tuple[Array, Array], parts: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
+        point, slopes = carry
+        k, line, fraction = parts
+        slopes = slopes.at[k].set(slope(point, t + fraction * h))
+        return (y + h * (line.reshape(-1, *[1] * y.ndim) * slopes).sum(0), slopes), None
+
+    fractions = np.append(0, tableau.sum(1)[:-1])
+    stages = jax.tree.map(jnp.asarray, (np.arange(len(tableau)), tableau, fractions))
+    return lax.scan(stage, (y, jnp.zeros((len(tableau), *y.shape))), stages)[0]
 
 
 def equal_steps(left: Array, longest: Array) -> Array:

@@ -106,9 +106,9 @@ _times_in_place.defvjp(_times_forward, _times_backward)
 def times(masses: Array, carrier: Array | None, table: Array, index: tuple[Any, ...]) -> tuple[Array, Any]:
     """masses @ table[index], and the `carrier`: a copy of the table that a long loop passes from step to step.
 
-    The table's cotangent goes to the carrier, where each step adds its part in place. Left to itself, reverse mode would
-    make and add a whole table of zeros at every step. Under `vmap` there must be no carrier, as each member of the batch
-    would have its own.
+    The table's cotangent goes to the carrier, where each step adds its part in place. Left to itself, reverse mode
+    would make and add a whole table of zeros at every step. Under `vmap` there must be no carrier, as each member of
+    the batch would have its own.
     """
     return (masses @ table[index], None) if carrier is None else _times_in_place(masses, carrier, table, index)
 

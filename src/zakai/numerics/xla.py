@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from zakai.numerics.precision import on_cpu
-from zakai.numerics.trees import PyTree
 
 T = TypeVar("T")
 
@@ -29,12 +28,9 @@ def small_matmul(a: Array, b: Array) -> Array:
     return (a * b if b.ndim == 1 else a[:, :, None] * b).sum(1)
 
 
-def at_least_two(steps: PyTree) -> PyTree:
-    """The inputs of a scan, with a step of zeros after a lone one, so that XLA keeps the loop.
-
-    It makes one kernel of a whole scan, ten times faster, only if its body has a loop outside any `lax.cond`.
-    """
-    return jax.tree.map(lambda a: a if len(a) > 1 else jnp.concatenate([a, jnp.zeros_like(a)]), steps)
+def barrier(arrays: T) -> T:
+    """The arrays, which recent releases of XLA then do not compute again inside each loop that reads them."""
+    return lax.optimization_barrier(arrays)
 
 
 def row_times_slice(row: Array, table: Array, index: tuple[Array, Array]) -> Array:
@@ -45,16 +41,16 @@ def row_times_slice(row: Array, table: Array, index: tuple[Array, Array]) -> Arr
 
 
 def computed_once(compute: Callable[[], T]) -> T:
-    """`compute()`, written to memory. XLA would otherwise repeat it, and more slowly, in each loop that reads it.
+    """`barrier(compute())` for every release, at the cost of a branch.
 
-    It does not fuse across a branch, and the barrier hides from it that this one is always taken.
+    XLA does not fuse across a branch, and the barrier hides from it that this one is always taken.
     """
     compute = jax.jit(compute)  # so that it is traced once for its shapes and its values
 
     def never() -> T:
         return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(compute))
 
-    return lax.cond(lax.optimization_barrier(jnp.bool_(True)), compute, never)
+    return lax.cond(barrier(jnp.bool_(True)), compute, never)
 
 
 def hands_over_calls() -> bool:

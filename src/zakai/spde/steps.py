@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from zakai.numerics.matrices import EPS
+from zakai.numerics.xla import barrier
 from zakai.spde.dynamics import Dynamics, scaled
 
 MOST_ITERATIONS, SETTLED = 100, 1e-12
@@ -38,7 +39,7 @@ def weights(dynamics: Dynamics, h: Array) -> tuple[Array, ...]:
     if dynamics.conservative:
         return ()
     (E, one, two, three), (half_E, half_one, half_two, _) = (phis(-share * h * dynamics.decay) for share in (1, 0.5))
-    return lax.optimization_barrier((E, h * one, h * two, h * three, half_E, h / 2 * half_one, h * half_two))
+    return barrier((E, h * one, h * two, h * three, half_E, h / 2 * half_one, h * half_two))
 
 
 def smooth_step(dynamics: Dynamics, c: Array, t: Array, h: Array, weights: tuple[Array, ...]) -> Array:
@@ -90,11 +91,11 @@ def noisy_step(dynamics: Dynamics, c: Array, t: Array, h: Array, W: Array) -> tu
     where the drift alone leads in half a step: that is known at the start, as Itô's integral asks.
     """
     E, one, two, _ = phis(-h * dynamics.decay)
-    E, one, two, sd = lax.optimization_barrier((E, h * one, h * two, spread(dynamics, h)))
+    E, one, two, sd = barrier((E, h * one, h * two, spread(dynamics, h)))
     start, end = _ends(t, h)
     N, C = dynamics.explicit(c, start), None
     if dynamics.multiplier is not None:
-        half_E, half_one, *_ = lax.optimization_barrier(phis(-h / 2 * dynamics.decay))
+        half_E, half_one, *_ = barrier(phis(-h / 2 * dynamics.decay))
         C = dynamics.loading(scaled(half_E, c) + scaled(h / 2 * half_one, N), t + h / 2)
         W = scaled(dynamics.writes, dynamics.space.from_fine(C * dynamics.space.to_fine(W)))
     guess = scaled(E, c) + scaled(one, N) + scaled(sd, W)

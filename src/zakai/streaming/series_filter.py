@@ -2,8 +2,8 @@
 
 Rows come in blocks. A plan serves for as long as the error of the current block stays within its allowance and no alarm
 outgrows what the solver has seen. Otherwise the solver is asked again, for this block and the one before, starting
-from the checkpoint: the law that was stored before those. Only the current block's log-likelihood is then revised, so that
-the other serves to forget the checkpoint's error. Every decision depends on the rows alone.
+from the checkpoint: the law that was stored before those. Only the current block's log-likelihood is then revised, so
+that the other serves to forget the checkpoint's error. Every decision depends on the rows alone.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""A run's steps to a new row, by its solver's `Substeps`. It is plain Python, since NumPy is slower on so few numbers."""
+"""A run's steps to a new row, by its solver's `Substeps`. It is plain Python: NumPy is slower on so few numbers."""
 
 import math
 from collections.abc import Iterable

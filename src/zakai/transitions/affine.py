@@ -4,14 +4,15 @@ Let Φ(s) carry the state over the last s of a step of length h that ends at t, 
 
     A = Φ(h),    shift = ∫ Φ u ds,    Q = ∫ Φ C Cᵀ Φᵀ ds.
 
-Constant coefficients: a Taylor series on h / 2ⁿ, then n doublings. Varying ones: Radau collocation on pieces that
-double in length from s = 0, which resolves each fast mode while it lives and is stable once it has died.
+Constant coefficients: a Taylor series on h / 2ⁿ, then n doublings (scaling and squaring: Moler and Van Loan, 2003).
+Varying ones: Radau collocation (Hairer and Wanner, 1996, IV.5) on pieces that double in length from s = 0, which
+resolves each fast mode while it lives and is stable once it has died.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from math import factorial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,62 +42,62 @@ FOREVER = 54
 class LinearGaussian(NamedTuple):
     """x' = A x + shift + N(0, Q)."""
 
-    A: Array
-    shift: Array
-    Q: Array
+    A: Array  # (n, states)
+    shift: Array  # (n,)
+    Q: Array  # (n, n)
 
 
-def transition(fk: FeynmanKac, row: Steps, stages: int = STAGES) -> LinearGaussian:
-    """The move from `row.start` to `row.t`, for a model with an affine transition.
+def transition(fk: FeynmanKac, step: Steps, stages: int = STAGES) -> LinearGaussian:
+    """The move from `step.start` to `step.t`, for a model with an affine transition.
 
     Coefficients that depend on t must be smooth on the step (see `resolve_time`), and then the step should hold no
     more than a turn of any oscillation.
     """
     if fk.discrete_time:
-        step, moves = _chain(fk, row), fk.moves(row)
-        return LinearGaussian(*(jnp.where(moves, a, b) for a, b in zip(step, _rest(fk.dim), strict=True)))
+        return jax.tree.map(partial(jnp.where, fk.moves(step)), _chain(fk, step), _identity(fk.dim))
     if not fk.structure.time_dependent:
-        return flow(*_generator(fk, row, jnp.zeros(())), row.dt)
-    step = _collocate(fk, row, stages)
+        return flow(*_coefficients(fk, step, jnp.zeros(())), step.dt)
+    moved = _collocate(fk, step, stages)
     if fk.structure.time_dependent_slope:
-        return step
+        return moved
     # Collocation has a decay to rounding of 1; the exponential has it to rounding of itself.
-    return step._replace(A=flow(*_generator(fk, row, row.t), row.dt).A)
+    return moved._replace(A=flow(*_coefficients(fk, step, step.t), step.dt).A)
 
 
-def roundings(fk: FeynmanKac, row: Steps) -> Array:
+def roundings(fk: FeynmanKac, step: Steps) -> Array:
     """About how many roundings separate `transition` from the truth.
 
     Each doubling doubles the error, except in a state's own decay: what counts is how fast states feed back.
     """
     if fk.discrete_time or fk.dim == 1:
         return jnp.ones(())
-    F = _generator(fk, row, row.t if fk.structure.time_dependent else jnp.zeros(()))[0]
-    return 1 + row.dt * rate(jnp.where(np.eye(fk.dim, dtype=bool), 0, F))
+    F = _coefficients(fk, step, step.t if fk.structure.time_dependent else jnp.zeros(()))[0]
+    return 1 + step.dt * rate(jnp.where(np.eye(fk.dim, dtype=bool), 0, F))
 
 
-def observation_model(fk: FeynmanKac, row: Steps) -> LinearGaussian:
+def observation_model(fk: FeynmanKac, step: Steps) -> LinearGaussian:
     """H, c and R of Gaussian observations y = H x + c + N(0, R)."""
-    return _linear_law(partial(fk.observation_laws, row), fk.dim)
+    return _linear_law(partial(fk.observation_laws, step), fk.dim)
 
 
-def stationary(fk: FeynmanKac, row: Steps) -> tuple[Array, Array]:
+def stationary(fk: FeynmanKac, step: Steps) -> tuple[Array, Array]:
     """Mean and covariance of the stationary law, with the coefficients frozen where the prior holds.
 
     It covers the states whose prior is stationary and those that drive them (all states, if no prior is), and is
     zero for the others. It is NaN if these do not settle.
     """
-    d, asked = fk.dim, _asked(fk.initial(row))
-    M, u, a = _chain(fk, row) if fk.discrete_time else _generator(fk, row, row.start)
-    covered = jnp.asarray(asked if asked.any() else ~asked)
-    if asked.any() and not asked.all():
-        covered = lax.fori_loop(0, d, lambda _, covered: covered | (covered[:, None] & (M != 0)).any(0), covered)
+    wanted = stationary_states(fk.initial(step))
+    M, u, a = _chain(fk, step) if fk.discrete_time else _coefficients(fk, step, step.start)
+    covered = jnp.asarray(wanted if wanted.any() else ~wanted)
+    if wanted.any() and not wanted.all():
+        covered = lax.fori_loop(0, fk.dim, lambda _, covered: covered | (covered[:, None] & (M != 0)).any(0), covered)
     both = covered[:, None] & covered
     M, u, a = jnp.where(both, M, 0), jnp.where(covered, u, 0), jnp.where(both, a, 0)
-    if d == 1:
+    if fk.dim == 1:
         f = M[0, 0]
-        loss, spread = (1 - f, (1 - f) * (1 + f)) if fk.discrete_time else (-f, -2 * f)
-        settles, mean, cov = spread > 0, u / loss, a / spread
+        mean_decay, var_decay = (1 - f, (1 - f) * (1 + f)) if fk.discrete_time else (-f, -2 * f)
+        settles = var_decay > 0
+        mean, cov = u / mean_decay, a / var_decay
     else:
         start = (LinearGaussian(M, u, a), jnp.diag(M) - 1) if fk.discrete_time else _series(M, u, a, 1 / rate(M))
         (A, mean, cov), _ = lax.scan(lambda state, _: (_double(*state), None), start, length=FOREVER)[0]
@@ -104,16 +105,17 @@ def stationary(fk: FeynmanKac, row: Steps) -> tuple[Array, Array]:
     return jnp.where(settles, mean, jnp.nan), jnp.where(settles, cov, jnp.nan)
 
 
-def prior(fk: FeynmanKac, row: Steps) -> tuple[Array, Array, Array]:
+def prior(fk: FeynmanKac, step: Steps) -> tuple[Array, Array, Array]:
     """A Gaussian prior as (B, mean, cov): x = B z with z ~ N(mean, cov), whose blocks are independent.
 
     Multiplying this out would round away a narrow law that is conditional on a wide one.
     """
-    G, mean, cov = _linear_law(partial(fk.initial, row), fk.dim)
-    asked = _asked(fk.initial(row))
-    if asked.any():
-        centre, spread = stationary(fk, row)
-        mean, cov = jnp.where(asked, centre, mean), jnp.where(asked[:, None] & asked, spread, cov)
+    G, mean, cov = _linear_law(partial(fk.initial, step), fk.dim)
+    wanted = stationary_states(fk.initial(step))
+    if wanted.any():
+        stationary_mean, stationary_cov = stationary(fk, step)
+        mean = jnp.where(wanted, stationary_mean, mean)
+        cov = jnp.where(wanted[:, None] & wanted, stationary_cov, cov)
     # Each state reads only earlier ones, so (I - G)⁻¹ = (I + G)(I + G²)(I + G⁴)… is a finite product.
     B = jnp.eye(fk.dim)
     for _ in range((fk.dim - 1).bit_length()):
@@ -123,14 +125,12 @@ def prior(fk: FeynmanKac, row: Steps) -> tuple[Array, Array, Array]:
 
 def _linear_law(laws: Callable[[Array], Sequence[Law]], dim: int) -> LinearGaussian:
     """Independent Gaussian laws with means affine in x, as one. A stationary marker counts as a point at 0."""
-    return LinearGaussian(
-        linear_map(lambda x: mean_and_cov(laws(x), full=True)[0], dim)[0],
-        *mean_and_cov(laws(jnp.zeros(dim)), full=True),
-    )
+    slope = jax.jacfwd(lambda x: mean_and_cov(laws(x))[0])(jnp.zeros(dim))
+    return LinearGaussian(slope, *mean_and_cov(laws(jnp.zeros(dim)), full=True))
 
 
 def linear_map(f: Callable[[Array], Array], dim: int) -> tuple[Array, Array]:
-    """The slope and the intercept of an affine function."""
+    """The slope (n, dim) and the intercept (n,) of an affine function."""
     return jax.jacfwd(f)(jnp.zeros(dim)), f(jnp.zeros(dim))
 
 
@@ -144,22 +144,22 @@ def rate(F: Array) -> Array:
     return size * power.sum(1).max() ** 0.125
 
 
-def _asked(priors: Sequence[Law]) -> np.ndarray:
-    """Which states have a stationary prior."""
+def stationary_states(priors: Sequence[Law]) -> np.ndarray:
+    """Whether each state has a stationary prior, (states,)."""
     return np.repeat([isinstance(law, Stationary) for law in priors], [law.size for law in priors])
 
 
-def _rest(dim: int) -> LinearGaussian:
+def _identity(dim: int) -> LinearGaussian:
     return LinearGaussian(jnp.eye(dim), jnp.zeros(dim), jnp.zeros((dim, dim)))
 
 
-def _chain(fk: FeynmanKac, row: Steps) -> LinearGaussian:
-    return _linear_law(fk.transition(row).laws, fk.dim)
+def _chain(fk: FeynmanKac, step: Steps) -> LinearGaussian:
+    return _linear_law(fk.transition(step).laws, fk.dim)
 
 
-def _generator(fk: FeynmanKac, row: Steps, t: Array) -> tuple[Array, Array, Array]:
+def _coefficients(fk: FeynmanKac, step: Steps, t: Array) -> tuple[Array, Array, Array]:
     """F, u and C Cᵀ at a time within the step."""
-    dynamics = fk.transition(row)
+    dynamics = fk.transition(step)
     C = dynamics.C(jnp.zeros(fk.dim), t)
     return *linear_map(lambda x: dynamics.b(x, t), fk.dim), C @ C.T
 
@@ -170,10 +170,11 @@ def _halvings(size: Array) -> Array:
 
 
 def flow(F: Array, u: Array, a: Array, h: Array) -> LinearGaussian:
-    """The transition under constant coefficients."""
+    """The transition over a time h, for constant F (states, states), u (states,) and a = C Cᵀ."""
     if len(u) == 1:
         z = F[0, 0] * h
-        A, short = jnp.exp(z), abs(z) < 0.5
+        A = jnp.exp(z)
+        short = abs(z) < 0.5
         series = jnp.polyval(np.array([1 / factorial(k) for k in range(16, 0, -1)]), jnp.where(short, z, 0))
         span = h * jnp.where(short, series, (A - 1) / jnp.where(short, 1, z))
         return LinearGaussian(A[None, None], u * span, a * (span * (A + 1) / 2))
@@ -197,9 +198,9 @@ def _series(F: Array, u: Array, a: Array, h: Array) -> tuple[LinearGaussian, Arr
     return LinearGaussian(jnp.eye(len(u)) + change, shift, Q), jnp.diag(change)
 
 
-def _double(step: LinearGaussian, less_one: Array) -> tuple[LinearGaussian, Array]:
+def _double(moved: LinearGaussian, less_one: Array) -> tuple[LinearGaussian, Array]:
     """Two such steps. diag(A) - 1 is carried apart: in 1 + ε a slow rate would be lost beside a fast one."""
-    A, shift, Q = step
+    A, shift, Q = moved
     diagonal = np.eye(len(shift), dtype=bool)
     square = A @ A
     less_one = less_one * (2 + less_one) + jnp.where(diagonal, 0, A * A.T).sum(1)
@@ -219,65 +220,72 @@ def _radau(stages: int) -> tuple[np.ndarray, np.ndarray]:
     return (x + 1) / 2, np.linalg.solve(legendre.legvander(x, stages - 1).T, integrals).T / 2
 
 
-def _collocate(fk: FeynmanKac, row: Steps, stages: int) -> LinearGaussian:
+def _collocate(fk: FeynmanKac, step: Steps, stages: int) -> LinearGaussian:
     """The transition under coefficients that vary smoothly, but for jumps and kinks at times that parameters set."""
-    d, h, (nodes, weights) = fk.dim, row.dt, _radau(stages)
-    margin = 2 * EPS * jnp.maximum(abs(row.t), h) + np.finfo(float).tiny ** 0.25
+    d, h = fk.dim, step.dt
+    nodes, weights = _radau(stages)
+    margin = 2 * EPS * jnp.maximum(abs(step.t), h) + np.finfo(float).tiny ** 0.25
 
-    def generator(s: Array, inside: Array) -> tuple[Array, Array, Array]:
+    def coefficients_at(s: Array, inside: Array) -> tuple[Array, Array, Array]:
         # Sample a little inside the piece, to see a jump at its end from the right side. A step along the slope
         # makes up for that and for the rounding of t, which is coarse beside a narrow pulse.
-        t = lax.stop_gradient(row.t - inside)
-        found, change = jax.jvp(partial(_generator, fk, row), (t,), ((row.t - t) - s,))
+        t = lax.stop_gradient(step.t - inside)
+        found, change = jax.jvp(partial(_coefficients, fk, step), (t,), ((step.t - t) - s,))
         return jax.tree.map(jnp.add, found, change)
 
-    def across(start: Array, end: Array, up_to_jump: Array, step: LinearGaussian) -> LinearGaussian:
-        length, low, high = end - start, start + margin, end - margin
+    def across(start: Array, end: Array, up_to_jump: Array, moved: LinearGaussian) -> LinearGaussian:
+        """The transition `moved` over the last `start` of the step, extended to the last `end`."""
+        length = end - start
+        low, high = start + margin, end - margin
         s = start + length * nodes
         inside = jnp.where(up_to_jump, jnp.minimum(jnp.maximum(s, low), high), jnp.maximum(jnp.minimum(s, high), low))
-        F, u, a = jax.vmap(generator)(s, inside)
+        F, u, a = jax.vmap(coefficients_at)(s, inside)
         matrix = jnp.eye(stages * d) - length * jnp.einsum("ij,jba->iajb", weights, F).reshape(stages * d, -1)
-        Phi = jnp.linalg.solve(matrix, jnp.tile(step.A.T, (stages, 1))).reshape(stages, d, d).mT
+        Phi = jnp.linalg.solve(matrix, jnp.tile(moved.A.T, (stages, 1))).reshape(stages, d, d).mT
         w = length * weights[-1]
-        shift, Q = w @ (Phi * u[:, None]).sum(2), jnp.tensordot(w, Phi @ a @ Phi.mT, 1)
-        return LinearGaussian(Phi[-1], step.shift + shift, step.Q + Q)
+        shift = w @ (Phi * u[:, None]).sum(2)
+        Q = jnp.tensordot(w, Phi @ a @ Phi.mT, 1)
+        return LinearGaussian(Phi[-1], moved.shift + shift, moved.Q + Q)
 
-    slopes = jax.vmap(lambda t: _generator(fk, row, t)[0])(row.t - h * nodes[:-1])
+    slopes = jax.vmap(lambda t: _coefficients(fk, step, t)[0])(step.t - h * nodes[:-1])
     n = _halvings(jax.vmap(rate)(slopes).max() * h)
-    cuts = _cuts(fk, row, margin)
+    breakpoints = _breakpoints(fk, step, margin)
 
-    def piece(k: Array, state: tuple[LinearGaussian, Array, Array]) -> Any:
-        step, start, passed = state
+    def piece(k: Array, state: tuple[LinearGaussian, Array, Array]) -> tuple[LinearGaussian, Array, Array]:
+        """A piece ends at the next doubling or breakpoint. `passed` counts the breakpoints so far."""
+        moved, start, passed = state
         edge = h * jnp.ldexp(1.0, jnp.minimum(k - passed.astype(int) - n, 0))
-        cut = cuts[passed.astype(int)]
+        cut = breakpoints[passed.astype(int)]
         end = jnp.where(cut <= edge, cut, edge)
-        return across(start, end, (cut <= edge) | (start >= h), step), end, passed + (cut <= edge)
+        return across(start, end, (cut <= edge) | (start >= h), moved), end, passed + (cut <= edge)
 
-    count = jnp.where(h > 0, n + 1 + jnp.isfinite(cuts).sum(), 0)
-    return repeat(piece, count, (_rest(d), jnp.zeros(()), jnp.zeros(())))[0]
+    count = jnp.where(h > 0, n + 1 + jnp.isfinite(breakpoints).sum(), 0)
+    return repeat(piece, count, (_identity(d), jnp.zeros(()), jnp.zeros(())))[0]
 
 
-def _cuts(fk: FeynmanKac, row: Steps, margin: Array) -> Array:
+def _breakpoints(fk: FeynmanKac, step: Steps, margin: Array) -> Array:
     """The s within the step at which terms such as t - T vanish, in order, and then infinities.
 
     Steps are planned for one value of T. Cutting here keeps the transition right, and differentiable, as T moves.
-    A cut between two steps belongs to the earlier one.
+    A breakpoint between two steps belongs to the earlier one.
     """
 
     def coefficients(t: Array, x: Array, params: Values, inputs: Array) -> list[Array]:
         return fk.with_params(params).transition(Steps.at(t, inputs)).coefficients(x, t)
 
     def marks(t: Array) -> Array:
-        return delays(coefficients)(t, jnp.zeros(fk.dim), fk.params, row.inputs_during)
+        return delays(coefficients)(t, jnp.zeros(fk.dim), fk.params, step.inputs_during)
 
     def newton(s: Array) -> tuple[Array, Array]:
-        t = lax.stop_gradient(row.t - jnp.maximum(jnp.minimum(s, row.dt - margin), jnp.minimum(margin, row.dt)))
+        t = lax.stop_gradient(step.t - jnp.maximum(jnp.minimum(s, step.dt - margin), jnp.minimum(margin, step.dt)))
         value, slope = (jnp.diag(a) for a in jax.vmap(lambda t: jax.jvp(marks, (t,), (jnp.ones(()),)))(t))
-        return (row.t - t) + value / jnp.where(slope != 0, slope, 1), slope
+        return (step.t - t) + value / jnp.where(slope != 0, slope, 1), slope
 
     count = len(jax.eval_shape(marks, margin))
     if not count:
         return jnp.full(1, jnp.inf)
-    s, slope = newton(lax.fori_loop(0, 6, lambda _, s: lax.stop_gradient(newton(s)[0]), jnp.full(count, row.dt / 2)))
-    within = (slope != 0) & (s >= -margin) & (s < row.dt - margin)
+    # Only the last of Newton's steps is differentiated, which gives the root's own derivative.
+    s = lax.fori_loop(0, 6, lambda _, s: lax.stop_gradient(newton(s)[0]), jnp.full(count, step.dt / 2))
+    s, slope = newton(s)
+    within = (slope != 0) & (s >= -margin) & (s < step.dt - margin)
     return jnp.append(jnp.sort(jnp.where(within, s, jnp.inf)), jnp.inf)

@@ -106,7 +106,7 @@ class Dynamics:
             return diffusion_increment(C, dW), jnp.zeros((2, len(x)))
         signs = noise.signs(key, len(z))
         plus, minus = self._supports(x, t, h, diffusion_increment(C, signs))
-        correction = _platen_correction(plus, C, minus, dW, jnp.sqrt(h) * signs * (z**2 - 1))
+        correction = platen_correction(plus, C, minus, dW, jnp.sqrt(h) * signs * (z**2 - 1))
         return diffusion_increment(C, dW) + correction, jnp.stack([_variances(plus - minus), _variances(plus + minus)])
 
     def longest_step(self, x: Array, t: Array, h: Array, at_boundary: Array) -> Array:
@@ -157,7 +157,7 @@ class Dynamics:
             # Products of random signs stand for Lévy's areas, whose first two moments they have.
             areas = namespace(r).sign(order - r) * signs[r] * signs
             integrals = dW[r] * dW + h * (areas - (order == r))
-            return _platen_correction(plus, middle, minus, dW, integrals / jnp.sqrt(h))
+            return platen_correction(plus, middle, minus, dW, integrals / jnp.sqrt(h))
 
         if len(dW) <= WRITTEN_OUT:
             return increment + reduce(jnp.add, map(correction, order, _columns(C)))
@@ -176,7 +176,7 @@ def diffusion_increment(C: Array, dW: Array) -> Array:
     return small_sum(C.T * dW[:, None]) if len(dW) <= WRITTEN_OUT else C @ dW
 
 
-def _platen_correction(plus: Array, middle: Array, minus: Array, dW: Array, integrals: Array) -> Array:
+def platen_correction(plus: Array, middle: Array, minus: Array, dW: Array, integrals: Array) -> Array:
     """What C's curvature and slope along one direction add to a step. `integrals` are 2 ∫∫ dW dW / √h along it."""
     return (diffusion_increment(plus + minus - 2 * middle, dW) + diffusion_increment(plus - minus, integrals)) / 4
 

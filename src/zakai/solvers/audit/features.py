@@ -108,7 +108,7 @@ def _features_of(problem: Problem, part: str, mean: np.ndarray, sd: np.ndarray) 
 
 
 def _frame(fk: FeynmanKac, mean: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, np.ndarray, Interval]:
-    """The centre, scale and bounds of the search. The centre is off any round number, where a formula may be special."""
+    """The centre, scale and bounds of the search. The centre avoids round numbers, where a formula may be special."""
     scale = np.maximum(sd.max(0), np.ptp(mean, axis=0) / 4)
     scale = np.where(scale > 0, scale, 1e-9 * abs(mean[0]) + 1e-100)
     centre = (mean.min(0) + mean.max(0)) / 2 + 0.137 * scale

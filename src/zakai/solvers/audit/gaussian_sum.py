@@ -44,7 +44,7 @@ VALLEY = 1 / 8
 """Under linear Gaussian dynamics, a path to a mode z sds away loses this times z² nats by its halfway point."""
 
 DISCOUNT = 0.65
-"""Mass may reach a mode over several rows, more cheaply than at once. So its first weight is bounded by this share of its log."""
+"""Mass may reach a mode more cheaply over several rows than at once. This share of its first log weight bounds that."""
 
 TURNS = 61
 """Rows after which the places of new hypotheses repeat."""
@@ -154,7 +154,7 @@ class GaussianSum(Kernel):
         return StepInfo((), (), (), (), snapshot)
 
     def _renewed(self, modes: Modes, row: Steps, offsets: Array, flips: Array) -> Modes:
-        """With new hypotheses in place of those that have ended, or else of the lightest child and the worst random start."""
+        """With new hypotheses in place of any that have ended, or else of the lightest child and the worst start."""
         merit = jnp.where(
             _CHILD, modes.weight_bound, jnp.where(row.solver_data.number - modes.born < 3, jnp.inf, modes.recent)
         )

@@ -204,7 +204,8 @@ def _hypotheses(audited: Audited, floor: float) -> tuple[np.ndarray, Modes, bool
         heavy = np.maximum(modes.weight, modes.weight_bound) > np.log(problem.tol) - 20
         step, slot = np.nonzero((heavy & (modes.joined | ~modes.ended)) | rows.starts_series[steps, None])
         found.append((steps[step], take(modes, (step, slot))))
-    return *join(found), contested
+    rows_found, hypotheses = join(found)
+    return rows_found, hypotheses, contested
 
 
 def findings(audited: Audited, found: ModeSearch) -> Iterator[Finding]:

@@ -120,7 +120,7 @@ class EnsembleKalman(Solver):
     def kernel(self, problem: Problem) -> EnsembleFilter:
         """With a default for each option that was not given. Raises if the model or the options do not suit."""
         fk = problem.fk
-        traits = _law_traits(fk)
+        traits = once_per_model(fk, (_law_traits, jax.tree.structure(fk)), lambda: _law_traits(fk))
         _require_suitable(problem, traits)
         localisation = self._localisation(problem, traits.families)
         size = self._size(problem, localised=localisation is not None)
@@ -191,7 +191,6 @@ class EnsembleKalman(Solver):
         return replace(run, kernel=replace(run.kernel, counts=counts, substeps=most, step_tol=step_tol))
 
 
-@once_per_model
 def _law_traits(fk: FeynmanKac) -> LawTraits:
     def laws(arguments: tuple[Array, Array, Array, Values]) -> tuple[tuple[Law, ...], tuple[Law, ...]]:
         x, t, inputs, params = arguments

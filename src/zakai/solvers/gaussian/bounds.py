@@ -1,7 +1,8 @@
 """What can be proven of a filter's error without solving the exact problem. docs/checking.md has the proofs."""
 
+import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +11,20 @@ from jax import Array
 
 from zakai.core.paths import PathUndefined, draw_paths
 from zakai.errors import ModelError
+from zakai.model.feynman_kac import FeynmanKac
+from zakai.model.table import Steps
 from zakai.numerics import cubature
 from zakai.numerics.trees import join, take
 from zakai.solvers.gaussian.kernel import GaussianFilter
-from zakai.solvers.gaussian.residuals import Node, Trace, defect, has_prior_density, linear, residual
+from zakai.solvers.gaussian.residuals import Node, Trace, defect, has_prior_density, linearised, residual
 from zakai.solvers.gaussian.update import MeasurementUpdate
 from zakai.transitions.simulate import PathSimulator, Scheme
 
-BLOCK, BATCHES = 8, 32
-"""Paths that are drawn at once; and parts of them all, whose spread gives the standard error."""
+BLOCK, MOST_BLOCKS = 8, 8
+"""Paths that are drawn at once, and how often at most."""
+
+BATCHES = 32
+"""Parts of all the paths, whose spread gives the standard error."""
 
 
 class Budget(NamedTuple):
@@ -39,34 +45,34 @@ def local(trace: Trace) -> np.ndarray:
 
 
 def _norm(kernel: GaussianFilter, node: Node) -> Array:
-    dim, values = kernel.fk.dim, kernel.system.values(kernel.params, node.row.inputs_during)
-    motion = replace(kernel.motion, squares=cubature.positive(dim, cubature.ladder(dim)[1]))
-    return motion.norm(node.before, node.row.t, values)
+    rule = cubature.positive(kernel.fk.dim, cubature.ladder(kernel.fk.dim)[1])
+    return kernel.ode(node.step).residual_norm(node.before, node.step.t, rule)
 
 
 def evidence(trace: Trace) -> np.ndarray:
-    """For each row, log ∫ g q⁻, which is the filter's own log-likelihood unless that linearised a curved reading."""
-    real, loglik = trace.nodes.row.is_row, trace.nodes.loglik.copy()
-    if trace.kernel.sensors.curved:
-        loglik[real] = trace.each(_evidence, take(trace.nodes, real))
+    """For each row, log ∫ g q⁻: the filter's own log-likelihood, unless that linearised a curved observation."""
+    loglik = trace.nodes.loglik.copy()
+    if trace.kernel.measurement.curved:
+        is_row = trace.nodes.step.is_row
+        loglik[is_row] = trace.each(_evidence, take(trace.nodes, is_row))
     return trace.by_row(loglik)
 
 
 def _evidence(kernel: GaussianFilter, node: Node) -> Array:
-    system, motion, names = kernel.system, kernel.motion, dict.fromkeys(kernel.params, np.zeros(()))
-    sensors = MeasurementUpdate.of(system, motion.structure, motion.space, names, cubature.ladder(system.dim)[1])
-    return sensors.absorb(node.before, node.row, kernel.params).loglik
+    accurate = MeasurementUpdate.of(kernel.fk, cubature.ladder(kernel.fk.dim)[1])
+    correction, _ = accurate.absorb(kernel.fk, node.before, node.step)
+    return correction.loglik
 
 
 def obstacle(trace: Trace) -> str | None:
     """Which condition of the budget fails."""
-    kernel, structure = trace.kernel, trace.kernel.motion.structure
+    kernel, structure = trace.kernel, trace.kernel.fk.structure
     faults = {
         "the model is a Markov chain": kernel.fk.discrete_time,
         "the law comes near a wall or fills a circle": not trace.clear.all(),
         "the drift or the noise jumps, or the law has no density": not trace.smooth.all(),
         "after_row is not linear": not structure.affine_after_row,
-        "the prior's density is unknown": not (structure.gaussian_prior or has_prior_density(kernel)),
+        "the prior's density is unknown": not (structure.gaussian_prior or has_prior_density(kernel.fk)),
         "a gap is too long beside the dynamics": trace.hurried,
     }
     return next((words for words, holds in faults.items() if holds), None)
@@ -79,47 +85,52 @@ def budget(trace: Trace, simulated: int, seed: int) -> Budget | str:
     """
     if reason := obstacle(trace):
         return reason
-    kernel, paths = trace.kernel, BLOCK * int(np.clip(simulated // (BLOCK * len(trace.picked)), 1, 8))
+    paths = BLOCK * int(np.clip(simulated // (BLOCK * len(trace.picked)), 1, MOST_BLOCKS))
     count = int(np.clip(simulated // paths, 1, len(trace.picked)))
-    rows = take(trace.run.rows, slice(trace.picked[count - 1] + 1))
-    simulator = PathSimulator(kernel.fk, Scheme(substeps=2))
-    every, seeds = (
-        rows._replace(is_row=rows.is_row | True, inserted=~rows.applies_after_row),
-        np.random.SeedSequence([seed, 2]),
-    )
+    steps = take(trace.run.rows, slice(trace.picked[count - 1] + 1))
     try:
-        drawn = join([draw_paths(simulator, every, BLOCK, int(s)) for s in seeds.generate_state(paths // BLOCK)])
+        states, observations = _simulate(trace.kernel.fk, steps, paths, seed)
     except (PathUndefined, ModelError):
         return "the model could not be simulated"
     sums, weight = [], 0.0
-    edges = np.linspace(0, count, min(-(-BATCHES // paths), count) + 1).astype(int)[:-1]
-    for x, y in zip(*drawn, strict=True):
-        run = replace(trace.run, rows=rows._replace(y=np.where(np.isnan(rows.y), np.nan, y)))
-        twin = replace(trace, run=run, picked=trace.picked[:count])
-        beta, noise = twin.each(_charge, twin.nodes, x)
+    edges = np.linspace(0, count, min(math.ceil(BATCHES / paths), count) + 1).astype(int)[:-1]
+    for x, y in zip(states, observations, strict=True):
+        run = replace(trace.run, rows=steps._replace(y=np.where(np.isnan(steps.y), np.nan, y)))
+        refiltered = replace(trace, run=run, picked=trace.picked[:count])
+        beta, noise = refiltered.each(_at_true_state, refiltered.nodes, x)
         if not (np.isfinite(beta).all() and np.isfinite(noise).all()):
             return "the filter broke down on data drawn from the model"
-        sums.append(np.add.reduceat(twin.by_row(beta), edges))
+        sums.append(np.add.reduceat(refiltered.by_row(beta), edges))
         kappa = np.linalg.eigvalsh(noise)
-        weight += twin.nodes.span @ np.where(kappa[:, 0] > 1e-12 * kappa[:, -1], kappa[:, 0], 0)
+        weight += refiltered.nodes.span @ np.where(kappa[:, 0] > 1e-12 * kappa[:, -1], kappa[:, 0], 0)
+    total = np.sum(sums)
     # Batches of one place in the table share a mean, which others need not.
-    total, se = np.sum(sums), np.sqrt(paths * np.var(sums, 0, ddof=1).sum())
+    se = np.sqrt(paths * np.var(sums, 0, ddof=1).sum())
     bound = float(max(total, 0) + 3 * se)
-    kl = bound / float(weight) if weight > 0 and kernel.motion.structure.constant_noise else None
+    kl = bound / float(weight) if weight > 0 and trace.kernel.fk.structure.constant_noise else None
     return Budget(kl, bound / (paths * count), float(se / max(total, se, 1e-300)), count, paths)
 
 
-def _charge(kernel: GaussianFilter, node: Node, x: Array) -> tuple[Array, Array]:
-    """A node's part of ∫ R dt + J at the true state, and the noise in coordinates that whiten the law."""
-    x, standin = kernel.motion.space.wrap(x, node.before.mean), linear(kernel, node)
+def _simulate(fk: FeynmanKac, steps: Steps, paths: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """States (paths, steps, states) and observations (paths, steps, columns), at every node."""
+    simulator = PathSimulator(fk, Scheme(substeps=2))
+    every = steps._replace(is_row=np.ones_like(steps.is_row), inserted=~steps.applies_after_row)
+    seeds = np.random.SeedSequence([seed, 2]).generate_state(paths // BLOCK)
+    return join([draw_paths(simulator, every, BLOCK, int(own)) for own in seeds])
+
+
+def _at_true_state(kernel: GaussianFilter, node: Node, x: Array) -> tuple[Array, Array]:
+    """A node's part of ∫ R dt + J, and the noise in coordinates that whiten the law."""
+    x = kernel.fk.space.wrap(x, node.before.mean)
+    sde = linearised(kernel, node)
     whiten = jax.vmap(node.before._replace(mean=0 * x).whiten)
-    R = jnp.zeros(()) if kernel.exact else residual(kernel, node, standin, x)
-    return node.span * R + defect(kernel, node, x), whiten(whiten(standin.a).T)
+    R = jnp.zeros(()) if kernel.exact else residual(kernel, node, sde, x)
+    return node.span * R + defect(kernel, node, x), whiten(whiten(sde.a).T)
 
 
-def apart(trace: Trace, mean: np.ndarray, sd: np.ndarray) -> Any:
-    """How far a filter's means and sds are from those of the trace, in its sds: the error of its time steps."""
+def apart(trace: Trace, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
+    """For each row, how far a filter's means and sds are from the trace's, in its sds: the error of its time steps."""
     law = take(trace.nodes.after, trace.picked)
     own = np.sqrt(law.P.var)
-    change = np.maximum(abs(trace.kernel.motion.space.wrap(mean - law.mean)), abs(sd - own))
+    change = np.maximum(abs(trace.kernel.fk.space.wrap(mean - law.mean)), abs(sd - own))
     return (change / np.where(own > 0, own, np.inf)).max(1)

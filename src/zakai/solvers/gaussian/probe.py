@@ -20,10 +20,10 @@ from zakai.model.cache import compiled
 from zakai.numerics.matrices import modified_cholesky
 from zakai.numerics.trees import take
 from zakai.numerics.xla import small_matmul
-from zakai.solvers.gaussian.kernel import GaussianFilter, Link
-from zakai.solvers.gaussian.linearise import Normal
-from zakai.solvers.gaussian.moment_ode import Linear
-from zakai.solvers.gaussian.residuals import Node, Trace, defect, linear, residual
+from zakai.solvers.gaussian.kernel import GaussianFilter
+from zakai.solvers.gaussian.linearise import Gaussian, LinearisedTransition
+from zakai.solvers.gaussian.moment_ode import LinearisedSDE
+from zakai.solvers.gaussian.residuals import Node, Trace, by_law, defect, linearised, residual
 
 FORGOTTEN, REMEMBERED = 0.05, 0.3
 """What the lag aims to leave of the distance between two paths with one noise; and what spoils a probe."""
@@ -42,7 +42,7 @@ class Step(NamedTuple):
     """From a node to the one before: x = previous + gain (x - node.before.mean) + z spread."""
 
     node: Node
-    standin: Linear | None
+    sde: LinearisedSDE | None
     previous: Array
     gain: Array
     spread: Array
@@ -58,7 +58,7 @@ class Probed(NamedTuple):
 
 
 def applies(trace: Trace) -> bool:
-    structure, chain = trace.kernel.motion.structure, trace.kernel.fk.discrete_time
+    structure, chain = trace.kernel.fk.structure, trace.kernel.fk.discrete_time
     return structure.affine_after_row and (chain or structure.constant_noise) and not trace.hurried
 
 
@@ -72,7 +72,7 @@ def probe(trace: Trace, most: int | None, seed: int) -> Probed:
     ends = trace.picked[rows]
     # Carried on to where the probe before it stopped, each also tells what the rows between lose of the likelihood.
     further = np.diff(ends, prepend=-1)
-    onward = _rung(further.max()) if further.max() <= 4 * max(lag, 16) else 0
+    onward = _round_length(further.max()) if further.max() <= 4 * max(lag, 16) else 0
     found, rng = [], np.random.default_rng(seed)
     for end, more in zip(ends, further, strict=True):
         back = end - np.arange(lag + onward)
@@ -102,7 +102,7 @@ def spread_out(total: int, most: int) -> np.ndarray:
     return np.arange(1, count + 1) * total // max(count, 1) - 1
 
 
-def _rung(count: float) -> int:
+def _round_length(count: float) -> int:
     """Lengths come from a short ladder, so that programs are reused."""
     return int(np.ceil(2 ** (np.ceil(2 * np.log2(max(count, 2))) / 2)))
 
@@ -113,18 +113,18 @@ def _memory(steps: Step, ends: np.ndarray) -> Any:
     kept = (np.sqrt(law.P.D[ends])[..., None] * law.P.T[ends]).mT
     while lag < LONGEST:
         kept = np.where((ends > lag)[:, None, None], steps.gain[np.maximum(ends - lag, 0)] @ kept, 0)
-        if (lag := lag + 1) == _rung(lag) or lag == LONGEST:
+        if (lag := lag + 1) == _round_length(lag) or lag == LONGEST:
             T, D, _ = take(law.P, np.maximum(ends - lag, 0))
             white = np.linalg.solve(T.mT, kept) / np.sqrt(np.where(D > 0, D, np.inf))[..., None]
             yield lag, np.linalg.norm(np.nan_to_num(white), 2, (1, 2))
 
 
-def _step(kernel: GaussianFilter, node: Node, previous: Normal) -> Step:
+def _step(kernel: GaussianFilter, node: Node, previous: Gaussian) -> Step:
     # Before a series lies another, of which it says nothing.
-    link = Link(jnp.where(node.row.starts_series, 0, node.link.A), node.link.Q)
-    gain, rest = link.reversed(previous.P)
-    standin = linear(kernel, node) if not kernel.fk.discrete_time else None
-    return Step(node, standin, previous.mean, gain, Normal(previous.mean, rest).spread)
+    transition = LinearisedTransition(jnp.where(node.step.starts_series, 0, node.transition.A), node.transition.Q)
+    gain, rest = transition.reversed(previous.P)
+    sde = linearised(kernel, node) if not kernel.fk.discrete_time else None
+    return Step(node, sde, previous.mean, gain, Gaussian(previous.mean, rest).sqrt)
 
 
 def _ends(dim: int, rng: np.random.Generator) -> np.ndarray:
@@ -136,7 +136,7 @@ def _ends(dim: int, rng: np.random.Generator) -> np.ndarray:
     return np.concatenate([z, -z], 1)
 
 
-def _read(law: Normal, z: np.ndarray, logs: np.ndarray, slopes: np.ndarray) -> tuple[Any, ...]:
+def _read(law: Gaussian, z: np.ndarray, logs: np.ndarray, slopes: np.ndarray) -> tuple[Any, ...]:
     """From log weights (lags, groups, ends, ±noise₁ ±noise₂): shift, distance, effective share, each group's weight."""
     dim = z.shape[2]
     mass = hermegauss(12)[1] / np.sqrt(2 * np.pi) if dim == 1 else np.full(4, 0.25)
@@ -175,7 +175,7 @@ def _paths(kernel: GaussianFilter, lag: int, steps: Step, live: Array, z: Array,
         return (x, logs + jnp.where(live, gained, 0)), None
 
     def walk(z: Array) -> tuple[Array, tuple[Array, Array]]:
-        start = last.mean[:, None] + last.spread.T @ z, jnp.zeros(z.shape[1])
+        start = last.mean[:, None] + last.sqrt.T @ z, jnp.zeros(z.shape[1])
         paths = lax.scan(back, start, take((steps, live, noises), slice(lag)))[0]
         return paths[1].sum(), paths
 
@@ -187,24 +187,24 @@ def _paths(kernel: GaussianFilter, lag: int, steps: Step, live: Array, z: Array,
 
 def _back(kernel: GaussianFilter, step: Step, x: Array, noise: Array) -> tuple[Array, Array]:
     """One path's state at the node before, and what its log weight gains."""
-    node, system, row = step.node, kernel.system, step.node.row
-    values, mean = system.values(kernel.params, row.inputs_during), node.before.mean
-    after = node.after._replace(mean=kernel.motion.space.wrap(node.after.mean, mean))
+    fk, node = kernel.fk, step.node
+    mean = node.before.mean
+    after = node.after._replace(mean=fk.space.wrap(node.after.mean, mean))
     x += after.mean - node.after.mean
     gained = defect(kernel, node._replace(after=after), x)
-    if (standin := step.standin) is not None and not kernel.exact:
+    if (sde := step.sde) is not None and not kernel.exact:
 
         def u(x: Array) -> Array:
-            return kernel.motion.coefficients(x, row.t, values)[0] - standin.f - small_matmul(standin.A, x - mean)
+            return kernel.ode(node.step).local_moments(x, node.step.t)[0] - sde.f - small_matmul(sde.A, x - mean)
 
         middle = x - node.span / 2 * u(x)
-        x, gained = x - node.span * u(middle), gained + node.span * residual(kernel, node, standin, middle)
-    sound = (((x - mean) ** 2 <= FAR**2 * node.before.P.var) | row.is_row | (node.before.P.var == 0)).all()
+        x, gained = x - node.span * u(middle), gained + node.span * residual(kernel, node, sde, middle)
+    sound = (((x - mean) ** 2 <= FAR**2 * node.before.P.var) | node.step.is_row | (node.before.P.var == 0)).all()
     earlier = step.previous + small_matmul(step.gain, x - mean) + small_matmul(step.spread.T, noise)
-    if system.discrete_time and not kernel.motion.structure.affine_transition:
-        laws, start = system.next(earlier, row.start, values), 0
-        true = sum(law.log_likelihood(x[start : (start := start + law.size)]) for law in laws)
-        standing = Normal(mean + small_matmul(node.link.A, earlier - step.previous), modified_cholesky(node.link.Q))
-        gained += jnp.where(kernel.fk.moves(row), true - standing.logpdf(x), 0)
+    if fk.discrete_time and not fk.structure.affine_transition:
+        true = sum(law.log_likelihood(own) for law, own in by_law(fk.transition(node.step).laws(earlier), x))
+        A, Q = node.transition
+        standing = Gaussian(mean + small_matmul(A, earlier - step.previous), modified_cholesky(Q))
+        gained += jnp.where(fk.moves(node.step), true - standing.logpdf(x), 0)
     sound &= jnp.isfinite(gained) & jnp.isfinite(earlier).all()
     return jnp.where(sound, earlier, step.previous), jnp.where(sound, gained, -jnp.inf)

@@ -8,10 +8,10 @@ Both vanish for an exact filter. Every gap begins with a node of its own, after 
 at each node.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,58 +21,65 @@ from jax import Array, lax
 from zakai.core.laws import RunLaws
 from zakai.core.problem import Problem
 from zakai.core.run import Run
-from zakai.laws import Point, Stationary
+from zakai.laws import Law, Point, Stationary
 from zakai.model.cache import compiled
+from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
+from zakai.model.terms import Values
 from zakai.numerics.chunking import chunk_for
 from zakai.numerics.jaxprs import jumps
-from zakai.numerics.trees import join, take
-from zakai.solvers.gaussian.kernel import GaussianFilter, Link
-from zakai.solvers.gaussian.linearise import Normal
-from zakai.solvers.gaussian.moment_ode import Linear
+from zakai.numerics.trees import Numbers, PyTree, join, take
+from zakai.solvers.gaussian.kernel import GaussianFilter
+from zakai.solvers.gaussian.linearise import Gaussian, LinearisedTransition
+from zakai.solvers.gaussian.moment_ode import LinearisedSDE
 from zakai.solvers.gaussian.solver import GaussianSolver, gaussian_filter
 from zakai.transitions.time_grid import subdivide
 
-FEWEST, MOST = 5, 256
-"""Pieces of a gap in which the dynamics are not linear."""
+FEWEST_PIECES, MOST_PIECES = 5, 256
+"""Of a gap in which the dynamics are not linear. Between them, it has two for each of the filter's own steps."""
 
 CLEAR = 5.0
-"""A wall, or the far side of a circle, matters unless it is so many sds away."""
+"""A boundary, or the far side of a period, matters unless it is so many sds away."""
 
 BLOCK = 512
+"""Nodes in a call."""
 
 
 class Node(NamedTuple):
-    row: Steps
-    span: Any  # the trapezoid rule's weight in time
-    before: Normal
-    after: Normal
-    loglik: Any
-    link: Link
+    """The filter at one time, or at several along a first axis."""
+
+    step: Steps
+    span: Numbers  # the trapezoid rule's weight in time
+    before: Gaussian  # q⁻
+    after: Gaussian  # q⁺
+    loglik: Numbers  # log c
+    transition: LinearisedTransition  # from the node before
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A run of a Gaussian filter whose steps are the nodes."""
+
     run: Run
-    params: Any
+    params: Values
     picked: np.ndarray  # the node of each row of the table
     hurried: bool  # some gap has fewer pieces than it needs
 
     @classmethod
     def of(cls, solver: GaussianSolver, problem: Problem, laws: RunLaws) -> "Trace":
         """The filter of `laws`, with step control even if that had none."""
-        run, own = laws.run, laws.run.kernel
-        kernel = own if isinstance(own, GaussianFilter) else gaussian_filter(solver, problem)
-        kernel = replace(kernel, motion=replace(kernel.motion, substeps=None), accuracy=np.float64(kernel.accuracy))
+        run = laws.run
+        kernel = run.kernel if isinstance(run.kernel, GaussianFilter) else gaussian_filter(solver, problem)
+        kernel = replace(kernel, substeps=None, accuracy=np.float64(kernel.accuracy))
         # Chunks of the run's own length, whose program is compiled already.
         size = chunk_for(len(run.rows.t), run.longest)
         pieces = np.ones(len(run.rows.t))
         if not kernel.fk.discrete_time and not kernel.exact:
             steps = [chunk.snapshots.steps for chunk in Run(kernel, run.rows, size).chunks(laws.params, snapshots=True)]
-            pieces = np.maximum(2 * np.concatenate(steps), FEWEST)
-        rows = _opened(subdivide(run.rows, np.minimum(pieces, MOST)))
+            pieces = np.maximum(2 * np.concatenate(steps), FEWEST_PIECES)
+        rows = _opened(subdivide(run.rows, np.minimum(pieces, MOST_PIECES)))
         picked = np.flatnonzero(rows.is_row)[np.searchsorted(run.row_steps, laws.steps)]
-        return cls(Run(kernel, rows, size), laws.params, picked, bool(pieces.max() > MOST))
+        return cls(Run(kernel, rows, size), laws.params, picked, bool(pieces.max() > MOST_PIECES))
 
     @property
     def kernel(self) -> GaussianFilter:
@@ -86,12 +93,15 @@ class Trace:
             [(chunk.snapshots, chunk.info.loglik) for chunk in self.run.chunks(self.params, snapshots=True)]
         )
         span = (rows.dt + np.append(rows.dt[1:], 0)) / 2
-        return Node(rows, span, snapshots.predicted, Normal(snapshots.mean, snapshots.P), loglik, snapshots.link)
+        return Node(
+            rows, span, snapshots.predicted, Gaussian(snapshots.mean, snapshots.P), loglik, snapshots.transition
+        )
 
     @cached_property
     def clear(self) -> np.ndarray:
-        """The nodes whose laws keep away from every wall, and to a small part of every circle."""
-        space, laws = self.kernel.motion.space, (self.nodes.before, self.nodes.after)
+        """The nodes whose laws keep away from every boundary, and to a small part of every period."""
+        space = self.kernel.fk.space
+        laws = self.nodes.before, self.nodes.after
         low, high = np.array(space.low), np.array(space.high)
         room = [np.minimum(law.mean - low, high - law.mean).clip(max=space.period) for law in laws]
         return np.all([CLEAR * np.sqrt(law.P.var) <= a for law, a in zip(laws, room, strict=True)], (0, 2))
@@ -100,27 +110,26 @@ class Trace:
     def smooth(self) -> np.ndarray:
         """The nodes at which R is the whole of the dynamics' error."""
         kernel, nodes = self.kernel, self.nodes
-        if kernel.fk.discrete_time or kernel.motion.structure.affine_transition:
+        if kernel.fk.discrete_time or kernel.fk.structure.affine_transition:
             return self.clear
-        values = dict(kernel.system.values(self.params, nodes.row.inputs_during[0]))
+        first = take(nodes.step, 0)
 
-        def moved(x: Array, shift: Array) -> Any:
-            return kernel.motion.coefficients(x + shift, nodes.row.t[0], values)
+        def shifted(x: Array, shift: Array) -> tuple[Array, Array]:
+            return kernel.ode(first).local_moments(x + shift, first.t)
 
         x = nodes.before.mean[0]
-        return (
-            self.clear
-            & ((nodes.before.P.D > 0).all(1) | (nodes.row.dt == 0))
-            & (jax.eval_shape(jumps(moved), x, x).size == 0)
-        )
+        continuous = jax.eval_shape(jumps(shifted), x, x).size == 0
+        has_density = (nodes.before.P.D > 0).all(1) | (nodes.step.dt == 0)
+        return self.clear & has_density & continuous
 
     def by_row(self, values: np.ndarray) -> np.ndarray:
         """Sums over the nodes that lead to each row."""
         return np.add.reduceat(values[: self.picked[-1] + 1], np.append(0, self.picked[:-1] + 1))
 
-    def each(self, f: Callable[..., Any], *arguments: Any) -> Any:
-        """f(method, *one of each argument), by one program whatever their number."""
-        count, found = len(jax.tree.leaves(arguments)[0]), []
+    def each(self, f: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+        """f(kernel, *one of each argument), by one program whatever their number."""
+        count = len(jax.tree.leaves(arguments)[0])
+        found = []
         for start in range(0, count, BLOCK):
             block = take(arguments, np.minimum(start + np.arange(BLOCK), count - 1))
             found.append(jax.device_get(_each(self.kernel, f, block, min(BLOCK, count - start))))
@@ -128,8 +137,8 @@ class Trace:
 
 
 @compiled(static_argnums=1)
-def _each(kernel: GaussianFilter, f: Callable[..., Any], arguments: Any, count: Array) -> Any:
-    def one(k: Array, found: Any) -> Any:
+def _each(kernel: GaussianFilter, f: Callable[..., PyTree], arguments: PyTree, count: Array) -> PyTree:
+    def one(k: Array, found: PyTree) -> PyTree:
         return jax.tree.map(lambda a, b: a.at[k].set(b), found, call(take(arguments, k)))
 
     call = jax.jit(lambda arguments: f(kernel, *arguments))
@@ -141,44 +150,50 @@ def _opened(rows: Steps) -> Steps:
     """With a step of no length before each series, and after each row."""
     opens = rows.starts_series | np.append(True, rows.is_row[:-1])
     parent = np.repeat(np.arange(len(opens)), 1 + opens)
-    new, rows = np.diff(parent, prepend=-1) * opens[parent] > 0, take(rows, parent)
+    new = (np.diff(parent, prepend=-1) > 0) & opens[parent]
+    rows = take(rows, parent)
     return rows._replace(
-        t=rows.t - rows.dt * new,
-        dt=rows.dt * ~new,
+        t=np.where(new, rows.start, rows.t),
+        dt=np.where(new, 0, rows.dt),
         starts_series=rows.starts_series & new,
         is_row=rows.is_row & ~new,
         y=np.where(new[:, None], np.nan, rows.y),
     )
 
 
-def linear(kernel: GaussianFilter, node: Node) -> Linear:
-    return kernel.motion.linear(node.before, node.row.t, kernel.system.values(kernel.params, node.row.inputs_during))
+def linearised(kernel: GaussianFilter, node: Node) -> LinearisedSDE:
+    """The linear SDE that the filter follows at a node."""
+    return kernel.ode(node.step).linearised(node.before, node.step.t)
 
 
-def residual(kernel: GaussianFilter, node: Node, standin: Linear, x: Array) -> Array:
-    """R."""
-    return kernel.motion.residual(
-        x, node.before, standin, node.row.t, kernel.system.values(kernel.params, node.row.inputs_during)
-    )
+def residual(kernel: GaussianFilter, node: Node, sde: LinearisedSDE, x: Array) -> Array:
+    """R at one state, where `sde` is the node's `linearised`."""
+    return kernel.ode(node.step).residual(x, node.before, sde, node.step.t)
 
 
 def defect(kernel: GaussianFilter, node: Node, x: Array) -> Array:
     """J, and at the start of a series the log of the prior over its Gaussian, as far as that is known."""
-    system, structure, row, total = kernel.system, kernel.motion.structure, node.row, jnp.zeros(())
-    if not structure.gaussian_observations:
-        log_g = kernel.sensors.log_likelihood(x, row.t, system.values(kernel.params, row.inputs), row.y)
-        total += jnp.where(row.is_row, log_g + node.before.logpdf(x) - node.after.logpdf(x) - node.loglik, 0)
-    if not structure.gaussian_prior and has_prior_density(kernel):
-        laws, start, log_prior = system.prior(x, row.t, system.values(kernel.params, row.inputs_during)), 0, 0.0
-        for law in laws:
-            own = x[start : (start := start + law.size)]
-            log_prior += 0 if isinstance(law, Point) else law.log_likelihood(own)
-        total += jnp.where(row.starts_series, log_prior - node.before.logpdf(x), 0)
+    fk, step = kernel.fk, node.step
+    total = jnp.zeros(())
+    if not fk.structure.gaussian_observations:
+        log_g = fk.log_potential(step, fk.space.clamp(x))
+        total += jnp.where(step.is_row, log_g + node.before.logpdf(x) - node.after.logpdf(x) - node.loglik, 0)
+    if not fk.structure.gaussian_prior and has_prior_density(fk):
+        cells = by_law(fk.initial(step, x), x)
+        log_prior = sum(law.log_likelihood(own) for law, own in cells if not isinstance(law, Point))
+        total += jnp.where(step.starts_series, log_prior - node.before.logpdf(x), 0)
     return total
 
 
-def has_prior_density(kernel: GaussianFilter) -> bool:
-    system, laws = kernel.system, list[Any]()
-    args = np.zeros(system.dim), np.zeros(()), dict(system.values(kernel.params, np.zeros(len(system.inputs))))
-    jax.eval_shape(lambda *args: laws.extend(system.prior(*args)), *args)
-    return not any(isinstance(law, Stationary) or (law.discrete and not isinstance(law, Point)) for law in laws)
+def by_law(laws: Sequence[Law], x: Array) -> Iterator[tuple[Law, Array]]:
+    """Each of the laws that cover a state, with its own part of it."""
+    start = 0
+    for law in laws:
+        yield law, x[start : start + law.size]
+        start += law.size
+
+
+def has_prior_density(fk: FeynmanKac) -> bool:
+    """Whether the prior has a known density, apart from any states that it fixes."""
+    priors = fk.law_shapes.priors
+    return not any(isinstance(law, Stationary) or (law.discrete and not isinstance(law, Point)) for law in priors)

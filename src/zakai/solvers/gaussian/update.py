@@ -1,42 +1,34 @@
 """Bayes' rule for a Gaussian law.
 
-Readings with Gaussian noise of a fixed size are linearised and absorbed as in the Kalman filter. For all others the
-new law has the posterior's own mean and covariance. They are integrated over the few states that a column reads, and
-the other states follow by regression.
+Observations with Gaussian noise of a fixed size are linearised and absorbed as in the Kalman filter. All others are
+absorbed by `moment_matching`, in blocks of columns that read the same few states.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zakai import laws
+from zakai.laws import Law
 from zakai.laws.combined import independent
 from zakai.laws.moments import mean_and_cov
-from zakai.laws.state_space import StateSpace
 from zakai.laws.wrapped import periods, shortest, unwrapped
-from zakai.model.structure import Structure, linear_reading
-from zakai.model.system import System
+from zakai.model.cache import compiled
+from zakai.model.feynman_kac import FeynmanKac
+from zakai.model.structure import linear_reading
 from zakai.model.table import Steps
 from zakai.model.terms import Values
-from zakai.numerics.autodiff import where_defined
 from zakai.numerics.cubature import TANGENT, UNSCENTED, Rule
 from zakai.numerics.jaxprs import AFFINE, CONSTANT, degrees
-from zakai.numerics.matrices import add, condition, factorise, inverse, modified_cholesky, parts, substitute
-from zakai.numerics.peaks import orthonormal, posterior_rule
+from zakai.numerics.matrices import UDFactor, condition, factorise, parts, substitute
 from zakai.numerics.precision import namespace
-from zakai.numerics.xla import small_matmul
-from zakai.solvers.gaussian.linearise import NEGLIGIBLE, Normal, regress
-from zakai.solvers.grid.common import corners_at
-
-GAUSSIAN = laws.Normal, laws.MultiNormal
-
-MOST_STATES = 3
-"""A column that reads more is integrated along the two directions in which it changes most."""
+from zakai.solvers.gaussian.linearise import Gaussian, linearise
+from zakai.solvers.gaussian.moment_matching import MOST_STATES, match_moments
 
 
 class Block(NamedTuple):
@@ -46,203 +38,161 @@ class Block(NamedTuple):
     states: tuple[int, ...]
 
 
-class Weighted(NamedTuple):
-    """What some readings did: the mean moves by `shift`. The evidence is log_mass - ½ Σ (e² / S + log 2π S)."""
+class Correction(NamedTuple):
+    """What a row's observations did to the mean, and how likely they were."""
 
-    shift: Array
-    P: Any
-    e: Array
-    S: Array
-    log_mass: Array
+    shift: Array  # (states,)
+    innovations: Array  # of the linearised columns
+    S: Array  # their variances
+    log_evidence: Array  # of the matched columns
 
     @property
     def loglik(self) -> Array:
-        return self.log_mass - (self.e**2 / self.S + jnp.log(2 * np.pi * self.S)).sum() / 2
+        return self.log_evidence - (self.innovations**2 / self.S + jnp.log(2 * np.pi * self.S)).sum() / 2
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class MeasurementUpdate:
-    """How each observation is absorbed. Hashable, so that it can be part of a compiled program."""
+    """How each of a model's observations is absorbed. It is part of the compiled program."""
 
-    system: System
-    space: StateSpace
-    linearised: tuple[int, ...]  # observations
+    linearised: tuple[int, ...]  # indices of `fk.observation_laws`
     rule: Rule  # that linearises them
-    blocks: tuple[Block, ...] = ()
-    curved: bool = False  # some linearised reading is not linear
-    points: int = 8  # in each panel of the quadrature
+    blocks: tuple[Block, ...] = ()  # of all the other columns
+    curved: bool = False  # some linearised observation is not linear
+    points: int = 8  # in each panel of the blocks' quadrature
 
-    @classmethod
-    def of(
-        cls, system: System, structure: Structure, space: StateSpace, params: Values, rule: Rule
-    ) -> "MeasurementUpdate":
-        """The projection filter, whose rule is neither of the Kalman filters', linearises only what is linear."""
-        count, x = len(system.observations), np.zeros(system.dim)
-        if structure.gaussian_observations:
-            return cls(system, space, tuple(range(count)), TANGENT)
-        rest = np.zeros(()), params, np.zeros(len(system.inputs))
+    @staticmethod
+    def of(fk: FeynmanKac, rule: Rule) -> "MeasurementUpdate":
+        """For a filter with this rule. The projection filter, unlike the EKF or UKF, linearises nothing curved."""
+        if fk.structure.gaussian_observations:
+            return MeasurementUpdate(tuple(range(len(fk.column_groups))), TANGENT)
+        return _classify.eval_shape(fk, rule)
 
-        def read(x: Array, t: Array, params: Values, inputs: Array) -> list[Any]:
-            return [law(x, t, system.values(params, inputs)) for _, law in system.observations]
-
-        found, linearised, curved = unwrapped(degrees(read, x, *rest)), [], False
-        for index, law in enumerate(found):
-            if linear_reading(law, np.inf if rule in (TANGENT, UNSCENTED) else AFFINE):
-                linearised.append(index)
-                curved |= not linear_reading(law)
-        sensors = cls(system, space, tuple(linearised), rule if curved else TANGENT, curved=curved)
-        return sensors if len(linearised) == count else replace(sensors, blocks=sensors._blocks(read, rest))
-
-    def absorb(self, law: Normal, row: Steps, params: Values) -> Weighted:
-        found = Weighted(jnp.zeros_like(law.mean), law.P, jnp.zeros(0), jnp.zeros(0), jnp.zeros(()))
+    def absorb(self, fk: FeynmanKac, law: Gaussian, step: Steps) -> tuple[Correction, UDFactor]:
+        """Condition the law on the step's row. Returns the correction and the new covariance."""
+        found = Correction(jnp.zeros_like(law.mean), jnp.zeros(0), jnp.zeros(0), jnp.zeros(())), law.P
         if self.linearised:
-            found = self._linearly(law, row, self.system.values(params, row.inputs))
+            found = self._absorb_linearised(fk, law, step)
+        # Blocks that read as many states as each other share one loop.
         for width in sorted({len(block.states) for block in self.blocks}):
             blocks = [block for block in self.blocks if len(block.states) == width]
-            masks = np.array([np.isin(np.arange(len(row.y)), block.columns) for block in blocks])
-
-            def one(found: Weighted, block: tuple[Array, Array]) -> tuple[Weighted, None]:
-                own = row._replace(y=jnp.where(block[0], row.y, jnp.nan))
-                before = Normal(law.mean + found.shift, found.P)
-
-                def matched() -> Weighted:
-                    shift, P, log_mass = self._match(before, own, params, block[1])
-                    return found._replace(shift=found.shift + shift, P=P, log_mass=found.log_mass + log_mass)
-
-                return lax.cond(jnp.isnan(own.y).all(), lambda: found, matched), None
-
-            found = lax.scan(one, found, (jnp.asarray(masks), jnp.array([block.states for block in blocks])))[0]
+            masks = jnp.asarray(np.array([np.isin(np.arange(len(step.y)), block.columns) for block in blocks]))
+            states = jnp.array([block.states for block in blocks])
+            found, _ = lax.scan(partial(self._absorb_block, fk, law.mean, step), found, (masks, states))
         return found
 
-    def log_likelihood(self, x: Array, t: Array, values: Values, y: Array) -> Array:
-        """The model's, at the nearest state in the region."""
-        return self.system.log_likelihood(self.space.clamp(x), t, values, y)
+    def _absorb_linearised(self, fk: FeynmanKac, law: Gaussian, step: Steps) -> tuple[Correction, UDFactor]:
+        def laws(x: Array) -> list[Law]:
+            return [fk.observation_law(index, step, x) for index in self.linearised]
 
-    @property
-    def counted(self) -> np.ndarray:
-        """The linearised columns."""
-        return self._columns(self.linearised)
-
-    def _columns(self, observations: Any) -> np.ndarray:
-        sizes = [len(columns) for columns, _ in self.system.observations]
-        return np.flatnonzero(np.isin(np.repeat(np.arange(len(sizes)), sizes), observations))
-
-    def _blocks(self, read: Callable[..., list[Any]], rest: tuple) -> tuple[Block, ...]:
-        """A block for each column or joint law, but one for all the columns that read the same single state."""
-        d, x = self.system.dim, np.zeros(self.system.dim)
-        kinds = jax.eval_shape(read, x, *rest)
-        apart = list(map(independent, kinds))
-
-        def cells(own: Array, others: list[Array], j: int, y: Array, *rest: Any) -> Array:
-            found = []
-            for index, law in enumerate(read(jnp.stack([*others[:j], own, *others[j + 1 :]]), *rest)):
-                part = y[self._columns([index])]
-                own = law.logpdf(part.reshape(law.shape)) if apart[index] else law.log_likelihood(part)
-                found.append(jnp.broadcast_to(jnp.ravel(own), part.shape))
-            return jnp.concatenate(found)
-
-        y = np.zeros(len(self.system.columns))
-        reads = np.ones((len(y), 1), bool)
-        if d > 1:
-            each = (degrees(lambda a, b, *c, j=j: cells(a, b, j, *c), x[j], list(x), y, *rest) for j in range(d))
-            reads = np.stack(list(each), 1) > CONSTANT
-        blocks: dict[Any, Block] = {}
-        for index in sorted(set(range(len(kinds))) - set(self.linearised)):
-            columns = self._columns([index]).tolist()
-            for group in [[column] for column in columns] if apart[index] else [columns]:
-                states = tuple(np.flatnonzero(reads[group].any(0)).tolist()) or (0,)
-                key = states if len(states) == 1 else group[0]
-                before = blocks[key].columns if key in blocks else ()
-                blocks[key] = Block((*before, *group), states if len(states) <= MOST_STATES else tuple(range(d)))
-        return tuple(blocks.values())
-
-    def _linearly(self, law: Normal, row: Steps, values: Values) -> Weighted:
-        observations = [self.system.observations[i] for i in self.linearised]
-        period = [periods(each(law.mean, row.t, values)).reshape(-1) for _, each in observations]
+        period = [periods(each).reshape(-1) for each in laws(law.mean)]
+        y = step.y[_columns(fk, self.linearised)] if self.blocks else step.y
+        seen = ~jnp.isnan(y)
 
         def wrap(change: Array) -> Array:
             return shortest(change, namespace(period).concatenate(period))
 
-        def read(x: Array) -> tuple[Array, Array]:
-            return mean_and_cov([unwrapped(law(x, row.t, values)) for _, law in observations])
+        def moments(x: Array) -> tuple[Array, Array]:
+            return mean_and_cov([unwrapped(each) for each in laws(x)])
 
-        y = row.y[self.counted] if self.blocks else row.y
-        seen = ~jnp.isnan(y)
+        def seen_means(x: Array) -> tuple[Array, Array]:
+            return jnp.where(seen, moments(x)[0], 0), jnp.zeros(())
 
-        def present(x: Array) -> tuple[Array, Array]:
-            return jnp.where(seen, read(x)[0], 0), jnp.zeros(())
+        fit = linearise(seen_means, law, self.rule, fk.space, wrap)
+        innovations = wrap(jnp.where(seen, y, 0) - fit.value)
+        R = fit._replace(noise=moments(fk.space.clamp(law.mean))[1]).cov
+        return _kalman_update(law.P, innovations, fit.A, R, seen)
 
-        fit = regress(present, law, self.rule, self.space, wrap)
-        e, H = wrap(jnp.where(seen, y, 0) - fit.value), fit.A
-        R = fit._replace(noise=read(self.space.clamp(law.mean))[1]).cov
-        if R.ndim == 1:
-            r = jnp.where(seen, R, 1)
-        else:
-            T, r, _ = factorise(jnp.where(seen[:, None] & seen, R, np.eye(len(y))))
-            both = substitute(T, jnp.column_stack([e, H]), transposed=True)
-            e, H = both[:, 0], both[:, 1:]
+    def _absorb_block(
+        self, fk: FeynmanKac, mean: Array, step: Steps, so_far: tuple[Correction, UDFactor], block: tuple[Array, Array]
+    ) -> tuple[tuple[Correction, UDFactor], None]:
+        correction, P = so_far
+        columns, states = block
+        step = step._replace(y=jnp.where(columns, step.y, jnp.nan))
+        law = Gaussian(mean + correction.shift, P)
 
-        def absorb(so_far: tuple[Array, Any], reading: tuple[Array, ...]) -> tuple[tuple[Array, Any], tuple]:
-            (shift, P), (e, h, r) = so_far, reading
-            P, gain, S, _ = condition(P, h, r, jnp.zeros(()))
-            e = e - (h * shift).sum()
-            return (shift + gain * e, parts(P.T, P.D)), (e, S)
+        def matched() -> tuple[Correction, UDFactor]:
+            shift, P, log_evidence = match_moments(fk, law, step, states, self.points)
+            log_evidence = correction.log_evidence + log_evidence
+            return correction._replace(shift=correction.shift + shift, log_evidence=log_evidence), P
 
-        (shift, P), (e, S) = lax.scan(absorb, (jnp.zeros_like(law.mean), law.P), (e, H, r))
-        return Weighted(shift, P, e, jnp.where(seen, S, 0.5 / np.pi), jnp.zeros(()))
+        return lax.cond(jnp.isnan(step.y).all(), lambda: so_far, matched), None
 
-    def _match(self, law: Normal, row: Steps, params: Values, states: Array) -> tuple[Array, Any, Array]:
-        """The shift of the mean, the covariance and the log of the evidence."""
-        values, S, d = self.system.values(params, row.inputs), law.spread, len(law.mean)
 
-        def log_likelihood(x: Array) -> Array:
-            return self.log_likelihood(x, row.t, values, row.y)
+def _kalman_update(P: UDFactor, e: Array, H: Array, R: Array, seen: Array) -> tuple[Correction, UDFactor]:
+    """Absorb the innovations e = H (x - m) + N(0, R) one at a time. R may be given as its diagonal."""
+    if R.ndim == 1:
+        r = jnp.where(seen, R, 1)
+    else:
+        T, r, _ = factorise(jnp.where(seen[:, None] & seen, R, np.eye(len(e))))
+        both = substitute(T, jnp.column_stack([e, H]), transposed=True)
+        e, H = both[:, 0], both[:, 1:]
 
-        if len(states) <= MOST_STATES:
-            wanted = S.T[states]
-            wanted, k = wanted * lax.rsqrt((wanted**2).sum(1, keepdims=True) + 1e-300), len(states)
-        else:
-            z = UNSCENTED.nodes(d)[0] * (3 / d) ** 0.5
-            wanted, k = jnp.nan_to_num(small_matmul(where_defined(jax.grad(log_likelihood), law.mean + z @ S), S.T)), 2
-        E = orthonormal(wanted, k)
-        V, corners = small_matmul(E, S), corners_at(self.system, params, row, spikes=True)
+    def absorb(
+        so_far: tuple[Array, UDFactor], observation: tuple[Array, Array, Array]
+    ) -> tuple[tuple[Array, UDFactor], tuple[Array, Array]]:
+        shift, P = so_far
+        e, h, r = observation
+        P, gain, S, _ = condition(P, h, r, jnp.zeros(()))
+        e = e - (h * shift).sum()
+        return (shift + gain * e, parts(P.T, P.D)), (e, S)
 
-        def place(u: Array) -> Array:
-            return law.mean + (u[:, None] * V).sum(0)
+    (shift, P), (e, S) = lax.scan(absorb, (jnp.zeros(len(P.D)), P), (e, H, r))
+    # With this variance, a missing cell adds nothing to the log-likelihood.
+    return Correction(shift, e, jnp.where(seen, S, 0.5 / np.pi), jnp.zeros(())), P
 
-        def log_g(u: Array) -> Array:
-            return log_likelihood(place(u))
 
-        u, w, peaks = posterior_rule(log_g, lambda u: corners(self.space.clamp(place(u))), k, self.points)
-        prior, logs = -(u * u).sum(1) / 2 - k * np.log(2 * np.pi) / 2, where_defined(log_g, u)
-        undefined = jnp.isnan(logs)
-        lost = lax.stop_gradient(jnp.where(undefined, w * jnp.exp(prior), 0).sum())
-        logs = jnp.where(undefined | (w <= 0), -jnp.inf, logs) + prior
-        if self.space.periodic.any():
-            logs += self._one_turn(small_matmul(u, V), small_matmul(peaks, V), law.P.var, states)
-        top = lax.stop_gradient(logs.max())
-        w = w * jnp.exp(logs - top)
-        mass = w.sum()
-        if (self.space.bounded | self.space.periodic).any() and len(states) <= MOST_STATES:
-            # Mass beyond a wall was read at the wall, and is counted there. Angles are counted near the mode.
-            x, own = jax.vmap(place)(u), V[:, states]
-            moves = self.space.wrap(self.space.clamp(x), x[w.argmax()]) - x
-            u += small_matmul(
-                small_matmul(moves[:, states], inverse(modified_cholesky(small_matmul(own.T, own)))), own.T
-            )
-        mean = (w[:, None] * u).sum(0) / mass
-        cov = (w[:, None, None] * (u - mean)[:, :, None] * (u - mean)[:, None]).sum(0) / mass
-        P = add(parts(S - small_matmul(E.T, V), jnp.ones(d)), modified_cholesky(cov).map(V.T))
-        possible = top > -jnp.inf
-        log_mass = jnp.where(lost > NEGLIGIBLE, jnp.nan, jnp.where(possible, top + jnp.log(mass), -jnp.inf))
-        P = jax.tree.map(lambda new, old: jnp.where(possible, new, old), P, law.P)
-        return jnp.where(possible, small_matmul(V.T, mean), 0), P, log_mass
+@compiled(static_argnums=1)
+def _classify(fk: FeynmanKac, rule: Rule) -> MeasurementUpdate:
+    """It is traced only to be remembered, since it takes longer than a pass over thousands of rows."""
 
-    def _one_turn(self, offsets: Array, peaks: Array, var: Array, states: Array) -> Array:
-        """Log weights that keep one turn of each circle that is read, about a peak, with the wrapped normal law."""
-        read = self.space.periodic & (states[:, None] == np.arange(len(var))).any(0) & (var > 0)
-        period, var = np.where(self.space.periodic, self.space.period, 1), jnp.where(read, var, 1)
-        images = self.space.wrap(offsets) + np.arange(-6, 7)[:, None, None] * period
-        folded = jax.nn.logsumexp((offsets - images) * (offsets + images) / (2 * var), 0)
-        within = abs(offsets - peaks) <= period / 2
-        return jnp.where(read, jnp.where(within, folded, -jnp.inf), 0).sum(1)
+    def laws(x: Array, step: Steps, params: Values) -> list[Law]:
+        return fk.with_params(params).observation_laws(step, x)
+
+    found = unwrapped(degrees(laws, np.zeros(fk.dim), fk.blank_step, fk.params))
+    highest = np.inf if rule in (TANGENT, UNSCENTED) else AFFINE
+    linearised = tuple(index for index, law in enumerate(found) if linear_reading(law, highest))
+    curved = not all(linear_reading(found[index]) for index in linearised)
+    matched = [index for index in range(len(found)) if index not in linearised]
+    return MeasurementUpdate(linearised, rule if curved else TANGENT, _blocks(fk, matched) if matched else (), curved)
+
+
+def _blocks(fk: FeynmanKac, observations: list[int]) -> tuple[Block, ...]:
+    """A block for each column or joint law, but one for all the columns that read the same single state."""
+    separable = [independent(law) for law in fk.law_shapes.observations]
+    reads = _states_read(fk, separable)
+    blocks: dict[tuple[int, ...] | int, Block] = {}
+    for index in observations:
+        columns = _columns(fk, [index]).tolist()
+        for group in [[column] for column in columns] if separable[index] else [columns]:
+            states = tuple(np.flatnonzero(reads[group].any(0)).tolist()) or (0,)
+            key = states if len(states) == 1 else group[0]
+            earlier = blocks[key].columns if key in blocks else ()
+            blocks[key] = Block((*earlier, *group), states if len(states) <= MOST_STATES else tuple(range(fk.dim)))
+    return tuple(blocks.values())
+
+
+def _states_read(fk: FeynmanKac, separable: list[bool]) -> np.ndarray:
+    """(columns, states): whether each column's log-likelihood may depend on each state."""
+    if fk.dim == 1:
+        return np.ones((len(fk.columns), 1), bool)
+
+    def log_likelihoods(j: int, own: Array, others: list[Array], step: Steps, params: Values) -> Array:
+        x = jnp.stack([*others[:j], own, *others[j + 1 :]])
+        found = []
+        for index, law in enumerate(fk.with_params(params).observation_laws(step, x)):
+            y = step.y[_columns(fk, [index])]
+            logs = law.logpdf(y.reshape(law.shape)) if separable[index] else law.log_likelihood(y)
+            found.append(jnp.broadcast_to(jnp.ravel(logs), y.shape))
+        return jnp.concatenate(found)
+
+    x = np.zeros(fk.dim)
+    each = [degrees(partial(log_likelihoods, j), x[j], list(x), fk.blank_step, fk.params) for j in range(fk.dim)]
+    return np.stack(each, 1) > CONSTANT
+
+
+def _columns(fk: FeynmanKac, observations: Iterable[int]) -> np.ndarray:
+    """The indices of the columns that these observations cover."""
+    sizes = [len(columns) for columns in fk.column_groups]
+    return np.flatnonzero(np.isin(np.repeat(np.arange(len(sizes)), sizes), list(observations)))

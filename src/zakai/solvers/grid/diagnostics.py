@@ -1,4 +1,4 @@
-"""What the grids' runs reveal beyond their answers: lost mass, undefined formulas, explosions and rows that fit badly."""
+"""What a grid's run shows beyond its answer: lost mass, undefined formulas, explosions and rows that fit badly."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

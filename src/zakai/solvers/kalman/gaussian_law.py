@@ -54,7 +54,9 @@ class GaussianKernel(Smoother[State, Snapshot], Resumable[State, Snapshot], Pert
 
     def change_size(self, state: State, change: Array, scale: Array) -> Array:
         per_sd = jnp.where(scale > 0, 1 / scale, 0)
-        return jnp.linalg.norm(change * per_sd * jnp.append(1, per_sd / 2)[: len(change), None])
+        # A relative change in a variance is twice that in the sd.
+        per_line = jnp.append(1, per_sd / 2)[: len(change), None]
+        return jnp.linalg.norm(change * per_sd * per_line)
 
     def shift(self, state: State, direction: np.ndarray, scale: Array) -> Array:
         return jnp.zeros_like(self.coordinates(state)).at[0].set(direction * scale)

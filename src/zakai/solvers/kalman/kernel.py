@@ -1,17 +1,16 @@
-"""The Kalman filter: exact for x' = A x + shift + N(0, Q) and y = H x + c + N(0, R).
+"""The Kalman (1960) filter: exact for x' = A x + shift + N(0, Q) and y = H x + c + N(0, R).
 
-Readings are made independent and absorbed one at a time, so a missing cell is a reading with h = 0. Covariances stay
-factored (see `numerics.matrices`). The covariance does not depend on the values read: on a stretch of like steps it
-converges, and from then on only the mean is computed. Series that begin with like steps share their covariances too.
+Observations are made independent and absorbed one at a time (Durbin and Koopman, 2012, section 6.4), so a missing cell
+is an observation with h = 0. The covariance does not depend on the observed values, and `covariance` steps it apart:
+series that begin with like steps share that work.
 
 Rounding is the only error. The filter estimates it by carrying, beside the mean and the variances, how far it may
 have moved them.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,75 +19,38 @@ from jax import Array, lax
 
 from zakai.core.checkpoint import Checkpoint
 from zakai.core.kernel import StepInfo
+from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
-from zakai.numerics.matrices import EPS, UDFactor, add, condition, factorise
-from zakai.numerics.trees import static
-from zakai.numerics.xla import at_least_two, small_matmul
+from zakai.model.terms import Values
+from zakai.numerics.matrices import EPS, UDFactor, factorise, root, substitute
+from zakai.numerics.trees import Numbers, static
+from zakai.numerics.xla import small_matmul
 from zakai.solvers.kalman import information
+from zakai.solvers.kalman.covariance import (
+    Convergence,
+    CovarianceUpdate,
+    FactoredTransition,
+    Observations,
+    Precomputed,
+    covariance_step,
+    step_unless_known,
+    step_unless_steady,
+)
 from zakai.solvers.kalman.gaussian_law import GaussianKernel
 from zakai.transitions import affine
 
-CAUTION = 4.0
-"""The doubt is this multiple of the first-order effect of one rounding in each quantity."""
-
-FORGOTTEN = 1e-10
-"""When the filter keeps only this fraction of a change in its mean, it keeps the square of a change in covariance."""
-
-
-class Move(NamedTuple):
-    """x' = A x + shift + N(0, Q)."""
-
-    A: Array
-    shift: Array
-    Q: UDFactor
-    loss: Array  # roundings in each entry
-
-
-class Readings(NamedTuple):
-    """Independent readings y = H x + N(0, r). One that is missing has y = 0, H = 0 and r = 1."""
-
-    seen: Array
-    y: Array
-    H: Array
-    r: Array
-    r_blur: Array
-    y_blur: Array
-
-
-class Precomputed(NamedTuple):
-    """All of a step that does not depend on the law."""
-
-    move: Move
-    readings: Readings
-    kind: Array  # equal on steps that do the same to the covariance, where that is known
-    after: tuple[Array, Array] | None  # `after_row`'s slope and intercept
-
-
-class Spread(NamedTuple):
-    """The covariance after a step's readings, and for each reading its gain and its predictive variance."""
-
-    P: UDFactor
-    gains: Array
-    S: Array
-    S_blur: Array
-
-
-class Memory(NamedTuple):
-    """How near a stretch of like steps has brought the covariance to its limit."""
-
-    kind: Array
-    kept: Array  # the derivative of the mean in the mean at the start of the stretch
-    settled: Array
+ROUNDOFF_MARGIN = 4.0
+"""The error floor is this multiple of the first-order effect of one rounding in each quantity."""
 
 
 class State(NamedTuple):
-    """N(mean, spread.P). Between `predict` and `update` only the mean has moved."""
+    """N(mean, covariance.P). Between `predict` and `update` only the mean has moved."""
 
     mean: Array
-    mean_blur: Array  # a likely error of the mean, with signs, in units of EPS
-    spread: Spread
-    memory: Memory | None
-    age: Array | None = None  # steps taken along `KalmanFilter.track`, or its length once the series has left it
+    mean_roundoff: Array  # a likely error of the mean, with signs, in units of EPS
+    covariance: CovarianceUpdate
+    convergence: Convergence | None
+    position: Array | None = None  # in `KalmanFilter.shared`, or its length once the series has taken another step
 
 
 class Snapshot(NamedTuple):
@@ -96,151 +58,131 @@ class Snapshot(NamedTuple):
 
     mean: Array
     P: UDFactor
-    innovation: Array
-    innovation_blur: Array
-    S: Array
-    S_blur: Array
-    later: UDFactor | None = None  # the smoother's: what the later rows say of this state, as in `hindsight`
+    innovation: Array  # (columns,)
+    innovation_roundoff: Array
+    S: Array  # (columns,) their variances
+    S_roundoff: Array
+    message: UDFactor | None = None  # the smoother's: what the later rows say of this state, as in `information`
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class KalmanFilter(GaussianKernel[State, Snapshot]):
-    """For models that are `linear_gaussian`, with no bounds or periods."""
+    """For models that are `linear_gaussian`, with no bounds or periods. All its options but `stages` only save work."""
 
-    stages: int = static(default=affine.STAGES)
-    settles: bool = static(default=False)  # look for stretches of like steps; needs `gaps` and a fixed H and R
+    stages: int = static(default=affine.STAGES)  # of collocation, if the coefficients vary in time
+    settles: bool = static(default=False)  # look for a steady state; needs `gaps` and a fixed H and R
     same_prior: bool = static(default=False)  # every series has the same prior, so compute it once
-    gaps: Any = None  # every gap that occurs, ascending, if the transition depends on nothing else
-    moves: Move | None = None  # across each of `gaps`
-    start: State | None = None
-    usual: Any = None  # the gaps with which most series begin; needs `gaps`, `same_prior` and a fixed H and R
-    track: tuple[Array, Spread] | None = None  # each such step's kind, and what it leaves if no reading is missing
+    gaps: Numbers = None  # every `effective_gap` that occurs, ascending, if the transition depends on nothing else
+    usual_gaps: Numbers = None  # with which most series begin; needs `gaps`, `same_prior` and a fixed H and R
+
+    # `prepare` fills these in.
+    transitions: FactoredTransition | None = None  # across each of `gaps`
+    start: State | None = None  # if `same_prior`
+    shared: tuple[Array, CovarianceUpdate] | None = None  # each usual step's kind, and its result with no cell missing
 
     nudge = 1.0  # a step is linear in the mean
 
-    def prepare(self, params: Mapping[str, Array]) -> Self:
-        bound, nothing = replace(self, fk=self.fk.with_params(params)), jnp.zeros(len(self.fk.inputs))
+    def prepare(self, params: Values) -> Self:
+        kernel = replace(self, fk=self.fk.with_params(params))
+        inputs = jnp.zeros(len(self.fk.inputs))
 
-        def step(gap: Array) -> Steps:
-            return Steps(gap, gap, False, False, gap > 0, None, nothing, nothing)
+        def across(gap: Array) -> Steps:
+            return Steps.at(gap, inputs, dt=gap)._replace(is_row=gap > 0)
 
         if self.same_prior:
-            bound = replace(bound, start=bound.init(step(jnp.zeros(()))))
+            kernel = replace(kernel, start=kernel.init(across(jnp.zeros(()))))
         if self.gaps is not None:
             gaps = jnp.asarray(self.gaps)
-            bound = replace(bound, gaps=gaps, moves=jax.vmap(lambda gap: bound._move(step(gap)))(gaps))
-        return bound if self.usual is None else replace(bound, track=bound._track())
+            transitions = jax.vmap(lambda gap: kernel._transition(across(gap)))(gaps)
+            kernel = replace(kernel, gaps=gaps, transitions=transitions)
+        if self.usual_gaps is not None:
+            kernel = replace(kernel, shared=kernel._usual_steps())
+        return kernel
 
-    def precompute(self, row: Steps) -> Precomputed:
-        readings = self._readings(row)
+    def precompute(self, step: Steps) -> Precomputed:
+        observations = _decorrelated(self.fk, step)
         if self.gaps is None:
-            move, kind = self._move(row), jnp.zeros((), int)
+            transition, kind = self._transition(step), jnp.zeros((), int)
         else:
-            gap = row.dt if not self.fk.discrete_time else self.fk.moves(row).astype(float)
-            kind = jnp.searchsorted(self.gaps, gap, method="compare_all" if len(self.gaps) <= 16 else "scan_unrolled")
-            move = jax.tree.map(lambda a: a.at[kind].get(mode="promise_in_bounds"), self.moves)
-            move = move._replace(shift=jnp.where(self.gaps[kind] == gap, move.shift, jnp.nan))
-        after = None
+            transition, kind = self._look_up(effective_gap(self.fk, step))
+        after_row = None
         if self.fk.has_after_row:
-            B, b = affine.linear_map(partial(self.fk.after_row, row), self.fk.dim)
-            after = jnp.where(row.applies_after_row, B, jnp.eye(self.fk.dim)), jnp.where(row.applies_after_row, b, 0)
-        return Precomputed(move, readings, jnp.where(readings.seen.all(), kind, -1), after)
+            B, b = affine.linear_map(partial(self.fk.after_row, step), self.fk.dim)
+            applies = step.applies_after_row
+            after_row = jnp.where(applies, B, jnp.eye(self.fk.dim)), jnp.where(applies, b, 0)
+        return Precomputed(transition, observations, jnp.where(observations.seen.all(), kind, -1), after_row)
 
-    def init(self, row: Steps) -> State:
+    def init(self, step: Steps) -> State:
         if self.start is not None:
             return self.start
         d, m = self.fk.dim, len(self.fk.columns)
-        B, mean, cov = affine.prior(self.fk, row)
-        spread = Spread(factorise(cov).map(B), jnp.zeros((m, d)), jnp.ones(m), jnp.zeros(m))
-        memory = Memory(jnp.int32(-1), jnp.eye(d), jnp.bool_(False)) if self.settles else None
-        age = None if self.usual is None else jnp.int32(0)
-        return State(small_matmul(B, mean), lax.stop_gradient(small_matmul(abs(B), abs(mean))), spread, memory, age)
-
-    def predict(self, state: State, precomputed: Precomputed) -> State:
-        A, shift, _, loss = precomputed.move
-        return _carry(state, A, shift, loss)
-
-    def update(self, state: State, precomputed: Precomputed) -> tuple[State, Snapshot]:
-        if self.track is None or state.age is None:
-            (spread, memory), age = _advance(state.spread, state.memory, precomputed), None
-        else:
-            kind, known = jax.tree.map(lambda a: a.at[state.age].get(mode="clip"), self.track)
-            on = (precomputed.kind == kind) & (state.age < len(self.usual))
-            spread, memory = _known(on, known, state.spread, state.memory, precomputed)
-            age = jnp.where(on, state.age + 1, len(self.usual))
-
-        def absorb(means: tuple[Array, Array], reading: tuple[Array, Array, Array]) -> tuple[tuple, tuple]:
-            (mean, blur), (y, h, gain) = means, reading
-            innovation, error = y - (h * mean).sum(), lax.stop_gradient((h * blur).sum())
-            fresh = lax.stop_gradient(abs(h * mean).sum())
-            return (mean + gain * innovation, lax.stop_gradient(blur - gain * error)), (innovation, abs(error) + fresh)
-
-        readings = precomputed.readings.y, precomputed.readings.H, spread.gains
-        count = len(spread.gains)
-        if count == 1 and (self.settles or self.usual is not None):
-            readings = at_least_two(readings)
-        (mean, blur), found = lax.scan(absorb, (state.mean, state.mean_blur), readings)
-        innovation, slip = (a[:count] for a in found)
-        return State(mean, blur, spread, memory, age), Snapshot(
-            mean, spread.P, innovation, slip, spread.S, spread.S_blur
+        B, mean, cov = affine.prior(self.fk, step)
+        covariance = CovarianceUpdate(factorise(cov).map(B), jnp.zeros((m, d)), jnp.ones(m), jnp.zeros(m))
+        return State(
+            mean=small_matmul(B, mean),
+            mean_roundoff=lax.stop_gradient(small_matmul(abs(B), abs(mean))),
+            covariance=covariance,
+            convergence=Convergence(jnp.int32(-1), jnp.eye(d), jnp.bool_(False)) if self.settles else None,
+            position=None if self.usual_gaps is None else jnp.int32(0),
         )
 
+    def predict(self, state: State, precomputed: Precomputed) -> State:
+        A, shift, _, roundings = precomputed.transition
+        return _move_mean(state, A, shift, roundings)
+
+    def update(self, state: State, precomputed: Precomputed) -> tuple[State, Snapshot]:
+        state = self._step_covariance(state, precomputed)
+        P, gains, S, S_roundoff = state.covariance
+        observations = precomputed.observations.y, precomputed.observations.H, gains
+        (mean, roundoff), found = lax.scan(_update_mean, (state.mean, state.mean_roundoff), observations)
+        innovation, innovation_roundoff = found
+        snapshot = Snapshot(mean, P, innovation, innovation_roundoff, S, S_roundoff)
+        return state._replace(mean=mean, mean_roundoff=roundoff), snapshot
+
     def after_row(self, state: State, precomputed: Precomputed) -> State:
-        assert precomputed.after is not None
-        B, b = precomputed.after
-        return _carry(state, B, b, 1.0)._replace(spread=state.spread._replace(P=state.spread.P.map(B)))
+        assert precomputed.after_row is not None
+        B, b = precomputed.after_row
+        state = _move_mean(state, B, b, 1.0)
+        return state._replace(covariance=state.covariance._replace(P=state.covariance.P.map(B)))
 
     def info(self, snapshot: Snapshot, precomputed: Precomputed) -> StepInfo:
-        seen, var = precomputed.readings.seen, snapshot.P.var
-        z2, log = snapshot.innovation**2 / snapshot.S, jnp.log(2 * np.pi * snapshot.S)
-        loglik = -jnp.where(seen, z2 + log, 0).sum() / 2
-        slip2 = (EPS * (snapshot.innovation_blur + precomputed.readings.y_blur)) ** 2 / snapshot.S
-        error_floor = jnp.sqrt(z2 * slip2) + slip2 + EPS * (1 + z2) * (1 + snapshot.S_blur / snapshot.S)
-        sd = jnp.where(var == 0, 0, jnp.sqrt(jnp.where(var == 0, 1, var)))
-        return StepInfo(loglik, snapshot.mean, sd, lax.stop_gradient(CAUTION * jnp.where(seen, error_floor, 0).sum()))
+        seen, S = precomputed.observations.seen, snapshot.S
+        z2 = snapshot.innovation**2 / S
+        loglik = -jnp.where(seen, z2 + jnp.log(2 * np.pi * S), 0).sum() / 2
+        z_error2 = (EPS * (snapshot.innovation_roundoff + precomputed.observations.y_roundoff)) ** 2 / S
+        errors = jnp.sqrt(z2 * z_error2) + z_error2 + EPS * (1 + z2) * (1 + snapshot.S_roundoff / S)
+        error_floor = lax.stop_gradient(ROUNDOFF_MARGIN * jnp.where(seen, errors, 0).sum())
+        return StepInfo(loglik, snapshot.mean, root(snapshot.P.var), error_floor)
 
     def backward_init(self, state: State) -> UDFactor:
-        return information.backward_init(self.fk.dim)
+        return information.uninformative(self.fk.dim)
 
-    def backward(self, later: UDFactor, snapshots: Snapshot, memo: None, rows: Steps) -> tuple[UDFactor, Snapshot]:
-        def step(later: UDFactor, inputs: tuple[Array, Precomputed]) -> tuple[UDFactor, UDFactor]:
-            first, precomputed = inputs
-            if precomputed.after is not None:
-                later = information.through(later, *precomputed.after)
-            both = information.joined(later, precomputed.readings.H, precomputed.readings.y, precomputed.readings.r)
-            earlier = information.through(
-                information.blurred(both, precomputed.move.Q), precomputed.move.A, precomputed.move.shift
-            )
-            return earlier._replace(D=jnp.where(first, 0, earlier.D)), later
+    def backward(self, message: UDFactor, snapshots: Snapshot, stored: None, steps: Steps) -> tuple[UDFactor, Snapshot]:
+        def back(message: UDFactor, inputs: tuple[Array, Precomputed]) -> tuple[UDFactor, UDFactor]:
+            starts_series, (transition, observations, _, after_row) = inputs
+            if after_row is not None:
+                message = information.through_map(message, *after_row)
+            earlier = information.with_observations(message, observations)
+            earlier = information.through_noise(earlier, transition.Q)
+            earlier = information.through_map(earlier, transition.A, transition.shift)
+            return earlier._replace(D=jnp.where(starts_series, 0, earlier.D)), message
 
-        earlier, laters = lax.scan(step, later, (rows.starts_series, jax.vmap(self.precompute)(rows)), reverse=True)
-        mean, P = jax.vmap(information.given)(laters, snapshots.mean, snapshots.P)
-        return earlier, snapshots._replace(mean=mean, P=P, later=laters)
-
-    def bridge(self, snapshot: Snapshot, row: Steps, x: Array, noise: Array) -> tuple[Array, Array]:
-        """Draw a step of a path given all rows, from a smoothed note, the state before and standard normal noise.
-
-        Returns the state, and the state once `after_row` has applied.
-        """
-        assert snapshot.later is not None
-        (A, shift, Q, _), readings, _, after = self.precompute(row)
-        both = information.joined(snapshot.later, readings.H, readings.y, readings.r)
-        onward = information.given(both, small_matmul(A, x) + shift, Q)
-        mean, P = jax.tree.map(partial(jnp.where, row.starts_series), (snapshot.mean, snapshot.P), onward)
-        x = mean + (jnp.sqrt(P.D) * noise) @ P.T
-        return x, x if after is None else small_matmul(after[0], x) + after[1]
+        precomputed = jax.vmap(self.precompute)(steps)
+        earliest, messages = lax.scan(back, message, (steps.starts_series, precomputed), reverse=True)
+        mean, P = jax.vmap(information.posterior)(messages, snapshots.mean, snapshots.P)
+        return earliest, snapshots._replace(mean=mean, P=P, message=messages)
 
     def export(self, state: State) -> Checkpoint:
-        return {"mean": state.mean, "axes": state.spread.P.T, "variances": state.spread.P.D}
+        return {"mean": state.mean, "axes": state.covariance.P.T, "variances": state.covariance.P.D}
 
     def restore(self, state: State, checkpoint: Checkpoint) -> State:
         mean, variances = checkpoint["mean"], checkpoint["variances"]
-        P = UDFactor(checkpoint["axes"], variances, variances)
-        return state._replace(mean=mean, mean_blur=abs(mean), spread=state.spread._replace(P=P))
+        P = UDFactor(checkpoint["axes"], variances, roundoff=variances)
+        return state._replace(mean=mean, mean_roundoff=abs(mean), covariance=state.covariance._replace(P=P))
 
     def for_stream(self, state: State) -> tuple[Self, State]:
-        return replace(self, gaps=None, moves=None, settles=False), state._replace(memory=None)
+        return replace(self, gaps=None, transitions=None, settles=False), state._replace(convergence=None)
 
     def coordinates(self, state: State) -> Array:
         return state.mean[None]
@@ -248,97 +190,83 @@ class KalmanFilter(GaussianKernel[State, Snapshot]):
     def with_coordinates(self, state: State, coordinates: Array) -> State:
         return state._replace(mean=coordinates[0])
 
-    def _track(self) -> tuple[Array, Spread]:
+    def _transition(self, step: Steps) -> FactoredTransition:
+        A, shift, Q = affine.transition(self.fk, step, self.stages)
+        roundings = affine.roundings(self.fk, step)
+        factor = factorise(Q)
+        return FactoredTransition(A, shift, factor._replace(roundoff=roundings * factor.roundoff), roundings)
+
+    def _look_up(self, gap: Array) -> tuple[FactoredTransition, Array]:
+        """The transition across a gap, and its place in `gaps`. One that is not there makes the mean NaN."""
+        kind = jnp.searchsorted(self.gaps, gap, method="compare_all" if len(self.gaps) <= 16 else "scan_unrolled")
+        transition = jax.tree.map(lambda a: a.at[kind].get(mode="promise_in_bounds"), self.transitions)
+        return transition._replace(shift=jnp.where(self.gaps[kind] == gap, transition.shift, jnp.nan)), kind
+
+    def _usual_steps(self) -> tuple[Array, CovarianceUpdate]:
+        """The value of `shared`."""
         assert self.start is not None
         y, inputs = jnp.zeros(len(self.fk.columns)), jnp.zeros(len(self.fk.inputs))
-        precomputed = jax.vmap(lambda gap: self.precompute(Steps(gap, gap, False, True, True, y, inputs, inputs)))(
-            self.usual
-        )
-        P, precomputed = lax.stop_gradient((self.start.spread.P, precomputed))
-        return precomputed.kind, lax.scan(
-            lambda P, precomputed: ((spread := _spread(P, precomputed)).P, spread), P, precomputed
-        )[1]
 
-    def _move(self, row: Steps) -> Move:
-        A, shift, Q = affine.transition(self.fk, row, self.stages)
-        loss, factor = affine.roundings(self.fk, row), factorise(Q)
-        return Move(A, shift, factor._replace(blur=loss * factor.blur), loss)
+        def precompute(gap: Array) -> Precomputed:
+            # As a lead-in, so that a chain stays where it is across a gap of 0.
+            return self.precompute(Steps.at(gap, inputs, y, gap)._replace(is_lead_in=True))
 
-    def _readings(self, row: Steps) -> Readings:
-        H, c, R = affine.observation_model(self.fk, row)
-        seen = ~jnp.isnan(row.y)
-        y, H = jnp.where(seen, row.y - c, 0), jnp.where(seen[:, None], H, 0)
-        y_blur = lax.stop_gradient(jnp.where(seen, abs(row.y) + abs(c), 0))
-        if len(seen) == len(self.fk.column_groups):
-            r = jnp.where(seen, jnp.diag(R), 1)
-            return Readings(seen, y, H, r, lax.stop_gradient(r), y_blur)
+        def advance(P: UDFactor, precomputed: Precomputed) -> tuple[UDFactor, CovarianceUpdate]:
+            update = covariance_step(P, precomputed)
+            return update.P, update
 
-        def eliminate(rest: tuple[Array, Array, Array], step: tuple[Array, Array]) -> tuple[tuple, None]:
-            (y, H, blur), (j, line) = rest, step
-            return (y - line * y[j], H - line[:, None] * H[j], lax.stop_gradient(blur + abs(line) * blur[j])), None
+        P, precomputed = lax.stop_gradient((self.start.covariance.P, jax.vmap(precompute)(self.usual_gaps)))
+        return precomputed.kind, lax.scan(advance, P, precomputed)[1]
 
-        T, r, r_blur = factorise(jnp.where(seen[:, None] & seen, R, jnp.eye(len(seen))))
-        y, H, y_blur = lax.scan(eliminate, (y, H, y_blur), (jnp.arange(len(seen)), jnp.triu(T, 1)))[0]
-        return Readings(seen, y, H, r, r_blur, y_blur)
+    def _step_covariance(self, state: State, precomputed: Precomputed) -> State:
+        if self.shared is None or state.position is None:
+            covariance, convergence = step_unless_steady(state.covariance, state.convergence, precomputed)
+            return state._replace(covariance=covariance, convergence=convergence, position=None)
+        kind, known = jax.tree.map(lambda a: a.at[state.position].get(mode="clip"), self.shared)
+        usual = (precomputed.kind == kind) & (state.position < len(self.usual_gaps))
+        covariance, convergence = step_unless_known(usual, known, state.covariance, state.convergence, precomputed)
+        position = jnp.where(usual, state.position + 1, len(self.usual_gaps))
+        return state._replace(covariance=covariance, convergence=convergence, position=position)
 
 
-def _carry(state: State, A: Array, shift: Array, loss: Array | float) -> State:
-    """Move the mean. Its error moves too, and gains a rounding that is independent of the earlier ones."""
-    old, new = small_matmul(A, state.mean_blur), loss * (small_matmul(abs(A), abs(state.mean)) + abs(shift))
-    blur = lax.stop_gradient(jnp.copysign(jnp.sqrt(old**2 + new**2), old))
-    return state._replace(mean=small_matmul(A, state.mean) + shift, mean_blur=blur)
+def effective_gap(fk: FeynmanKac, steps: Steps) -> Numbers:
+    """The time that the state moves through in each step. For a chain it is 1 or 0."""
+    return fk.moves(steps).astype(float) if fk.discrete_time else steps.dt
 
 
-def _spread(P: UDFactor, precomputed: Precomputed) -> Spread:
-    """The covariance's whole step."""
-
-    def absorb(P: UDFactor, reading: tuple[Array, Array, Array]) -> tuple[UDFactor, list[Array]]:
-        P, *found = condition(P, *reading)
-        return P, found
-
-    readings = precomputed.readings
-    P, found = lax.scan(
-        absorb, add(P.map(precomputed.move.A), precomputed.move.Q), (readings.H, readings.r, readings.r_blur)
-    )
-    return Spread(P, *found)
-
-
-# Recomputing a step is cheaper than storing its many small intermediates for the gradient.
-@partial(jax.checkpoint, prevent_cse=False)
-def _advance(spread: Spread, memory: Memory | None, precomputed: Precomputed) -> tuple[Spread, Memory | None]:
-    """`_spread`, unless it would change nothing.
-
-    It is not enough that the covariance has stopped moving, which it may do by coincidence while its derivatives
-    still move. The filter must also have forgotten the start of the stretch.
-    """
-    if memory is None:
-        return _spread(spread.P, precomputed), None
-    alike = (precomputed.kind == memory.kind) & (precomputed.kind >= 0)
-
-    def work() -> tuple[Spread, Memory]:
-        new = _spread(spread.P, precomputed)
-
-        def absorb(kept: Array, reading: tuple[Array, Array]) -> tuple[Array, None]:
-            h, gain = reading
-            return kept - gain[:, None] * small_matmul(kept.T, h), None
-
-        A, H, gains, before, var = lax.stop_gradient(
-            (precomputed.move.A, precomputed.readings.H, new.gains, spread.P.var, new.P.var)
-        )
-        kept = lax.scan(absorb, small_matmul(A, memory.kept), (H, gains))[0]
-        kept = jnp.where(alike & (abs(var - before) <= 1e-6 * var).all(), kept, jnp.eye(len(kept)))
-        return new, Memory(precomputed.kind, kept, (kept**2 * var < FORGOTTEN**2 * var[:, None]).all())
-
-    return lax.cond(alike & memory.settled, lambda: (spread, memory), work)
+def _decorrelated(fk: FeynmanKac, step: Steps) -> Observations:
+    """The step's observations, each less its regression on the noise of those before it."""
+    H, c, R = affine.observation_model(fk, step)
+    seen = ~jnp.isnan(step.y)
+    y = jnp.where(seen, step.y - c, 0)
+    H = jnp.where(seen[:, None], H, 0)
+    y_roundoff = lax.stop_gradient(jnp.where(seen, abs(step.y) + abs(c), 0))
+    if len(seen) == len(fk.column_groups):
+        r = jnp.where(seen, jnp.diag(R), 1)
+        return Observations(seen, y, H, r, lax.stop_gradient(r), y_roundoff)
+    T, r, r_roundoff = factorise(jnp.where(seen[:, None] & seen, R, jnp.eye(len(seen))))
+    both = substitute(T, jnp.column_stack([y, H]), transposed=True)
+    # Errors add where the values may cancel.
+    y_roundoff = substitute(-abs(lax.stop_gradient(T)), y_roundoff[:, None], transposed=True)[:, 0]
+    return Observations(seen, both[:, 0], both[:, 1:], r, r_roundoff, y_roundoff)
 
 
-@jax.custom_jvp
-def _known(on: Array, known: Spread, *step: Any) -> tuple[Spread, Memory | None]:
-    """`_advance`, whose result is `known` if the series is `on` the track."""
-    return lax.cond(on, lambda _, memory, __: (known, memory), _advance, *step)
+def _move_mean(state: State, A: Array, shift: Array, roundings: Array | float) -> State:
+    """The mean's error moves with it, and gains a rounding that is independent of the earlier ones."""
+    old = small_matmul(A, state.mean_roundoff)
+    new = roundings * (small_matmul(abs(A), abs(state.mean)) + abs(shift))
+    roundoff = lax.stop_gradient(jnp.copysign(jnp.sqrt(old**2 + new**2), old))
+    return state._replace(mean=small_matmul(A, state.mean) + shift, mean_roundoff=roundoff)
 
 
-@_known.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    # Taking the step costs less than adding to the derivative of a whole track.
-    return jax.jvp(_advance, primals[2:], tangents[2:])
+def _update_mean(
+    before: tuple[Array, Array], observation: tuple[Array, Array, Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Absorb one observation. Returns the mean and the innovation, each with its roundoff."""
+    mean, roundoff = before
+    y, h, gain = observation
+    innovation = y - (h * mean).sum()
+    inherited = lax.stop_gradient((h * roundoff).sum())
+    fresh = lax.stop_gradient(abs(h * mean).sum())
+    after = mean + gain * innovation, lax.stop_gradient(roundoff - gain * inherited)
+    return after, (innovation, abs(inherited) + fresh)

@@ -1,9 +1,8 @@
-"""Plans for the Kalman filter. Only coefficients that vary in time leave anything to refine."""
+"""The Kalman filter as a solver. Only coefficients that vary in time leave anything to refine."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +23,9 @@ from zakai.model.table import Steps, Table
 from zakai.model.terms import Diffusion, MarkovChain
 from zakai.numerics.chunking import CHUNKS, chunk_within
 from zakai.numerics.jaxprs import CONSTANT, degree
-from zakai.numerics.trees import take
+from zakai.numerics.trees import PyTree, take
 from zakai.numerics.xla import UNSPLIT_STACK
-from zakai.solvers.kalman.kernel import KalmanFilter
+from zakai.solvers.kalman.kernel import KalmanFilter, effective_gap
 from zakai.solvers.kalman.paths import draw_forwards
 from zakai.transitions import affine
 from zakai.transitions.time_grid import most_steps, resolve_time, subdivide
@@ -39,13 +38,23 @@ CHUNK_ENTRIES = 2**18
 TABLE_SIZES = (2, 4, 16, 64, 512)
 """Tables of transitions are padded to one of these, so that other data compile nothing new."""
 
-TRACK = 256
-"""Steps from the prior whose covariances many series may share."""
+STEADY_STEPS, STEADY_SHARE = 512, 0.98
+"""Watching for a steady state slows each step. It pays beyond so many steps, if this share are like the one before."""
+
+SHARED_STEPS = 256
+"""Steps from the prior whose covariances many series may share. That pays in a table with 16 times as many."""
+
+SHARED_SHARE = 0.9
+"""And only if this share of its steps have the usual gap and no missing cell."""
+
+SHARED_STATES = 32
+"""With more states, those covariances would take too much memory."""
 
 CHECK_STAGES = 8
+"""Of collocation in the run that checks: a stiff system's pieces near the end of a step do not halve with the step."""
 
-SWING = 3.0
-"""Radians of oscillation, or e-folds of growth, in one step of collocation."""
+MOST_PHASE = 3.0
+"""Radians of oscillation, or e-folds of growth, in one step. Collocation would damp a mode that it did not resolve."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +79,8 @@ class Kalman(Solver):
             "a state has a bound or a period": (fk.space.bounded | fk.space.periodic).any(),
         }
         fault = next((words for words, holds in faults.items() if holds), None)
-        return super().refusal(fk) or fault and f"the Kalman filter is not exact for this model, as {fault}. Use auto."
+        inexact = fault and f"the Kalman filter is not exact for this model, as {fault}. Use auto."
+        return super().refusal(fk) or inexact
 
     def default_tol(self, fk: FeynmanKac) -> float:
         return DEFAULT_TOL[1]
@@ -78,7 +88,7 @@ class Kalman(Solver):
     def solutions(self, problem: Problem) -> Iterator[Solution]:
         fk, rows = problem.fk, problem.table.rows
         kernel = KalmanFilter(fk=fk)
-        if rows.starts_series[1:].any() and _fixed(affine.prior, fk, rows):
+        if rows.starts_series[1:].any() and _is_constant(affine.prior, fk, rows):
             kernel = replace(kernel, same_prior=True)
         if fk.structure.time_dependent and not fk.discrete_time:
             yield from adapt(CollocationRefinement(problem, kernel))
@@ -107,7 +117,7 @@ class CollocationRefinement(Refinement[Steps, Solution]):
         most = most_steps(rows)
         # An affine function is known from its values at the origin and along each axis.
         rows = resolve_time(fk, rows, np.eye(fk.dim + 1, fk.dim, -1), accuracy=1e-7)
-        counts = np.ceil(_swing(fk, rows) / SWING)
+        counts = np.ceil(_phases(fk, rows) / MOST_PHASE)
         if counts.sum() > most:
             raise AccuracyError(
                 f"The state oscillates or grows too fast near t = {rows.t[counts.argmax()]:.6g} for coefficients that "
@@ -120,7 +130,6 @@ class CollocationRefinement(Refinement[Steps, Solution]):
             substeps = Substeps(float(steps.dt.max()), partial(subdivide, counts=pieces))
             return self.problem.run(kernel, substeps.cut(steps), _chunk_length(kernel), substeps)
 
-        # Fewer stages too: a stiff system's pieces near the end of a step do not change when the step is halved.
         runs = run(self.kernel, 2), run(replace(self.kernel, stages=CHECK_STAGES), 1)
         plan = Plan(runs, value=(1.0, 0.0), checks=((2.0, -2.0),))
         return Solution(
@@ -145,56 +154,70 @@ def _chunk_length(kernel: KalmanFilter) -> int:
     return matrix_chunk(size)
 
 
-def _tabulated(kernel: KalmanFilter, rows: Steps) -> KalmanFilter:
+def _tabulated(kernel: KalmanFilter, steps: Steps) -> KalmanFilter:
     """Let steps share their transitions where few gaps occur, and their gains where most are like the one before."""
     fk = kernel.fk
-    if fk.structure.time_dependent or fk.structure.input_dependent:
+    if fk.structure.inhomogeneous:
         return kernel
-    gap = rows.dt if not fk.discrete_time else fk.moves(rows).astype(float)
-    gaps = np.union1d(gap, [0.0])
-    size = next((size for size in TABLE_SIZES if size >= len(gaps)), len(gaps))
-    if size > max(min(len(gap) // 2, TABLE_SIZES[-1], 4 * CHUNK_ENTRIES // fk.dim**2), TABLE_SIZES[1]):
+    gaps = effective_gap(fk, steps)
+    distinct = np.union1d(gaps, [0.0])
+    size = next((size for size in TABLE_SIZES if size >= len(distinct)), len(distinct))
+    worth_tabulating = min(len(gaps) // 2, TABLE_SIZES[-1], 4 * CHUNK_ENTRIES // fk.dim**2)
+    if size > max(worth_tabulating, TABLE_SIZES[1]):
         return kernel
-    gaps = np.pad(gaps, (0, size - len(gaps)), "edge")
-    alike = (np.diff(gap) == 0) & ~np.isnan(rows.y[1:]).any(1) & ~rows.starts_series[1:]
-    settles = len(gap) > 512 and alike.mean() > 0.98
-    usual = _usual(gap, rows) if kernel.same_prior and fk.dim <= 32 and len(gap) > 16 * TRACK else None
-
-    def H_and_R(fk: FeynmanKac, row: Steps) -> Any:
-        return affine.observation_model(fk, row)[::2]
-
-    if (settles or usual is not None) and fk.dim > 1 and not fk.has_after_row and _fixed(H_and_R, fk, rows):
-        kernel = replace(kernel, settles=bool(settles), usual=usual)
-    return replace(kernel, gaps=gaps)
+    kernel = replace(kernel, gaps=np.pad(distinct, (0, size - len(distinct)), "edge"))
+    return _sharing_gains(kernel, steps, gaps) if fk.dim > 1 and not fk.has_after_row else kernel
 
 
-def _usual(gap: np.ndarray, rows: Steps) -> np.ndarray | None:
-    """The gaps from the prior onwards, if nearly all series have the same and few readings are missing."""
-    first, later = (np.quantile(own, 0.5, method="lower") for own in (gap[rows.starts_series], gap))
-    kept = (gap == np.where(rows.starts_series, first, later)) & ~np.isnan(rows.y).any(1)
-    return np.append(first, np.full(TRACK - 1, later)) if kept.mean() > 0.9 else None
+def _sharing_gains(kernel: KalmanFilter, steps: Steps, gaps: np.ndarray) -> KalmanFilter:
+    """Along a series once it is in a steady state, and between series that begin alike."""
+    alike = (np.diff(gaps) == 0) & ~np.isnan(steps.y[1:]).any(1) & ~steps.starts_series[1:]
+    settles = len(gaps) > STEADY_STEPS and alike.mean() > STEADY_SHARE
+    usual_gaps = None
+    if kernel.same_prior and kernel.fk.dim <= SHARED_STATES and len(gaps) > 16 * SHARED_STEPS:
+        usual_gaps = _usual_gaps(gaps, steps)
+
+    def H_and_R(fk: FeynmanKac, step: Steps) -> tuple[Array, Array]:
+        H, _, R = affine.observation_model(fk, step)
+        return H, R
+
+    if (settles or usual_gaps is not None) and _is_constant(H_and_R, kernel.fk, steps):
+        return replace(kernel, settles=bool(settles), usual_gaps=usual_gaps)
+    return kernel
 
 
-def _fixed(f: Callable[[FeynmanKac, Steps], Any], fk: FeynmanKac, rows: Steps) -> bool:
-    """Whether f(fk, row) is the same on every row."""
-    return degree(lambda row, fk: f(fk, row), take(rows, 0), fk) <= CONSTANT
+def _usual_gaps(gaps: np.ndarray, steps: Steps) -> np.ndarray | None:
+    """The gaps from the prior onwards, if nearly all series have the same and few cells are missing."""
+    first = np.quantile(gaps[steps.starts_series], 0.5, method="lower")
+    later = np.quantile(gaps, 0.5, method="lower")
+    usual = (gaps == np.where(steps.starts_series, first, later)) & ~np.isnan(steps.y).any(1)
+    return np.append(first, np.full(SHARED_STEPS - 1, later)) if usual.mean() > SHARED_SHARE else None
 
 
-def _swing(fk: FeynmanKac, rows: Steps) -> np.ndarray:
-    """How far each step turns or grows the fastest mode. Collocation would damp a mode that it did not resolve."""
-    swing = np.zeros(len(rows.t))
+def _is_constant(f: Callable[[FeynmanKac, Steps], PyTree], fk: FeynmanKac, steps: Steps) -> bool:
+    """Whether f(fk, step) is the same on every step, whatever the parameters."""
+    return degree(lambda step, params: f(fk.with_params(params), step), take(steps, 0), fk.params) <= CONSTANT
+
+
+def _phases(fk: FeynmanKac, steps: Steps) -> np.ndarray:
+    """How far each step turns or grows the fastest mode."""
+    fractions = (0.1, 0.5, 0.9) if fk.structure.time_dependent_slope else (0.5,)
+    rates = [_fastest_modes(fk, steps.t - fraction * steps.dt, steps.inputs_during) for fraction in fractions]
+    return np.max(rates, 0) * steps.dt
+
+
+def _fastest_modes(fk: FeynmanKac, times: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """The rate of the fastest lasting mode at each time, or just at the first if the drift's slope is constant."""
     varies = fk.structure.time_dependent_slope or fk.structure.input_dependent
-    for fraction in (0.1, 0.5, 0.9) if fk.structure.time_dependent_slope else (0.5,):
-        t = rows.t - fraction * rows.dt
-        for start in range(0, len(t), CHUNKS[1]) if varies else (0,):
-            index = np.minimum(start + np.arange(CHUNKS[1]), len(t) - 1)
-            slopes = np.nan_to_num(_slopes(fk, t[index], rows.inputs_during[index]), posinf=0, neginf=0)
-            index = index if varies else np.arange(len(t))
-            modes, gap = np.linalg.eigvals(slopes if varies else slopes[:1]), rows.dt[index, None]
-            # A mode that dies within a few turns is resolved by the pieces that double in length.
-            turning = np.where(abs(modes.imag) > -modes.real, abs(modes), 0)
-            swing[index] = np.maximum(swing[index], (turning * gap).max(1))
-    return swing
+    count = len(times) if varies else 1
+    rates = []
+    for start in range(0, count, CHUNKS[1]):
+        padded = np.minimum(start + np.arange(CHUNKS[1]), count - 1)
+        slopes = np.nan_to_num(_slopes(fk, times[padded], inputs[padded]), posinf=0, neginf=0)
+        modes = np.linalg.eigvals(slopes[: count - start])
+        # A mode that dies within a few turns is resolved by the pieces that double in length.
+        rates.append(np.where(abs(modes.imag) > -modes.real, abs(modes), 0).max(1))
+    return np.concatenate(rates)
 
 
 @compiled()

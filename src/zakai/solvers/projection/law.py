@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from zakai.laws.on_grid.law import Joint, Marginal
+from zakai.numerics.trees import Numbers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -15,10 +15,10 @@ class Line(Marginal):
 
     log_density: Callable[[np.ndarray], np.ndarray]  # of points (states, n)
 
-    def logpdf(self, x: Any) -> Any:
+    def logpdf(self, x: Numbers) -> Numbers:
         return self.log_density(np.reshape(x, (1, -1)).astype(float)).reshape(np.shape(x))[()]
 
-    def pdf(self, x: Any) -> Any:
+    def pdf(self, x: Numbers) -> Numbers:
         return np.exp(self.logpdf(x))
 
     def __repr__(self) -> str:
@@ -31,7 +31,7 @@ class Surface(Joint):
 
     log_density: Callable[[np.ndarray], np.ndarray]
 
-    def logpdf(self, x: Any) -> Any:
+    def logpdf(self, x: Numbers) -> Numbers:
         return self.log_density(np.reshape(x, (-1, 2)).T.astype(float)).reshape(np.shape(x)[:-1])[()]
 
     pdf, __repr__ = Line.pdf, Line.__repr__

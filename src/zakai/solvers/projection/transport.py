@@ -1,111 +1,113 @@
 """Where one short step of the dynamics takes each node: a few weighted branches that have the right moments.
 
 The noise is added between two halves of the drift's flow (Strang), at Gauss–Hermite points, with Platen's correction
-if it depends on the state. Walls reflect. The residual measures what the family cannot follow.
+if it depends on the state. Boundaries reflect. The residual measures what the family cannot follow.
 """
 
 from dataclasses import dataclass
-from functools import cache
-from itertools import product
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpy.polynomial.hermite_e import hermegauss
 
+from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Steps
 from zakai.numerics.autodiff import where_defined
-from zakai.numerics.matrices import divide, root
+from zakai.numerics.cubature import gauss_hermite
+from zakai.numerics.matrices import divide, psd_sqrt, root
 from zakai.numerics.runge_kutta import RK4_TIMES, rk4
+from zakai.numerics.trees import Numbers
+from zakai.numerics.xla import barrier
 from zakai.solvers.projection.window import stack
-from zakai.transitions.simulate import PathSimulator
+from zakai.transitions.sde import diffusion_increment, platen_correction
 
 STABLE = 1.5
 """Rate × step beyond which a far node's clock is slowed, since Runge–Kutta would throw it about."""
 
+EXPLODED = 1e100
+"""A node or a coefficient beyond this is lost: soon its powers would overflow."""
 
-@cache
-def branches(dim: int, points: int) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss–Hermite nodes (n, dim) and weights."""
-    z, w = hermegauss(points)
-    index = np.array(list(product(range(points), repeat=dim)), int).reshape(points**dim, dim)
-    return z[index], (w / w.sum())[index].prod(1)
+RATE_CAP = 10
+"""No node's rate counts for more than so many times the average, since the drift may have no bound at a boundary."""
+
+LEAST_RATE = 0.4
+"""Per gap, for one state. Under a slow drift the family errs so little that a long step would err more."""
 
 
 @dataclass(frozen=True)
 class Transport:
-    """On the way to one row. Times are counted back from it."""
+    """On the way to one row. Each `left` is a time before it, and nodes x are (states, nodes)."""
 
-    simulator: PathSimulator
+    fk: FeynmanKac
     row: Steps
     points: int  # for each noise
     differentiable: bool
 
     def b(self, x: Array, left: Array) -> Array:
-        return self.simulator.dynamics(self.row).b(x, self.row.inside(left))
+        """The drift at one state."""
+        return self.fk.transition(self.row).b(self.fk.space.clamp(x), self.row.inside(left))
 
     def C(self, x: Array, left: Array) -> Array:
-        """With no more noises than states."""
-        C = self.simulator.dynamics(self.row).C(x, self.row.inside(left))
-        if C.shape[1] <= len(x):
-            return C
-        a = C @ C.T
-        first = divide(a[0], root(a[0, 0]))
-        return (
-            first[:, None]
-            if len(x) == 1
-            else jnp.array([[first[0], 0], [first[1], root(abs(a[1, 1] - first[1] ** 2))]])
-        )
+        """The diffusion at one state, with no more noises than states."""
+        C = self.fk.transition(self.row).C(self.fk.space.clamp(x), self.row.inside(left))
+        return C if C.shape[1] <= len(x) else psd_sqrt(C @ C.T)
 
     def rates(self, x: Array, weights: Array, left: Array) -> tuple[Array, Array]:
         """The drift's rate at each node, and the rate at which steps must follow the law as a whole."""
         found = where_defined(lambda x: jnp.stack([jax.jacfwd(self.b)(x, left), self._a(x, left)]), x.T)
-        J, a = jnp.moveaxis(jnp.where(abs(found) < 1e100, found, 0), 0, -1)
+        J, a = jnp.moveaxis(jnp.where(abs(found) < EXPLODED, found, 0), 0, -1)
         each = abs(J[0, 0]) if len(x) == 1 else root(J[0, 0] ** 2 + J[1, 1] ** 2 + 2 * abs(J[0, 1] * J[1, 0]))
-        # The drift may have no bound at a wall.
-        rate = root(jnp.minimum(each, 10 * each @ weights) ** 2 @ weights)
-        var, noise = (x - (x @ weights)[:, None]) ** 2 @ weights, jnp.diagonal(a).T
-        gap, mean = jnp.where(self.row.dt > 0, self.row.dt, 1), noise @ weights
-        wide = var + mean * gap
+        rate = root(jnp.minimum(each, RATE_CAP * each @ weights) ** 2 @ weights)
+        var = (x - (x @ weights)[:, None]) ** 2 @ weights
+        noise = jnp.diagonal(a).T
+        gap = jnp.where(self.row.dt > 0, self.row.dt, 1)
+        mean_noise = noise @ weights
+        wide = var + mean_noise * gap  # about the variance at the gap's end
         if len(x) == 2:
             # One state may drive the other with no feedback, as a velocity does a position.
             pushed = jnp.stack([J[0, 1] ** 2 @ weights * wide[1], J[1, 0] ** 2 @ weights * wide[0]])
             rate = jnp.maximum(rate, root(divide(pushed, wide + pushed * gap**2).max()))
-        if not self.simulator.fk.structure.constant_noise:
-            rate += divide((noise - mean[:, None]) ** 2 @ weights, mean * var).max() / 4
-        if not (self.simulator.fk.structure.affine_transition and not self.simulator.fk.space.bounded.any()):
+        if not self.fk.structure.constant_noise:
+            rate += divide((noise - mean_noise[:, None]) ** 2 @ weights, mean_noise * var).max() / 4
+        if not self.fk.structure.affine_transition or self.fk.space.bounded.any():
             # A step should not spread a narrow law over features of the dynamics that it has not yet seen.
-            rate = jnp.maximum(rate, divide(mean, 4 * var + mean * gap).max())
-        if len(x) == 1 and not self.simulator.fk.structure.affine_drift:
-            # Under a slow drift the family errs so little that a long step would err more.
-            rate = jnp.maximum(rate, 0.4 / gap)
+            rate = jnp.maximum(rate, divide(mean_noise, 4 * var + mean_noise * gap).max())
+        if len(x) == 1 and not self.fk.structure.affine_drift:
+            rate = jnp.maximum(rate, LEAST_RATE / gap)
         return each, rate
 
     def step(self, x: Array, rates: Array, left: Array, h: Array) -> tuple[Array, np.ndarray]:
         """The branches (states, branches, nodes) a time h later, and their weights."""
-        noises = 0 if self.simulator.fk.structure.noiseless else jax.eval_shape(self.C, x[:, 0], left).shape[1]
-        (z, weights), space = branches(noises, self.points), self.simulator.fk.space
+        noises = 0 if self.fk.structure.noiseless else jax.eval_shape(self.C, x[:, 0], left).shape[1]
+        z, weights = gauss_hermite(noises, self.points)
         half = h / 2 / jnp.maximum(rates * h / 2 / STABLE, 1)
 
         def ends(x: Array) -> Array:
             flow = jax.vmap(self._flow, (0, None, None, 0))
             middle = flow(list(x), left, h / 2, half)
-            kicks = np.zeros((len(x), 1, 1))
+            increments: Numbers = np.zeros((len(x), 1, 1))
             if noises:
-                kicks = jax.vmap(self._kicks, (1, None, 0, None), 2)(stack(middle), left - h / 2, 2 * half, z)
-            shaken = [self._reflect(i, y + kick) for i, (y, kick) in enumerate(zip(middle, kicks, strict=True))]
-            found = jax.vmap(lambda y: flow(y, left - h / 2, h / 2, half))(shaken)
-            return space.clamp(stack(found).T).T
+                increments = jax.vmap(self._noise_increments, (1, None, 0, None), 2)(
+                    stack(middle), left - h / 2, 2 * half, z
+                )
+            perturbed = [
+                self._reflect(i, y + increment) for i, (y, increment) in enumerate(zip(middle, increments, strict=True))
+            ]
+            found = jax.vmap(lambda y: flow(y, left - h / 2, h / 2, half))(perturbed)
+            return self.fk.space.clamp(stack(found).T).T
 
-        found = lax.optimization_barrier(ends(x))
+        # Without the barrier, each sum over the branches would compute them again.
+        found = barrier(ends(x))
         if self.differentiable:
             # A node that is lost must not be followed at all, or its NaN would reach every derivative.
-            sound = (abs(found) < 1e100).all((0, 1))
-            found = jnp.where(sound, ends(jnp.where(sound, x, lax.stop_gradient(x[:, sound.argmax(), None]))), jnp.nan)
+            finite = (abs(found) < EXPLODED).all((0, 1))
+            found = jnp.where(
+                finite, ends(jnp.where(finite, x, lax.stop_gradient(x[:, finite.argmax(), None]))), jnp.nan
+            )
         return found, weights[:, None]
 
-    def growth(self, slope: Array, bend: Array, x: Array, left: Array) -> Array:
+    def fokker_planck(self, slope: Array, bend: Array, x: Array, left: Array) -> Array:
         """L*q / q at the nodes, for the Fokker–Planck operator L*, from the first two derivatives of log q."""
 
         def divergence(y: Array) -> Array:
@@ -127,16 +129,22 @@ class Transport:
         """One Runge–Kutta step of length h, while the clock moves by `span`. Components stay apart, to vectorise."""
         return rk4(lambda y, left: list(self.b(jnp.stack(y), left)), x, left - RK4_TIMES * span, h)[0]
 
-    def _kicks(self, x: Array, left: Array, h: Array, z: np.ndarray) -> Array:
-        """(states, branches) under dx = C dW."""
-        C = jnp.sqrt(h) * self.C(x, left)
-        if self.simulator.fk.structure.constant_noise:
-            return sum((C[:, j, None] * z[:, j] for j in range(1, z.shape[1])), C[:, 0, None] * z[:, 0])
-        plus, minus = (jnp.sqrt(h) * jax.vmap(self.C, (0, None))(x + side * C.T, left) for side in (1, -1))
-        pairs = z[:, :, None] * z[:, None] - np.eye(z.shape[1])
-        level = C + (plus + minus - 2 * C).sum(0) / 4
-        return (level[:, None] * z).sum(2) + ((plus - minus).transpose(1, 0, 2)[:, None] * pairs).sum((2, 3)) / 4
+    def _noise_increments(self, x: Array, left: Array, h: Array, z: np.ndarray) -> Array:
+        """(states, branches) under dx = C dW, by Platen's scheme of weak order two, without Lévy's areas."""
+        C, root_h = self.C(x, left), jnp.sqrt(h)
+        supports = []
+        if not self.fk.structure.constant_noise:
+            supports = [(self.C(x + offset, left), self.C(x - offset, left)) for offset in root_h * C.T]
+
+        def increment(z: Array) -> Array:
+            total = diffusion_increment(C, root_h * z)
+            for r, (plus, minus) in enumerate(supports):
+                integrals = root_h * (z[r] * z - np.eye(len(z))[r])
+                total += platen_correction(plus, C, minus, root_h * z, integrals)
+            return total
+
+        return jax.vmap(increment, out_axes=1)(jnp.asarray(z))
 
     def _reflect(self, i: int, y: Array) -> Array:
-        space = self.simulator.fk.space
+        space = self.fk.space
         return 2 * jnp.clip(y, space.low[i], space.high[i]) - y if space.bounded[i] else y

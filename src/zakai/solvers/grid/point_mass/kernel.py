@@ -1,6 +1,6 @@
 """The point-mass filter (Bucy and Senne, 1971): one to three states on a lattice that follows the law.
 
-The law is masses on nodes. Each prediction puts them on a fresh lattice, and an update multiplies them by the likelihood.
+The law is masses on nodes. A prediction puts them on a fresh lattice, and an update weights them by the likelihood.
 """
 
 from collections.abc import Callable

@@ -1,9 +1,9 @@
 """The resolutions at which the moving lattice runs, and how their results combine.
 
 Each level in space has both more nodes and longer tails than the one below, against which it is checked. Time needs
-refining only where drift and noise are split. The noise is then added at the Gauss points of each piece of a gap (Laskar
-and Robutel, 2001), which leaves an error in even powers of the piece's length. First three points are checked against
-two. If that is not enough, runs with more and more pieces are combined by Richardson extrapolation.
+refining only where drift and noise are split. The noise is then added at the Gauss points of each piece of a gap
+(Laskar and Robutel, 2001), which leaves an error in even powers of the piece's length. First three points are checked
+against two. If that is not enough, runs with more and more pieces are combined by Richardson extrapolation.
 """
 
 from collections.abc import Sequence

@@ -31,10 +31,9 @@ class Padding:
         for size in sizes:
             if size in self.wasted and self.wasted[size] + self._waste(resolution, size) < self.compiling:
                 return size
+        share = 1 / USES if self.optimised else 1 / 8
         if self.wasted and resolution.nodes > max(self.wasted):
             share = 0.7  # a problem that has outgrown one size will likely need more nodes yet
-        else:
-            share = 1 / USES if self.optimised else 1 / 8
         cheap = (size for size in sizes if self._waste(resolution, size) < share * self.compiling)
         return max(cheap, default=resolution.nodes)
 

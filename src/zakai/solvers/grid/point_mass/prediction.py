@@ -84,7 +84,7 @@ class MovingLattice(GridFilter):
     def nodes_serve(self, state: PointMasses, step: Steps) -> Array:
         """Whether a further observation at the same time can do without nodes of its own.
 
-        It can if it leaves many of them weight, and they already run between its breakpoints, which spreading would blur.
+        It can if it leaves many of them weight, and they run between its breakpoints, which spreading would blur.
         """
         if not self.breakpoints:
             return jnp.array(False)

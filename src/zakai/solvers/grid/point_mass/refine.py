@@ -1,4 +1,4 @@
-"""The refinement of the moving lattice: shorter steps, longer tails, more nodes or more pieces, as its runs call for."""
+"""The moving lattice's refinement: shorter steps, longer tails, more nodes or more pieces, as its runs call for."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

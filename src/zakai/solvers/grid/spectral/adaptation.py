@@ -77,7 +77,7 @@ class ErrorIndicator(NamedTuple):
         return self.roughness.max() < 10 * roughness and (self.mass[[0, -1]] * self.mesh.open).max() < 30 * tail_mass
 
     def next_edges(self, roughness: float, tail_mass: float, kept: np.ndarray, least: float) -> np.ndarray:
-        """Edges that aim at this roughness everywhere, and end one element beyond `kept` and any mass above `tail_mass`.
+        """Edges that aim at this roughness, and end one element beyond `kept` and any mass above `tail_mass`.
 
         An element with mass gives way to no fewer than `least` new ones.
         """

@@ -1,8 +1,8 @@
 """A model of one state on a mesh: its laws as masses on the nodes, and its generator as a matrix.
 
 L = b d/dx + (a/2) d²/dx² acts on functions; masses move by its transpose, m' = m exp(t L). At a boundary where a > 0
-the functions have zero slope, which reflects. Where a = 0 they need no condition, and smoothness selects the process that
-leaves the boundary if the drift points inwards and stays if it vanishes.
+the functions have zero slope, which reflects. Where a = 0 they need no condition, and smoothness selects the process
+that leaves the boundary if the drift points inwards and stays if it vanishes.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """The refinement of a mesh of many elements, by equidistribution (de Boor, 1973).
 
 Each mesh spreads the roughness that the laws had on the last one evenly over its elements, and reaches as far as they
-had mass. Only a mesh that comes near those two aims is checked. If it then misses the tolerance, the aims are tightened.
+had mass. Only a mesh that comes near those two aims is checked. If it misses the tolerance, the aims are tightened.
 """
 
 from dataclasses import dataclass, replace
@@ -156,7 +156,7 @@ def _refine_time(state: MeshState, error_ratio: float) -> MeshState:
 
 
 def _refine_space(state: MeshState) -> MeshState:
-    """With tighter aims. Elements on a narrow feature are halved too, as one of the dynamics need not make a law rough."""
+    """With tighter aims. Elements on a narrow feature are halved too: one in the dynamics may leave laws smooth."""
     return state._replace(
         roughness=state.roughness / SMOOTHER,
         tail_mass=state.tail_mass / FAINTER,

@@ -14,8 +14,8 @@ NODES = 160
 class Shape(NamedTuple):
     """How nodes are spaced: evenly within a `core`, and beyond it evenly in the log of their distance.
 
-    The core is about the middle of the law's bulk, and measured in half-widths of that. If `logarithmic`, it is about the
-    state's only boundary, and measured as a share of the mesh's distance from that.
+    The core is about the middle of the law's bulk, and measured in half-widths of that. If `logarithmic`, it is about
+    the state's only boundary, and measured as a share of the mesh's distance from that.
     """
 
     core: float
