@@ -114,7 +114,7 @@ def test_one_long_series_among_short_ones_takes_no_lanes():
 def accelerator(monkeypatch):
     """Sweep as a GPU would, in blocks and chunks so short that waves cross their ends."""
     monkeypatch.setattr(batching, "backend", lambda: batching.Backend((8,), 1000, 1, 1))
-    monkeypatch.setattr(Run, "_depth", lambda run, count: run.longest if count == 1 else 16)
+    monkeypatch.setattr(Run, "_longest_chunk", lambda run, width: run.longest if width == 1 else 16)
     monkeypatch.setattr("zakai.core.run.BLOCK", 150)
     packed, pack = [], batching.pack
     monkeypatch.setattr(batching, "pack", lambda *args: packed.append(args) or pack(*args))
@@ -178,10 +178,10 @@ def test_like_series_share_their_covariances(dynamics, monkeypatch):
     monkeypatch.setattr("zakai.solvers.kalman.solver.SHARED_STEPS", 8)
     data = DATA.assign(y=DATA.y.fillna(0.3).mask(DATA.index % 40 == 7), t=DATA.t + 0.5 * (DATA.index > 100))
     found = zk.filter(model, data)
-    method = (run := found.laws.run).method
-    assert method.usual is not None
+    kernel = (run := found.laws.run).kernel
+    assert kernel.usual is not None
     with jax.enable_x64(True):
-        plain = replace(run, kernel=replace(method, usual=None))
+        plain = replace(run, kernel=replace(kernel, usual=None))
         np.testing.assert_allclose(found.sd, plain.infos(model.values).sd, rtol=1e-12)
         up, down = (plain.infos({"a": np.float64(a)}).loglik.sum() for a in (1.0001, 0.9999))
         assert score(Plan((run,)), model.values)["a"] == pytest.approx((up - down) / 2e-4, rel=1e-6)
@@ -245,7 +245,7 @@ def test_a_worker_that_has_forgotten_is_sent_everything_again(line, monkeypatch)
     monkeypatch.setattr(pool, "KEPT", 0)
     run = zk.filter(line, DATA).laws.run
     with pool.sharing(post := Post(), len(DATA)):
-        first, second = (pool.float64(run.reports)(line.values).loglik for _ in range(2))
+        first, second = (pool.float64(run.infos)(line.values).loglik for _ in range(2))
     assert 2 * pool.FEWEST < len(post.sizes) <= 3 * pool.FEWEST
     assert first.sum() == second.sum() == pytest.approx(truth(DATA)[0])
 

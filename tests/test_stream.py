@@ -177,6 +177,14 @@ def test_the_mesh_holds_its_tolerance_and_resumes_to_the_bit(tmp_path):
     for row in rows[20:]:
         row["t"] += 0.5
     rows[40]["y"] = 4.5
+    updates, exact = list(map(zk.Stream(load(OU), **options).update, rows)), zk.filter(load(OU), pd.DataFrame(rows))
+    require_like(updates, exact, options["tol"])
+    assert abs(updates[-1].loglik - exact.loglik) <= updates[-1].loglik_error <= 1e-4
+    assert same(updates, resumed(load(OU), rows, tmp_path / "s", [1, 12, 13, 30, 41], **options))
+
+
+def test_particles_have_the_error_that_they_claim(tmp_path):
+    rows, options = record(40), {"method": "particle", "particles": 2048, "history": 8}
     model, ratios = load(OU), []
     exact = zk.filter(model, pd.DataFrame(rows))
     for seed in range(12)[::-1]:
