@@ -2,7 +2,7 @@
 
 It can gain only on rows that fit the law badly, and no run shows its loss. So a CUSUM of the rows' excess negative
 log-likelihood says how far into the tails a grid must reach, or how many particles are needed, to have followed it.
-Where that is dear, there must also be a place for it to be: another mode of the likelihood far from the law, or the
+Where that is costly, there must also be a place for it to be: another mode of the likelihood far from the law, or the
 only one where its tails are too long to draw the law there.
 """
 

@@ -1,7 +1,7 @@
 """The log-likelihood over the parameters that are fitted, in coordinates without bounds.
 
 An optimiser will exploit a plan that has stopped holding, so every value is checked, and planned anew if it fails.
-Planning compiles little after the first time, but it is still the dearest step. So plans aim well below the tolerance,
+Planning compiles little after the first time, but it is still the slowest step. So plans aim well below the tolerance,
 and a point that is plainly too low is turned down without one.
 """
 

@@ -60,7 +60,7 @@ class Blend(Named):
         return below, above
 
     def _quantile(self, q: Any) -> Array:
-        """A count's distribution function is dear, so the search widens from a normal guess and then halves."""
+        """A count's distribution function is costly, so the search widens from a normal guess and then halves."""
         if not self.discrete:
             return super()._quantile(q)
         guess = jnp.round(jnp.maximum(jnp.nan_to_num(self.mean + self.sd * ndtri(q), posinf=0), 0))

@@ -15,7 +15,7 @@ MAX_ITERATIONS = 40
 """Enough for steps of `MAX_LOG_STEP` to reach `DIVERGED`."""
 
 FIRST_LOG_STEP = 0.5
-"""The first steps in a logarithmic coordinate are no longer, since values may be dear far from the maximum."""
+"""The first steps in a logarithmic coordinate are no longer, since values may be costly far from the maximum."""
 
 ROOT_TOL = 0.01
 """Within this of z, one more Newton step is taken without being evaluated."""

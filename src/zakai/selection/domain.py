@@ -80,7 +80,7 @@ class MeshRefinement(Refinement[Edges, Round]):
         if self.previous and self.widenings.any():
             self.gap_change = 2 * abs(states.gap - self.previous.states.gap)
         spills = second_at_ends > 0.1 * np.sqrt(self.tol)
-        # In several dimensions each widening is dear, and only a tol of the user's pays for many.
+        # In several dimensions each widening is costly, and only a tol of the user's pays for many.
         hasty = self.dim > 1 and not self.strict and states.energy + states.gap > self.landscape.threshold()
         gap_moves = self.gap_change > (HASTY_GAP if hasty else 0.3 * self.tol) * states.gap
         widens = (ground_at_ends > 0.03 * self.tol) | spills & gap_moves

@@ -22,7 +22,7 @@ CHUNK = 4096
 STARTS = 256
 
 MOST_POLISHED = 50
-"""Dimensions. Beyond them a Hessian at each start is too dear."""
+"""Dimensions. Beyond them a Hessian at each start is too costly."""
 
 FAR = 1e9
 """Peaks are looked for between 1 / FAR and FAR from the origin."""

@@ -67,7 +67,7 @@ class Search:
     def stages(self, size: int | None) -> Iterator[Stage]:
         """A small Gaussian population, which settles an easy function at once, and then large ones of both kinds."""
         dim = self.dim
-        thrift = 1 if self.objective else 3  # calls from Python are dear
+        thrift = 1 if self.objective else 3  # calls from Python are costly
         large = size or min(60 * dim + 100, 4000) // thrift
         members = size or 192 // thrift
         for count, slowness in enumerate(SLOWNESS):

@@ -40,7 +40,7 @@ BOUNDARY_STEPS = 128
 """Steps in a gap for a particle close to a boundary, before they are joined into pieces."""
 
 PROBES = 9
-"""The particles at which the time scale is read, which is too dear for all."""
+"""The particles at which the time scale is read, which is too costly for all."""
 
 MOST_PIECES = 20_000
 """A gap that needs more cannot be crossed."""

@@ -33,7 +33,7 @@ STALLED = 0.01
 """If the drift's integrator gives up on so much mass, the steps are far too long."""
 
 NEARLY = 3
-"""Without a tol of the user's, an error within this factor of the aim is not worth a dear level more."""
+"""Without a tol of the user's, an error within this factor of the aim is not worth a costly level more."""
 
 SUSPECT = 8
 """Rows that favour unlikely states by so many nats may have raised the mass that a lattice left out."""
@@ -89,7 +89,7 @@ class LatticeRefinement(Refinement[RefinementState, Round]):
             return Round(self._unfit(finest, _TOO_FAST), shorter_step=step)
         if extended := state.extend_tails(info, finest.log_tail_cutoff, self._needed_cutoff(finest)):
             return Round(self._unfit(finest, _FAR_OUT), instead=extended)
-        if state.time_level:  # the runs that check time are dear, and would be wasted on too few nodes
+        if state.time_level:  # the runs that check time are costly, and would be wasted on too few nodes
             (in_space,) = self._checked(scheme.in_space())[1]
             if in_space > 2 and not state.refine_space(in_space).exhausted:
                 return Round(None, instead=state.refine_space(in_space))
@@ -164,7 +164,7 @@ class LatticeRefinement(Refinement[RefinementState, Round]):
         return fitting if longest > 1.7 * fitting else None
 
     def _needed_cutoff(self, resolution: Resolution) -> float:
-        """The extra cutoff that a run asks for. With several states the worst case is dear, and needs a far mode."""
+        """The extra cutoff that a run asks for. With several states the worst case is costly, and needs a far mode."""
         problem = self.problem
         run, info = self.runs.result(resolution)
         least = max(needed_tail_cutoff(info, problem.fk), problem.hints.depth)
