@@ -57,6 +57,7 @@ nav:
       - accuracy.md
       - methods.md
       - particle-filter.md
+      - laplace.md
       - gaussian-filters.md
       - projection-filter.md
       - ensemble-filter.md

@@ -1,7 +1,7 @@
 """Random problems that invite a confident wrong answer, with references from dense sums in logs.
 
 Each family has one hidden number u and a trap: a narrow feature, a symmetric sensor with a weak tie-breaker, or a rare
-event. With two states, u and an independent Gaussian v are turned by an angle, so the answer is still known.
+event. Further states are independent Gaussians, the first of them turned by an angle with u, so the answer is known.
 A family is one model with many parameters, so its cases share their compiled code.
 """
 
@@ -260,13 +260,13 @@ OTHER = dict(rate=0.3, noise=0.6, sd=0.8, error=0.7)
 
 @cache
 def model_of(name, dim):
-    family = FAMILIES[name]
+    family, others = FAMILIES[name], dim - 1
     chain, decay = family.mean or family.next, np.exp(-OTHER["rate"])
     step_sd = OTHER["noise"] * np.sqrt((1 - decay**2) / (2 * OTHER["rate"]))
 
     def turn(p):
         cos, sin = jnp.cos(p["angle"]), jnp.sin(p["angle"])
-        return jnp.array([[cos, -sin], [sin, cos]])[:dim, :dim]
+        return jnp.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])[:dim, :dim]
 
     def factors(x, p):
         return x if dim == 1 else x @ turn(p)
@@ -277,25 +277,25 @@ def model_of(name, dim):
 
     def prior(x, t, p):
         if family.prior:
-            return [family.prior(p), Normal(0, OTHER["sd"])][:dim]
-        return gaussian([p["m"], 0][:dim], [p["s"], OTHER["sd"]][:dim], p)
+            return [family.prior(p), *others * [Normal(0, OTHER["sd"])]]
+        return gaussian([p["m"], *others * [0]], [p["s"], *others * [OTHER["sd"]]], p)
 
     def next_laws(x, t, p):
         if family.next:
-            return [family.next(x[0], p), Normal(decay * x[-1], step_sd)][:dim]
+            return [family.next(x[0], p), *(Normal(decay * own, step_sd) for own in x[1:])]
         u = factors(x, p)
-        return gaussian([family.mean(u[0], p), decay * u[-1]][:dim], [p["q"], step_sd][:dim], p)
+        return gaussian([family.mean(u[0], p), *decay * u[1:]], [p["q"], *others * [step_sd]], p)
 
     def drift(x, t, p):
         u = factors(x, p)
-        return turn(p) @ jnp.array([family.drift(u[0], p) if family.drift else 0, -OTHER["rate"] * u[-1]][:dim])
+        return turn(p) @ jnp.array([family.drift(u[0], p) if family.drift else 0, *-OTHER["rate"] * u[1:]])
 
     def diffusion(x, t, p):
-        return turn(p) * jnp.array([p["q"], OTHER["noise"]][:dim])
+        return turn(p) * jnp.array([p["q"], *others * [OTHER["noise"]]])
 
     sensors = {column: lambda x, t, p, law=law: law(factors(x, p)[0], p) for column, law in family.sensors.items()}
-    if dim == 2:
-        sensors["v"] = lambda x, t, p: Normal(factors(x, p)[1], OTHER["error"])
+    for k, column in enumerate("vw"[:others], 1):
+        sensors[column] = lambda x, t, p, k=k: Normal(factors(x, p)[k], OTHER["error"])
     dynamics = dict(next=next_laws) if chain else dict(drift=drift, diffusion=diffusion)
     return zk.Model(dim, parameters=dict.fromkeys(NAMES, 1.0), prior=prior, observations=sensors, **dynamics)
 
@@ -304,17 +304,19 @@ def case(name, dim, seed):
     rng, family = np.random.default_rng(seed), FAMILIES[name]
     values, data, (loglik, mean, sd) = family.draw(rng)
     data, angle = {"t": np.arange(len(mean))} | data, 0.0
-    if dim == 2:
+    if dim > 1:
         angle = 0.0 if family.prior or family.next else rng.uniform(0, np.pi) * rng.integers(2)
-        data["v"], gaps = rng.normal(size=len(mean)), np.minimum(data["t"], 1)
+    for column in "vw"[: dim - 1]:
+        data[column], gaps = rng.normal(size=len(mean)), np.minimum(data["t"], 1)
         other, m, P = kalman(
-            -OTHER["rate"], OTHER["noise"], 1, OTHER["error"] ** 2, 0, OTHER["sd"] ** 2, gaps, data["v"]
+            -OTHER["rate"], OTHER["noise"], 1, OTHER["error"] ** 2, 0, OTHER["sd"] ** 2, gaps, data[column]
         )
+        loglik, mean, sd = loglik + other, np.column_stack([mean, m]), np.column_stack([sd, P[:, 0] ** 0.5])
+    if dim > 1:
         turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-        loglik, mean = loglik + other, np.column_stack([mean, m]) @ turn.T
-        sd = np.sqrt(np.column_stack([sd**2, P[:, 0]]) @ turn.T**2)
+        mean[:, :2], sd[:, :2] = mean[:, :2] @ turn.T, np.sqrt(sd[:, :2] ** 2 @ turn.T**2)
     model = model_of(name, dim).with_parameters(**values, angle=angle)
-    return Case(model, data, {1: 1e-6, 2: 1e-3}[dim], (loglik, mean, sd))
+    return Case(model, data, {1: 1e-6, 2: 1e-3, 3: 0.05}[dim], (loglik, mean, sd))
 
 
 def errors(result, truth):

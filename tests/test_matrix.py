@@ -4,9 +4,11 @@ To work is to be near the exact filter. The models are only mildly non-Gaussian,
 approximate ones. The exact filter is itself held to the particle filter, with which it shares no numerics.
 """
 
-from functools import cache
+import gc
+from functools import cache, lru_cache
 from tempfile import TemporaryDirectory
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -54,7 +56,7 @@ FILES = {
 }
 
 MODELS = "linear", *FILES
-METHODS = "kalman", "grid", "projection", "ekf", "ukf", "particle", "enkf"
+METHODS = "kalman", "grid", "projection", "ekf", "ukf", "laplace", "particle", "enkf"
 
 CLOSE = 0.1
 """The RMS error of the means, in sds, up to which `check` calls a filter close."""
@@ -229,7 +231,13 @@ def refusal(name, method, command):
         return "approximate method"
     if method == "kalman" and name != "linear":
         return "the Kalman filter is not exact for this model, as"
-    if command == "stability" and method in ("particle", "enkf"):
+    if method == "laplace" and name == "counts":
+        return "needs continuous states"
+    if method == "laplace" and command == "Stream":
+        return "needs earlier rows"
+    if method == "laplace" and name == "circle":
+        return "empty cells in a continuous record"
+    if command == "stability" and method in ("laplace", "particle", "enkf"):
         return "would drown it"
     if method == "projection" and name != "linear" and command == "smooth":
         return "Gaussian"
@@ -259,8 +267,19 @@ CELLS = [
 ]
 
 
+@lru_cache(1)
+def turn_to(name):
+    """Free the other models. Together their programs need more memory maps than Linux allows one process."""
+    run.cache_clear()
+    model_of.cache_clear()
+    gc.collect()
+
+
 @pytest.mark.parametrize(("name", "method", "command"), CELLS)
 def test_works_or_refuses(name, method, command, tmp_path):
+    turn_to(name)
+    if (method, command) == ("projection", "fit"):  # unoptimised, JAX 0.10 gives a gradient of NaN
+        jax.config.update("jax_disable_most_optimizations", False)
     if reason := refusal(name, method, command):
         with pytest.raises(zk.InputError, match=reason):
             run(command, name, method)

@@ -179,9 +179,9 @@ def test_like_series_share_their_covariances(dynamics, monkeypatch):
     data = DATA.assign(y=DATA.y.fillna(0.3).mask(DATA.index % 40 == 7), t=DATA.t + 0.5 * (DATA.index > 100))
     found = zk.filter(model, data)
     kernel = (run := found.laws.run).kernel
-    assert kernel.usual is not None
+    assert kernel.usual_gaps is not None
     with jax.enable_x64(True):
-        plain = replace(run, kernel=replace(kernel, usual=None))
+        plain = replace(run, kernel=replace(kernel, usual_gaps=None))
         np.testing.assert_allclose(found.sd, plain.infos(model.values).sd, rtol=1e-12)
         up, down = (plain.infos({"a": np.float64(a)}).loglik.sum() for a in (1.0001, 0.9999))
         assert score(Plan((run,)), model.values)["a"] == pytest.approx((up - down) / 2e-4, rel=1e-6)

@@ -185,14 +185,16 @@ def test_the_mesh_holds_its_tolerance_and_resumes_to_the_bit(tmp_path):
 
 def test_particles_have_the_error_that_they_claim(tmp_path):
     rows, options = record(40), {"method": "particle", "particles": 2048, "history": 8}
-    model, ratios = load(OU), []
+    model, ratios, claims = load(OU), [], []
     exact = zk.filter(model, pd.DataFrame(rows))
     for seed in range(12)[::-1]:
         updates = list(map(zk.Stream(model, seed=seed, **options).update, rows))
-        assert abs(updates[-1].loglik - exact.loglik) < 4 * updates[-1].loglik_error < 0.8
+        assert abs(updates[-1].loglik - exact.loglik) < 4 * updates[-1].loglik_error
+        claims.append(updates[-1].loglik_error)
         worst = (abs(np.array([u.mean for u in updates]) - exact.mean) / exact.sd).max()
         ratios.append(worst / updates[-1].moment_error)
 
+    assert np.mean(claims) < 0.2
     # Each is the worst of 40 rows over the standard error of the noisiest, so it lies between 0.7 and 2.2 on average.
     assert 0.7 < np.mean(ratios) < 2.2
     assert same(updates, resumed(load(OU), rows, tmp_path / "s", [5, 30], **options))

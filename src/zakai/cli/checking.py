@@ -13,7 +13,7 @@ from zakai.cli.options import FILTERING, DataPath, ModelPath, count
 def check(
     model: ModelPath,
     data: DataPath,
-    method: Annotated[str, Option("--method", metavar="NAME", help="ekf, ukf, projection, enkf or particle.")],
+    method: Annotated[str, Option("--method", metavar="NAME", help="ekf, ukf, laplace, projection, enkf or particle.")],
     reference: Annotated[
         str, Option("--reference", metavar="NAME", help="Compare with: auto, grid, probe or projection.")
     ] = "auto",

@@ -40,12 +40,12 @@ Scheduler = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the summary.")]
 
 SHARED = {
-    "method": _option(str, "--method", "NAME", "auto, kalman, grid, projection, ekf, ukf, particle or enkf."),
+    "method": _option(str, "--method", "NAME", "auto, kalman, grid, projection, ekf, ukf, laplace, particle or enkf."),
     "tol": _option(
         float, "--tol", "X", "Bound the error of the log-likelihood, and of each mean and sd in sds, or fail."
     ),
     "particles": _option(int, "--particles", "N", "particle, enkf: so many particles or members."),
-    "proposal": _option(str, "--proposal", "NAME", "particle: guided (the default) or bootstrap."),
+    "proposal": _option(str, "--proposal", "NAME", "particle: auto (the default), twisted, guided or bootstrap."),
     "degree": _option(int, "--degree", "K", "projection: 2 (Gaussian), 4, 6 or 8."),
     "update": _option(str, "--update", "NAME", "enkf: sqrt or stochastic."),
     "inflation": _option(float, "--inflation", "X", "enkf: multiply the spread by this after each update."),

@@ -11,7 +11,7 @@ from zakai.cli.options import FILTERING, DataPath, ModelPath
 from zakai.solvers import CHEAPEST
 
 SKIP = "Leave out smooth, fit, diagnose, check or stability. Repeatable."
-COMPARE = "Check: ekf, ukf, projection or enkf."
+COMPARE = "Check: ekf, ukf, laplace, projection or enkf."
 
 
 @command(

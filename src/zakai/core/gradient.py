@@ -23,16 +23,27 @@ def score(plan: Plan, params: Values) -> dict[str, float]:
     total = dict.fromkeys(params, 0.0)
     for run, weight in zip(plan.runs, plan.value, strict=True):
         if weight:
-            for name, slope in (run.at(params) if isinstance(run, Scored) else _evaluate(run, params))[0].items():
+            for name, slope in _own_slopes(run, params).items():
                 total[name] += weight * float(slope)
     return total
 
 
-class Scored(Run):
+class Differentiated(Run):
+    """A run that finds its own gradient."""
+
+    def slopes(self, params: Values) -> Values:
+        """The derivative of its log-likelihood in each parameter."""
+        raise NotImplementedError
+
+
+class Scored(Differentiated):
     """A run whose infos come from its gradient's program, where compiling another would cost more than it saves."""
 
     def infos(self, params: Values, snapshots: bool = False) -> StepInfo:
         return self.at(params)[1]
+
+    def slopes(self, params: Values) -> Values:
+        return self.at(params)[0]
 
     def at(self, params: Values) -> tuple[Values, Any]:
         """The gradient and the infos. A search asks for one after the other, so the last pair is kept."""
@@ -44,6 +55,10 @@ class Scored(Run):
     @cached_property
     def _last(self) -> dict[Any, tuple[Values, Any]]:
         return {}
+
+
+def _own_slopes(run: Run, params: Values) -> Values:
+    return run.slopes(params) if isinstance(run, Differentiated) else _evaluate(run, params)[0]
 
 
 def _evaluate(run: Run, params: Values) -> tuple[Values, StepInfo | None]:

@@ -41,7 +41,8 @@ def filter(
     Args:
         model: The model, at its parameters' values.
         data: The table of times, observations and inputs: a path, a pandas or polars frame, or a dict of columns.
-        method: "kalman", "grid", "particle", "projection", "ekf", "ukf" or "enkf". "auto" takes one of the first three.
+        method: "kalman", "grid", "particle", "laplace", "projection", "ekf", "ukf" or "enkf". "auto" chooses among the
+            first three.
         tol: The bound on the error of the total log-likelihood, and of each row's mean and sd in units of that sd.
             Without it the filter aims at 1e-6, 1e-3 or 0.05 for one, two or three states, and reports what it reached.
         executor: An executor from `concurrent.futures`, or a Dask client, whose workers share out the series.

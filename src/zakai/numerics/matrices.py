@@ -169,6 +169,13 @@ def psd_sqrt(cov: Array) -> Array:
     return T.T * root(D)
 
 
+def cholesky_and_inverse(M: Array) -> tuple[Array, Array]:
+    """The upper triangular L with Lᵀ L = M, and its inverse, which is not finite unless M is positive definite."""
+    T, D, _ = factorise(M)
+    scale = lax.rsqrt(D)
+    return T * (D * scale)[:, None], substitute(T, jnp.diag(scale))
+
+
 def solve_positive(M: Array, b: Array) -> Array:
     """M⁻¹ b for a vector b, by Gauss–Jordan elimination. NaN unless M is positive definite."""
 

@@ -12,6 +12,7 @@ SOLVERS = {
     "projection": "projection.solver:Projection",
     "ekf": "gaussian.solver:ExtendedKalman",
     "ukf": "gaussian.solver:UnscentedKalman",
+    "laplace": "laplace.solver:Laplace",
     "particle": "particle.solver:Particle",
     "enkf": "enkf.solver:EnsembleKalman",
 }

@@ -47,7 +47,9 @@ def pose(model: Model, table: Table, options: Options, purpose: Purpose = Purpos
     check(model, table)
     tol = solver.default_tol(model.fk) if options.tol is None else float(options.tol)
     problem = Problem(model.fk, table, tol, purpose, strict=options.tol is not None)
-    free = options.method == "auto" and not (problem.strict or problem.likelihood_only or problem.continuous)
-    if free and solver.name == "grid":
-        solver = configured("grid", options, fallback=configured("particle", options))
+    if options.method == "auto" and solver.name == "grid" and not (problem.likelihood_only or problem.continuous):
+        fallback = None if problem.strict else configured("particle", options)
+        slow = model.fk.dim == 3 and not options.exacting
+        quicker = configured("particle", options, smooth_only=True) if slow else None
+        solver = configured("grid", options, fallback=fallback, quicker=quicker)
     return solver, problem

@@ -22,7 +22,7 @@ class Options:
     substeps: int | None = None  # equal steps in each gap, with no step control and no estimate of their error
     seed: int = 0
     particles: int | None = None  # or members of an ensemble
-    proposal: str = "guided"
+    proposal: str = "auto"
     scheme: str = "weak2"
     resample: float = 0.5  # when the effective number of particles falls below this share
     degree: int | None = None
@@ -49,7 +49,7 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.method, Solver):
             one_of("method", self.method, ("auto", *SOLVERS))
-        one_of("proposal", self.proposal, ("guided", "bootstrap"))
+        one_of("proposal", self.proposal, ("auto", "twisted", "guided", "bootstrap"))
         one_of("scheme", self.scheme, ("weak2", "euler"))
         if self.tol is not None and not (isinstance(self.tol, Real) and SMALLEST_TOL <= float(self.tol) <= 1):
             raise InputError(f"tol is {self.tol!r}: it must be a number from {SMALLEST_TOL:g} to 1.")
@@ -85,6 +85,12 @@ class Options:
             raise InputError("periods belong to coordinates: give both.")
         if self.localisation is None and not (self.coordinates is None and self.distance is None):
             raise InputError("coordinates and distance only measure the radius of localisation: give that too.")
+
+
+class Exacting(Options):
+    """For a caller that needs densities, so that `auto` keeps to the grid whatever the tol."""
+
+    exacting = True
 
 
 def _number(value: Any) -> bool:

@@ -34,7 +34,7 @@ from zakai.solvers.particle.scout import Frame, Scouted, scout
 
 __all__ = ["SCOUT_RUNS", "Budget", "Probed", "Scouted", "spread_out"]
 
-APPROXIMATIONS = ("projection", "ekf", "ukf", "enkf")
+APPROXIMATIONS = ("projection", "ekf", "ukf", "laplace", "enkf")
 """The methods with no control of their error, as messages list them."""
 
 REFERENCES = ("auto", "grid", "probe", "projection")
@@ -86,7 +86,7 @@ def described(name: str, subject: Solver, dim: int, grid_failed: bool = False, o
     """The reference of this name, for a filter of so many states. `own` is its solver, if it is a filter."""
     if own is not None and own.exact:
         better = f"{own.name}, which is exact here"
-    elif own is not None or (dim <= 3 and not grid_failed):
+    elif (own is not None and not own.monte_carlo) or (dim <= 3 and not grid_failed):
         better = "the grid"
     else:
         better = "more particles" if subject.monte_carlo else "the particle filter"
@@ -139,6 +139,8 @@ class Subject:
         `options` are those of the filter under test.
         """
         name = choose(model, Options(reference)).name if reference in ("auto", "grid") else reference
+        if name == "particle" and self.solver.name == "laplace":  # whose Gaussian twists the particles
+            return name, Options(name, seed=self.solver.seed)
         if name in ("probe", "particle"):
             return None
         if name != "projection":

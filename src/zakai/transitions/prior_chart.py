@@ -43,15 +43,18 @@ def prior_chart(fk: FeynmanKac, step: Steps) -> Callable[[Numbers], tuple[Array,
             if isinstance(law, Point | Stationary):
                 part = law.value if isinstance(law, Point) else (mean + chol @ u)[states]
                 log_density = Normal(0.0, 1.0).logpdf(u[states]).sum()
-            elif isinstance(law, MultiNormal | MultiStudentT):
-                part, log_density = _joint(law, u[states])
             else:
-                part, log_density = _scalar(law, u[states], space, states)
+                part, log_density = law_chart(law, u[states], space, states)
             x = x.at[states].set(part)
             total += log_density
         return x, total
 
     return chart
+
+
+def law_chart(law: Law, u: Array, space: StateSpace, states: slice) -> tuple[Array, Array]:
+    """For one law of these states: the value that a point u of its chart stands for, and its log density in u."""
+    return _joint(law, u) if isinstance(law, MultiNormal | MultiStudentT) else _scalar(law, u, space, states)
 
 
 def _joint(law: MultiNormal | MultiStudentT, u: Array) -> tuple[Array, Array]:

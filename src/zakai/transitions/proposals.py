@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from zakai.numerics.matrices import factorise, substitute
+from zakai.numerics.matrices import cholesky_and_inverse
 from zakai.numerics.trees import Numbers
 from zakai.numerics.xla import small_matmul
 
@@ -43,7 +43,7 @@ def mode(end: End, log_g: Callable[[Array], Array], size: int, start: Numbers = 
         u = best.u + step
         slope, x = jax.jacfwd(lambda u: (end(u),) * 2, has_aux=True)(u)
         curvature, (gradient, value) = jax.jacfwd(lambda x: _with_value(log_g, x), has_aux=True)(x)
-        L, inverse = _factors(eye - small_matmul(slope.T, small_matmul(curvature, slope)))
+        L, inverse = cholesky_and_inverse(eye - small_matmul(slope.T, small_matmul(curvature, slope)))
         ascent, concave = small_matmul(slope.T, gradient) - u, jnp.isfinite(inverse).all()
         found = Mode(u, jnp.where(concave, L, eye), jnp.where(concave, inverse, eye), slope)
         onward = jnp.where(concave, _solve(found, ascent), ascent / jnp.maximum(jnp.linalg.norm(ascent), 1))
@@ -85,10 +85,3 @@ def _with_value(f: Callable[[Array], Array], x: Array) -> tuple[Array, tuple[Arr
 
 def _solve(found: Mode, v: Array) -> Array:
     return small_matmul(found.inverse, small_matmul(found.inverse.T, v))
-
-
-def _factors(H: Array) -> tuple[Array, Array]:
-    """L and its inverse, which is not finite unless H > 0."""
-    T, D, _ = factorise(H)
-    scale = lax.rsqrt(D)
-    return T * (D * scale)[:, None], substitute(T, jnp.diag(scale))

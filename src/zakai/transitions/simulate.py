@@ -107,7 +107,7 @@ class PathSimulator:
         keys = jax.random.split(key, len(laws) + 1)
         if settled is None and any(isinstance(law, Stationary) for law in laws):
             settled = self._settled(step, jax.random.normal(keys[-1], x.shape) if z is None else z)
-        for index, states in enumerate(_covered(laws)):
+        for index, states in enumerate(covered(laws)):
             law = self.fk.initial(step, x)[index]  # it may read the states that were drawn before it
             if settled is not None and isinstance(law, Stationary):
                 part = jnp.asarray(settled)[states]
@@ -147,7 +147,7 @@ class PathSimulator:
         """One step of a Markov chain, with `z` as in `prior`."""
         laws = self.fk.transition(step).laws(x)
         keys = jax.random.split(key, len(laws))
-        return jnp.concatenate([self._within(laws[i], states, keys[i], z) for i, states in enumerate(_covered(laws))])
+        return jnp.concatenate([self._within(laws[i], states, keys[i], z) for i, states in enumerate(covered(laws))])
 
     def dynamics(self, step: Steps) -> Dynamics:
         """The coefficients during a gap."""
@@ -260,7 +260,7 @@ def _by_rejection(law: Law, low: np.ndarray, high: np.ndarray, key: Array) -> Ar
     return jnp.where(outside(x), jnp.nan, x)
 
 
-def _covered(laws: Sequence[Law]) -> list[slice]:
+def covered(laws: Sequence[Law]) -> list[slice]:
     """The states that each of these laws covers."""
     ends = np.cumsum([0, *(law.size for law in laws)]).tolist()
     return [slice(start, stop) for start, stop in pairwise(ends)]

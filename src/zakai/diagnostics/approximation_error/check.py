@@ -55,7 +55,7 @@ def check(
     Args:
         model: The model, at its parameters' values.
         data: The table, as in `filter`.
-        method: The filter to check: "ekf", "ukf", "projection", "enkf" or "particle".
+        method: The filter to check: "ekf", "ukf", "laplace", "projection", "enkf" or "particle".
         tol: That filter's tolerance, as in `filter`.
         reference: What stands in for the optimal filter. "auto" takes the Kalman filter or the "grid" where one serves,
             and otherwise the "probe" with its scout, which are Monte Carlo estimates. "projection" is a projection

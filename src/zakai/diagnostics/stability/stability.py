@@ -24,7 +24,7 @@ from zakai.model.validation import check
 from zakai.numerics.precision import float64
 from zakai.results.stability import StabilityData
 from zakai.solvers import PERTURBABLE, SURROGATE
-from zakai.solvers.options import Options
+from zakai.solvers.options import Exacting, Options
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -154,7 +154,7 @@ def _on_data(model: Model, data: Any, options: Options, priors: Any, wrong: Any)
 
     def options_for(*models: Model) -> Options:
         sampled = options.method == "auto" and any(choose(each, Options()).random for each in models)
-        return replace(options, method=SURROGATE) if sampled else options
+        return replace(options, method=SURROGATE) if sampled else Exacting(**vars(options))
 
     if options.method != "auto" and (solver := choose(model, options)).random:
         raise _cannot_perturb(solver.name)

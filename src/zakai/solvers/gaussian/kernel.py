@@ -15,7 +15,7 @@ from jax import Array, lax
 from zakai.core.checkpoint import Checkpoint
 from zakai.core.kernel import StepInfo
 from zakai.model.table import Steps
-from zakai.numerics.cubature import TANGENT, Rule, cloud
+from zakai.numerics.cubature import TANGENT, Rule
 from zakai.numerics.matrices import EPS, UDFactor, add, dense, modified_cholesky, parts, root
 from zakai.numerics.trees import Numbers, PyTree, static
 from zakai.numerics.xla import small_matmul
@@ -156,11 +156,6 @@ class GaussianFilter(GaussianKernel[State, Snapshot]):
             return earlier, filtered._replace(mean=self._confined(filtered.mean + shift), P=P, gain=gain, noise=noise)
 
         return lax.scan(back, message, (steps.starts_series, snapshots), reverse=True)
-
-    def points(self, snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
-        z, weights = cloud(self.fk.dim)
-        x = snapshot.mean + z @ (np.sqrt(snapshot.P.D)[:, None] * snapshot.P.T)
-        return np.asarray(self.fk.space.clamp(x)), weights
 
     def export(self, state: State) -> Checkpoint:
         return {"mean": state.law.mean, "axes": state.law.P.T, "variances": state.law.P.D}

@@ -24,7 +24,7 @@ from zakai.model.terms import Diffusion, MarkovChain
 from zakai.solvers.audit import audited
 from zakai.solvers.grid.finite_state.refine import BoxRefinement
 from zakai.solvers.grid.point_mass.kernel import PointMassFilter
-from zakai.solvers.grid.point_mass.refine import LatticeRefinement
+from zakai.solvers.grid.point_mass.refine import NEARLY, LatticeRefinement
 from zakai.solvers.grid.point_mass.runs import LatticeRuns, unpadded
 from zakai.solvers.grid.spectral.solutions import mesh_solutions
 from zakai.solvers.grid.traits import counts
@@ -46,6 +46,7 @@ class Grid(Solver):
 
     substeps: None = field(default=None, init=False)
     fallback: Solver | None = None  # for a feature that is too narrow for any grid
+    quicker: Solver | None = None  # is tried first, and stands if it comes near enough
     audits: bool = True  # it searches for mass that its grids never saw
 
     name = "grid"
@@ -62,7 +63,11 @@ class Grid(Solver):
         return f"the grid takes 1 to 3 states and the model has {fk.dim}; use {other}."
 
     def solutions(self, problem: Problem) -> Iterator[Solution]:
-        return audited(self, unaudited, problem, self.fallback) if self.audits else unaudited(problem)
+        for solution in self.quicker.solutions(problem) if self.quicker else ():
+            yield solution._replace(solver=self.quicker)
+            if not problem.strict and problem.error_ratio(solution.estimate) <= NEARLY:
+                return
+        yield from audited(self, unaudited, problem, self.fallback) if self.audits else unaudited(problem)
 
     def frozen_parameters(self, fk: FeynmanKac) -> list[str]:
         return fk.thresholds

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zakai.core.kernel import Perturbable, Resumable, Smoother, State
+from zakai.core.kernel import Kernel, Perturbable, Resumable, Smoother, State
 from zakai.laws import Law, MultiNormal, Normal, Point
+from zakai.numerics.cubature import cloud
 from zakai.numerics.matrices import UDFactor
 
 
@@ -27,11 +28,8 @@ Snapshot = TypeVar("Snapshot", bound=Moments)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GaussianKernel(Smoother[State, Snapshot], Resumable[State, Snapshot], Perturbable[State, Snapshot]):
-    """Its `coordinates` are the mean, as a first line, above the covariance if that can change too."""
-
-    def batch_size(self, cpu: bool) -> int:
-        return 1 if cpu else 4096
+class GaussianLaws(Kernel[State, Snapshot]):
+    """How the laws are read from the snapshots."""
 
     def law(self, snapshot: Snapshot) -> Law:
         if not snapshot.P.D.any():
@@ -45,8 +43,23 @@ class GaussianKernel(Smoother[State, Snapshot], Resumable[State, Snapshot], Pert
         found = snapshots.mean[..., None] + np.sqrt(snapshots.P.var)[..., None] * scores
         return np.clip(found, np.array(self.fk.space.low)[:, None], np.array(self.fk.space.high)[:, None])
 
+    def points(self, snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
+        z, weights = cloud(self.fk.dim)
+        x = snapshot.mean + z @ (np.sqrt(snapshot.P.D)[:, None] * snapshot.P.T)
+        return np.asarray(self.fk.space.clamp(x)), weights
+
     def gaussian(self, snapshots: Snapshot) -> tuple[Array, UDFactor]:
         return snapshots.mean, snapshots.P
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianKernel(
+    GaussianLaws[State, Snapshot], Smoother[State, Snapshot], Resumable[State, Snapshot], Perturbable[State, Snapshot]
+):
+    """Its `coordinates` are the mean, as a first line, above the covariance if that can change too."""
+
+    def batch_size(self, cpu: bool) -> int:
+        return 1 if cpu else 4096
 
     def difference(self, first: Array, second: Array) -> Array:
         change = first - second

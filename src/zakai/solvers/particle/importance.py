@@ -25,6 +25,9 @@ FAR = 1e100
 MISFIT_SAMPLE = 128
 """The particles from which a row's misfit is read, since it only needs to be rough."""
 
+Twisting = Callable[[Array, Array], Array]
+"""The log of a twisting function (n,), from the particles (states, n) and their log weights without it."""
+
 
 class Weighted(NamedTuple):
     """Particles after moving and weighting."""
@@ -49,20 +52,30 @@ def move_and_weight(
         step.starts_series, lambda: propagator.prior(count, prior_key), lambda: propagator.unmoved(particles.x)
     )
     moved = propagator.move(start.x, move_key, substeps)
-    x = moved.x
+    log_ratio = propagator.correction(start.log_ratio + moved.log_ratio)
+    if defended:
+        log_ratio += _defensive_correction(fk, propagator, start.x, moved.x)
 
+    def twist(x: Array, _: Array) -> Array:
+        return jnp.nan_to_num(jax.vmap(partial(log_twist, fk.space, step), 1)(x), posinf=0, neginf=0)
+
+    return weigh(fk, step, particles, moved.x, log_ratio, twist, moved.steps)
+
+
+def weigh(
+    fk: FeynmanKac, step: Steps, particles: Particles, x: Array, log_ratio: Numbers, twisting: Twisting, steps: Array
+) -> Weighted:
+    """The particles once they have moved to x, where `log_ratio` is that of the model's density to the proposal's."""
     log_g = lax.cond(step.observed, jax.vmap(partial(fk.log_potential, step), 1), lambda x: 0 * x[0], x)
     log_g = jnp.where((abs(x) < FAR).all(0) & (log_g < jnp.inf), log_g, jnp.nan)
-    log_weights = particles.log_weights + log_g + propagator.correction(start.log_ratio + moved.log_ratio)
-    if defended:
-        log_weights += _defensive_correction(fk, propagator, start.x, x)
-    twist = None
+    log_weights = particles.log_weights + log_g + log_ratio
+    log_weights, twist = jnp.where(jnp.isnan(log_weights), -jnp.inf, log_weights), None
     if particles.log_twist is not None:
-        twist = jnp.nan_to_num(jax.vmap(partial(log_twist, fk.space, step), 1)(x), posinf=0, neginf=0)
-        log_weights += twist - particles.log_twist
-    log_weights = jnp.where(jnp.isnan(log_weights), -jnp.inf, log_weights)
+        log_weights -= particles.log_twist
+        twist = twisting(x, log_weights)
+        log_weights += twist
     weights, log_evidence = normalise(log_weights)
-    return Weighted(x, log_weights, twist, weights, log_evidence, 1 / (weights @ weights), log_g, moved.steps)
+    return Weighted(x, log_weights, twist, weights, log_evidence, 1 / (weights @ weights), log_g, steps)
 
 
 def log_twist(space: StateSpace, step: Steps, x: Array) -> Array:

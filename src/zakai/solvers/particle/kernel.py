@@ -64,6 +64,11 @@ class ParticleFilter(Smoother[State, Snapshot], Resumable[State, Snapshot]):
     def simulator(self) -> PathSimulator:
         return PathSimulator(self.fk, self.scheme)
 
+    @property
+    def twists(self) -> bool:
+        """Whether the particles' weights may hold a twist."""
+        return self.guided
+
     def prepare(self, params: Values) -> "ParticleFilter":
         return super().prepare(_without_derivative(dict(params)))
 
@@ -72,7 +77,7 @@ class ParticleFilter(Smoother[State, Snapshot], Resumable[State, Snapshot]):
         zero, zeros = jnp.zeros(()), jnp.zeros(self.count)
         x = jnp.zeros((self.fk.dim, self.count))
         particles = Particles(
-            x, zeros, zeros if self.guided else None, zero, AncestorBlocks.even(self.count, zero), zero
+            x, zeros, zeros if self.twists else None, zero, AncestorBlocks.even(self.count, zero), zero
         )
         return State(particles, particles if self.guided else None, zero, jnp.asarray(self.clock, int))
 
@@ -256,7 +261,7 @@ class ParticleFilter(Smoother[State, Snapshot], Resumable[State, Snapshot]):
         ancestors, ends = systematic(jnp.exp((particles.log_weights + boosts).astype(jnp.float32)), noise.uniform(key))
         offspring = self._equalised(particles)[0]._replace(
             x=particles.x.at[:, ancestors].get(mode="promise_in_bounds", wrap_negative_indices=False),
-            log_twist=particles.log_twist[ancestors] if self.guided else None,
+            log_twist=particles.log_twist[ancestors] if self.twists else None,
             blocks=particles.blocks.resampled(ends),
         )
         if self.discrete:
@@ -268,7 +273,7 @@ class ParticleFilter(Smoother[State, Snapshot], Resumable[State, Snapshot]):
         """Equal weights and new blocks."""
         equal = particles._replace(
             log_weights=jnp.full(self.count, -np.log(self.count)),
-            log_twist=jnp.zeros(self.count) if self.guided else None,
+            log_twist=jnp.zeros(self.count) if self.twists else None,
             ess=jnp.float64(self.count),
             blocks=AncestorBlocks.even(self.count, particles.blocks.variance),
         )

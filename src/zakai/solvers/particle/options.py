@@ -10,7 +10,7 @@ class ParticleOptions(Solver):
     """The fields of `Particle`, for the code that it calls."""
 
     particles: int | None = None  # if not given, as many as the tolerance needs
-    proposal: str = "guided"  # or "bootstrap"
+    proposal: str = "auto"  # or "twisted", "guided" or "bootstrap"
     scheme: str = "weak2"  # or "euler"
     resample: float = 0.5  # when the effective sample size falls below this share of the particles
 

@@ -61,10 +61,8 @@ class MonteCarloPlan(Plan):
 
         own_variance = main.diagnostics.variance[-1] * (self.reused.factor.variance if self.reused else 1)
         variance, moment_error = Noise(own_variance, laws.diagnostics.moment_error).at_least(self.replicated, xp)
-        for check in self.checks:
-            shift = (self.wrap or np.positive)(fine.mean - coarse.mean)
-            change = xp.maximum(abs(shift), abs(fine.sd - coarse.sd)) / xp.where(fine.sd > 0, fine.sd, np.inf)
-            moment_error = xp.hypot(moment_error, check[self.main] * xp.nan_to_num(change).max(1))
+        if self.checks:
+            moment_error = xp.hypot(moment_error, self.moment_bias(fine, coarse, xp))
 
         lost = main.error_floor.sum() + self.overlooked
         # The log of an unbiased estimate is too low by half its variance.
@@ -88,6 +86,12 @@ class MonteCarloPlan(Plan):
             return sum(weight * info.loglik.sum() for weight, info in zip(check, infos, strict=True) if weight)
 
         return sum(abs(shown_by(check)) for check in self.checks)
+
+    def moment_bias(self, fine: StepInfo, coarse: StepInfo, xp: ModuleType) -> Numbers:
+        """The bias of each row's moments in sds, from the main run and the one with longer steps."""
+        shift = (self.wrap or np.positive)(fine.mean - coarse.mean)
+        change = xp.maximum(abs(shift), abs(fine.sd - coarse.sd)) / xp.where(fine.sd > 0, fine.sd, np.inf)
+        return self.checks[0][self.main] * xp.nan_to_num(change).max(1)
 
     def _void(self, main: StepInfo) -> Numbers:
         """Whether the main run's own error cannot be trusted."""

@@ -10,23 +10,31 @@ from zakai.core.plan import Solution
 from zakai.core.problem import Problem
 from zakai.core.solver import DEFAULT_TOL, ErrorKind, Form
 from zakai.errors import InputError
+from zakai.model.continuous_observation import BRANCH
 from zakai.model.feynman_kac import FeynmanKac
 from zakai.model.table import Table
 from zakai.model.terms import Diffusion, MarkovChain
 from zakai.solvers.audit import audited
+from zakai.solvers.particle.defensive import has_rare_values
 from zakai.solvers.particle.options import ParticleOptions
 from zakai.solvers.particle.paths import draw_ancestors
 from zakai.solvers.particle.trials import ENTRIES
 from zakai.solvers.particle.tuner import Tuner
+from zakai.transitions.noise_form import NoiseForm
 from zakai.transitions.simulate import PathSimulator
 
 MOST_ASKED = 8 * ENTRIES
 """The most particles × states that a user may ask for. A step holds several arrays of that size."""
 
+WORTH_TWISTING = 4e8
+"""The bootstrap filter's work that takes as long as compiling the twisted one, in the units of `trials.WORK`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Particle(ParticleOptions):
     """Sequential Monte Carlo (Chopin and Papaspiliopoulos, 2020), with as many particles as the tolerance needs."""
+
+    smooth_only: bool = False  # it gives no solution for a model that cannot be twisted, as another method will follow
 
     name = "particle"
     title = "particle filter"
@@ -52,8 +60,40 @@ class Particle(ParticleOptions):
         return draw_ancestors(laws, count, rng), None
 
     def _tuned(self, problem: Problem) -> Iterator[Solution]:
+        if self.smooth_only and not self._can_twist(problem):
+            return
         PathSimulator(problem.fk).require_drawable()
         limit = MOST_ASKED // problem.fk.dim
         if self.particles and self.particles > limit:
             raise InputError(f"particles is {self.particles:,}: for this many states the limit is {limit:,}.")
-        yield Tuner(self, problem).solution()
+        tuner = Tuner(self, problem)
+        if twisted := self._twisted(problem, tuner):
+            yield twisted
+            if problem.accepts(twisted.estimate):
+                return
+        yield tuner.solution()
+
+    def _twisted(self, problem: Problem, tuner: Tuner) -> Solution | None:
+        """The twisted filter's solution, if it is asked for or worth compiling, and if it serves."""
+        wanted = self.proposal == "twisted" or (self.proposal == "auto" and problem.fk.dim > 1)
+        if not wanted or problem.hints.particles or not self._can_twist(problem):
+            return None
+        if self.proposal == "auto" and not self._worth_twisting(problem, tuner):
+            return None
+        from zakai.solvers.particle.twisted_tuner import TwistedTuner  # most runs do not need it
+
+        return TwistedTuner(self, problem).solution()
+
+    def _can_twist(self, problem: Problem) -> bool:
+        """Whether the model has a smooth noise form, and the whole table is at hand."""
+        fk, laws = problem.fk, problem.fk.law_shapes
+        if problem.streaming or problem.resumed or BRANCH in fk.inputs or self.scheme != "weak2":
+            return False
+        form = NoiseForm(fk)
+        return not (has_rare_values(laws.priors + laws.steps) or form.refusal()) and form.differentiable()
+
+    def _worth_twisting(self, problem: Problem, tuner: Tuner) -> bool:
+        """From three states on it mostly is, unless noise takes them to a boundary. Otherwise a bootstrap run shows."""
+        fk = problem.fk
+        likely = fk.dim > 2 and not self.fixed_size and (fk.structure.affine_noise or not fk.space.bounded.any())
+        return likely or tuner.bootstrap_work() > WORTH_TWISTING

@@ -34,7 +34,7 @@ class State(NamedTuple):
     particles: Particles
     saved: Particles | None  # to go back to, if the filter is guided
     reported: Array  # the log-likelihood up to the last row that was reported
-    clock: Array  # steps taken, each of which has its own key
+    clock: Numbers  # steps taken, each of which has its own key
 
 
 class Diagnostics(NamedTuple):

@@ -31,6 +31,9 @@ from zakai.transitions.simulate import PathSimulator, Scheme
 PILOT = 2048
 """The fewest particles that are chosen. Fewer would save little beside compiling, and estimate their variance badly."""
 
+AIM = 0.75
+"""The share of tol that the noise of a run is meant to take, which leaves room for the bias of its steps."""
+
 RATIO = 3
 """A check's steps are so many times as long."""
 
@@ -119,7 +122,7 @@ class Search:
             info = run.infos(self.problem.params)
             first = np.flatnonzero(run.rows.solver_data.reported) if self.guided else np.arange(len(run.rows.t))
             self._done[job] = Outcome(job, run, info, first, take(info, first))
-            self.costs.append(job.size * self._cost(job))
+            self.costs.append(job.size * self.cost(job))
         return self._done[job]
 
     def noise(self, job: Job) -> Noise:
@@ -130,7 +133,7 @@ class Search:
 
     def replicate(self, job: Job) -> None:
         """Measure a run's noise from replicates. Unless they are cheap they are smaller, and so cost as much in all."""
-        cheap = REPLICATES * job.size * self._cost(job) < WORK / 20
+        cheap = REPLICATES * job.size * self.cost(job) < WORK / 20
         size = job.size if cheap else min(job.size, rounded_count(job.size / REPLICATES))
         infos = thread_map(lambda k: self.outcome(job._replace(size=size, replicate=k + 1)).reported, range(REPLICATES))
         is_row = self.steps.is_row
@@ -147,8 +150,8 @@ class Search:
     def affordable(self, job: Job) -> int:
         """How many particles the next run may have, if it is like this one."""
         problem = self.problem
-        left = WORK * (6 if problem.strict else 1) * max(len(problem.table) / 2000, 1) - sum(self.costs)
-        in_time = left / 2 / self._cost(job)
+        left = budget(problem) - sum(self.costs)
+        in_time = left / 2 / self.cost(job)
         in_memory = ENTRIES / problem.fk.dim / (4 if self.guided else 1)
         return rounded_count(min(in_time, in_memory))
 
@@ -236,7 +239,7 @@ class Search:
             enough_lineages=16 / self.problem.tol**2,  # for an error of a quarter of tol
         )
 
-    def _cost(self, job: Job) -> float:
+    def cost(self, job: Job) -> float:
         """Of one particle of a run that has been made. The factors are rough timings, in plain steps."""
         fk, diagnostics = self.problem.fk, self._done[job].info.diagnostics
         plain = self.simulator.stepless or (fk.structure.constant_noise and not fk.space.bounded.any())
@@ -247,6 +250,11 @@ class Search:
             guided = proposal * (steps * (1 if plain else 16) + 2)
             cost = cost + np.where(diagnostics.ess_ratio < 0.5, guided, 0)
         return float(cost.sum() * fk.dim)
+
+
+def budget(problem: Problem) -> float:
+    """For all runs, in the units of `WORK`."""
+    return WORK * (6 if problem.strict else 1) * max(len(problem.table) / 2000, 1)
 
 
 def rounded_count(count: float) -> int:

@@ -14,10 +14,7 @@ from zakai.core.plan import Solution
 from zakai.core.problem import Problem
 from zakai.numerics.trees import take
 from zakai.solvers.particle.options import ParticleOptions
-from zakai.solvers.particle.trials import PILOT, RATIO, Job, Outcome, Search, rounded_count
-
-AIM = 0.75
-"""The share of tol that the noise of a run is meant to take, which leaves room for the bias of its steps."""
+from zakai.solvers.particle.trials import AIM, PILOT, RATIO, Job, Outcome, Search, rounded_count
 
 ACCEPTED = 0.95
 """The share of tol below which the noise of a run is let stand, since a larger run would cost more than it gains."""
@@ -39,6 +36,9 @@ MINOR_BIAS = 0.6
 
 SHORTENINGS_FOR_LOSS, MOST_SHORTENINGS = 2, 4
 """How often the steps are shortened before lost particles are blamed on the model, and how often in all."""
+
+LOST = 4.0
+"""Past this variance of a run, it no longer says how many particles would do."""
 
 MOST_REMEDIES = 24
 """Several times what any one fault needs. Remedies that undo one another must not go on for ever."""
@@ -76,6 +76,15 @@ class Tuner(Refinement[Job, Outcome]):
         plan, infos = self.search.plan(outcome.job, self._coarse(outcome.job))
         advice = f"It would take about {self._needed(outcome.job):,.0f} particles; or try {self._instead}."
         return Solution(plan, plan.combine(infos), advice)
+
+    def bootstrap_work(self) -> float:
+        """What the bootstrap filter would take to meet tol, from its first run, in the units of `WORK`."""
+        job = self.first()
+        outcome = self.solve(job)
+        if outcome.collapsed.any() or outcome.diagnostics.variance.max() > LOST:
+            return np.inf
+        needed = job.size * max(outcome.diagnostics.variance[-1], outcome.diagnostics.moment_error.max() ** 2)
+        return needed / (AIM * self.problem.tol) ** 2 * self.search.cost(job)
 
     def first(self) -> Job:
         return Job(self.fewest, RATIO if self.chooses_steps else self.options.substeps or 1)

@@ -1,0 +1,1 @@
+"""Laplace's approximation of the whole path, which also twists the particle filter."""
