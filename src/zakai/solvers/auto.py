@@ -50,6 +50,6 @@ def pose(model: Model, table: Table, options: Options, purpose: Purpose = Purpos
     if options.method == "auto" and solver.name == "grid" and not (problem.likelihood_only or problem.continuous):
         fallback = None if problem.strict else configured("particle", options)
         slow = model.fk.dim == 3 and not options.exacting
-        quicker = configured("particle", options, smooth_only=True) if slow else None
+        quicker = configured("particle", options, twisted_only=True) if slow else None
         solver = configured("grid", options, fallback=fallback, quicker=quicker)
     return solver, problem

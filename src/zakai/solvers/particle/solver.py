@@ -34,7 +34,7 @@ WORTH_TWISTING = 4e8
 class Particle(ParticleOptions):
     """Sequential Monte Carlo (Chopin and Papaspiliopoulos, 2020), with as many particles as the tolerance needs."""
 
-    smooth_only: bool = False  # it gives no solution for a model that cannot be twisted, as another method will follow
+    twisted_only: bool = False  # it gives no solution where the twist does not serve, as another method will follow
 
     name = "particle"
     title = "particle filter"
@@ -60,9 +60,6 @@ class Particle(ParticleOptions):
         return draw_ancestors(laws, count, rng), None
 
     def _tuned(self, problem: Problem) -> Iterator[Solution]:
-        if self.smooth_only and not self._can_twist(problem):
-            return
-        PathSimulator(problem.fk).require_drawable()
         limit = MOST_ASKED // problem.fk.dim
         if self.particles and self.particles > limit:
             raise InputError(f"particles is {self.particles:,}: for this many states the limit is {limit:,}.")
@@ -71,7 +68,9 @@ class Particle(ParticleOptions):
             yield twisted
             if problem.accepts(twisted.estimate):
                 return
-        yield tuner.solution()
+        if not self.twisted_only:
+            PathSimulator(problem.fk).require_drawable()
+            yield tuner.solution()
 
     def _twisted(self, problem: Problem, tuner: Tuner) -> Solution | None:
         """The twisted filter's solution, if it is asked for or worth compiling, and if it serves."""
