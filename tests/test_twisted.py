@@ -77,6 +77,13 @@ def test_six_sharply_read_states_are_right_by_default(job):
 
 
 @pytest.mark.slow
+def test_too_few_particles_to_show_their_error_are_not_twisted():
+    model, data, *_ = chains("heavy", 2)
+    first = {name: column[:1] for name, column in data.items()}
+    assert not twisted(zk.filter(model, first, method="particle", proposal="twisted", particles=255))
+
+
+@pytest.mark.slow
 def test_the_standard_error_is_honest():
     model, data, loglik, _ = chains("counts", 6)
     found = [zk.filter(model, data, particles=256, seed=seed) for seed in range(60)]

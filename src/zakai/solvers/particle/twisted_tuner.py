@@ -29,6 +29,9 @@ from zakai.solvers.particle.twisted_runs import PASSES, FilteringRun, TwistedPla
 FEWEST = 4096
 """Particles. Fewer would leave the worst of many moments above the default tol."""
 
+FEWEST_ASKED = 256
+"""With fewer, so few ignore the twist that the variance which they add goes unseen."""
+
 TRUSTING, WARY, BOOTSTRAP = 0.02, 0.4, 1.0
 """The share of the weight that ignores the twist. The first costs next to nothing; the second finds what a bootstrap
 filter of nearly that size would."""
@@ -89,7 +92,10 @@ class TwistedTuner(Refinement[Job, Solution]):
             return None
 
     def first(self) -> Job:
-        if not self.halving.fits(self.halving.first()):
+        coarsest = Job(self.options.particles or FEWEST, self.halving.first(), TRUSTING)
+        if coarsest.size < FEWEST_ASKED or not self.halving.fits(coarsest.level):
+            raise Unsuited
+        if self._cost(coarsest._replace(size=FEWEST)) > self.work_left:
             raise Unsuited
         modes = best_of(self.for_steps, adapt(self.halving))
         mode = modes.plan.runs[0]
@@ -98,7 +104,7 @@ class TwistedTuner(Refinement[Job, Solution]):
             raise Unsuited
         self.mode_bias = modes.estimate.moment_error
         # The trial runs take the longer steps that will check the answer's.
-        trial = Job(self.options.particles or FEWEST, mode.level - self.halving.checked, TRUSTING)
+        trial = coarsest._replace(level=mode.level - self.halving.checked)
         return trial._replace(level=mode.level, defence=self._defence(trial))
 
     def solve(self, job: Job) -> Solution:
