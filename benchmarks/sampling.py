@@ -20,6 +20,7 @@ from timing import measure
 import zakai as zk
 from zakai.laws import Normal
 
+GUIDED = dict(method="particle", proposal="guided")
 PLAIN = dict(method="particle", particles=10_000, proposal="bootstrap", scheme="euler", substeps=10)
 
 
@@ -60,14 +61,14 @@ def steps():
             prior=[1.0] * len(states),
             observations={"y": models.read(0, 1.0)},
         )
-        table, options = {"t": [0, 1], "y": [1, 1]}, dict(method="particle", particles=10_000, substeps=100)
+        table, options = {"t": [0, 1], "y": [1, 1]}, dict(GUIDED, particles=10_000, substeps=100)
         call = zk.likelihood(model, table, **options)
         print(f"{name:<44}{1000 * measure(lambda _, call=call: call(), 2)['seconds']:6.0f} ns", flush=True)
 
 
 def default():
     (model, table, truth), start = rotated_product(), time.process_time()
-    result = zk.filter(model, table)
+    result = zk.filter(model, table, **GUIDED)
     print(f"{time.process_time() - start:.0f} s, error {result.loglik - truth:.3f}, claimed {result.loglik_error:.3f}")
 
 
@@ -102,7 +103,7 @@ def honesty(*cases):
         found = []
         for seed in range(100):
             try:
-                result = zk.filter(model, table, method="particle", particles=2048 * (1 + (not cases)), seed=seed)
+                result = zk.filter(model, table, **GUIDED, particles=2048 * (1 + (not cases)), seed=seed)
                 found.append((result.loglik - truth, result.loglik_error))
             except zk.AccuracyError:
                 pass
