@@ -26,7 +26,7 @@ def tendency(equation: Equation, values: ArrayLike, t: float = 0.0) -> np.ndarra
 
     Args:
         equation: An `Equation`.
-        values: The field, of shape ([species,] *grid).
+        values: The field, of shape `([species,] *grid)`.
         t: The time at which the terms are read.
 
     Returns:

@@ -19,7 +19,7 @@ class Equation:
     """du = (viscosity Δu − damping u + drift(u) − div flux(u)) dt + multiplier(u) dW.
 
     A term is a formula in the species, x, y and t, or a JAX function f(u), f(u, t) or f(u, t, grid) of the whole field,
-    whose shape is ([species,] *grid). In a system, each term and number may be a list or a dict by species.
+    whose shape is `([species,] *grid)`. In a system, each term and number may be a list or a dict by species.
 
     Args:
         viscosity: The diffusivity, 0 or more. Several make a system: a list for the species u, v, w, or a dict by name.

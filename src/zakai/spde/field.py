@@ -59,7 +59,7 @@ class Field(Presented):
 
     @property
     def values(self) -> np.ndarray:
-        """The solution, of shape ([paths,] times, [species,] *grid)."""
+        """The solution, of shape `([paths,] times, [species,] *grid)`."""
         return self.public(self.frames if len(self.equation.species) > 1 else self.frames[:, :, 0])
 
     def integral(self, f: Callable[..., np.ndarray] | None = None) -> "xr.DataArray":

@@ -76,7 +76,7 @@ class SensorModel(Model):
 
     Args:
         equation: An `Equation`, other than `SuperBrownian`.
-        initial: The prior's mean, of shape ([species,] *grid). Its grid sets the modes.
+        initial: The prior's mean, of shape `([species,] *grid)`. Its grid sets the modes.
         sensors: Their places, of shape (sensors,) or (sensors, 2), or a dict of such by species.
         sd: The sd of each sensor's independent Gaussian errors.
         spread: The prior's sd in each mode: a number, a formula in k or a function of |k|.

@@ -56,7 +56,7 @@ def solve(
 
     Args:
         equation: An `Equation`, such as `Burgers(viscosity=0.1)`.
-        initial: The values at `times[0]`, of shape ([paths,] [species,] points) or ([paths,] [species,] x, y). They
+        initial: The values at `times[0]`, of shape `([paths,] [species,] points)` or `([paths,] [species,] x, y)`. They
             set the grid. It includes both ends of a bounded domain, and only the first of a periodic one.
         times: The times to report, in order, of shape (times,).
         tol: Without noise, the error allowed in every value, from the steps and the grid together.
@@ -67,7 +67,7 @@ def solve(
             under-resolved.
 
     Returns:
-        The solution, whose `values` have shape ([paths,] times, [species,] *grid).
+        The solution, whose `values` have shape `([paths,] times, [species,] *grid)`.
 
     Raises:
         AccuracyError: If `tol` cannot be met, or the solution is under-resolved or blows up.

@@ -107,8 +107,21 @@ class TwistedTuner(Refinement[Job, Solution]):
         trial = coarsest._replace(level=mode.level - self.halving.checked)
         return trial._replace(level=mode.level, defence=self._defence(trial))
 
-    def solve(self, job: Job) -> Solution:
-        return self._solution(job)
+    def solve(self, job: Job, filtering: tuple[FilteringRun, StepInfo] | None = None) -> Solution:
+        main, checks = (self.run(job), self.info(job)), []
+        self._jobs[main[0]] = job
+        parts = [main]
+        if filtering:
+            parts.insert(int(self.problem.smoothed), filtering)
+        value = [float(part is main) for part in parts]
+        if self.halving.checked:
+            coarse = job._replace(level=job.level - 1)
+            parts.append((self.run(coarse), self.info(coarse)))
+            checks, value = [self.halving.richardson * np.append(value, -1)], [*value, 0.0]
+        runs, infos = zip(*parts, strict=True)
+        steps = tuple(run.row_steps for run in runs)
+        plan = TwistedPlan(runs, value, checks, self.problem.fk.space.wrap, steps=steps, mode_bias=self.mode_bias)
+        return Solution(plan, plan.combine(infos), "It would take more particles than can be afforded.")
 
     def refine(self, job: Job, solution: Solution) -> Job | None:
         tol, info = self.problem.tol, self.info(job)
@@ -133,7 +146,7 @@ class TwistedTuner(Refinement[Job, Solution]):
             run = FilteringRun(self._kernel(own), problem.table.rows, mode=self.halving.mode(own.level), aim=aim)
             info = run.infos(problem.params)
             self.work_left -= PASSES * self._cost(own)
-            solution, noise = self._solution(job, (run, info)), info.diagnostics.moment_error.max()
+            solution, noise = self.solve(job, (run, info)), info.diagnostics.moment_error.max()
             if problem.smoothed or noise <= aim or problem.error_ratio(solution.estimate) <= 1:
                 return solution
             size = self._size(own, noise, PASSES)
@@ -141,22 +154,6 @@ class TwistedTuner(Refinement[Job, Solution]):
             if size <= own.size or (costly and not problem.strict and noise < 2 * ROUGH):
                 return solution
             own, aim = own._replace(size=size), 0.9 * problem.tol
-
-    def _solution(self, job: Job, filtering: tuple[FilteringRun, StepInfo] | None = None) -> Solution:
-        main, checks = (self.run(job), self.info(job)), []
-        self._jobs[main[0]] = job
-        parts = [main]
-        if filtering:
-            parts.insert(int(self.problem.smoothed), filtering)
-        value = [float(part is main) for part in parts]
-        if self.halving.checked:
-            coarse = job._replace(level=job.level - 1)
-            parts.append((self.run(coarse), self.info(coarse)))
-            checks, value = [self.halving.richardson * np.append(value, -1)], [*value, 0.0]
-        runs, infos = zip(*parts, strict=True)
-        steps = tuple(run.row_steps for run in runs)
-        plan = TwistedPlan(runs, value, checks, self.problem.fk.space.wrap, steps=steps, mode_bias=self.mode_bias)
-        return Solution(plan, plan.combine(infos), "It would take more particles than can be afforded.")
 
     def _defence(self, trusting: Job) -> float:
         """How far to trust the twist. Raises `Unsuited` if a filter without it would be safer or no worse."""
