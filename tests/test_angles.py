@@ -140,6 +140,7 @@ def test_every_method_reads_a_bearing_across_its_cut(options, error):
 
 
 @pytest.mark.parametrize(("options", "error"), [({}, 1e-5), ({"method": "enkf", "particles": 4000}, 0.15)])
+@pytest.mark.slow
 def test_a_bearing_among_clutter(options, error):
     model = due_west(lambda b, sd: Mixture(0.9, StudentT(5, b, sd), 0.1, Uniform(-180, 180)))
     loglik, _ = dense(lambda e: 0.9 * stats.t.pdf(e, 5, 0, 1.2) + 0.1 / 360)
@@ -147,6 +148,7 @@ def test_a_bearing_among_clutter(options, error):
 
 
 @pytest.mark.parametrize("method", ["ekf", "enkf", "particle"])
+@pytest.mark.slow
 def test_range_and_bearing_are_the_same_behind_as_ahead(method):
     def radar(x, t, p):
         return MultiNormal([bearing(x), jnp.hypot(*x)], [[1e-3, 5e-3], [5e-3, 0.1]])

@@ -78,6 +78,7 @@ def mirror_data(count, slope=1.0):
     return {"t": np.arange(count), "y": y, "z": z}, summary(rows)
 
 
+@pytest.mark.slow
 def test_both_modes_show_in_the_law_and_the_smoother_takes_the_winner():
     data, (loglik, mean, sd) = mirror_data(160)
     tie = int(np.argmax(sd))
@@ -114,6 +115,7 @@ def test_particles_answer_beside_a_mode_that_gains_nothing():
     assert_honest(zk.filter(mirror(slope=0.0), data, method="particle"), truth)
 
 
+@pytest.mark.slow
 def test_a_likelihood_sees_a_mode_that_wins_only_at_other_values():
     data, (loglik, *_) = mirror_data(160)
     likelihood = zk.likelihood(mirror(slope=-1.0), data)
@@ -162,12 +164,14 @@ def test_a_beam_that_moves_is_followed():
     assert_within(result, shining_truth(13 + 0.05 * BRIGHT["t"], BRIGHT["y"]), 1e-6, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_likelihood_finds_a_beam_that_a_parameter_has_moved():
     likelihood = zk.likelihood(shining(lambda t, p: p.c, 0.3), BRIGHT)
 
     assert likelihood({"c": -41.0}) == pytest.approx(shining_truth(np.full(6, -41.0), BRIGHT["y"])[0], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_stream_finds_a_beam_that_comes_to_the_law():
     y, stream = np.array([1, 0, 2, 24]), zk.Stream(shining(lambda t, p: jnp.where(t < 3, 1e4, p.c), 0.3))
 
@@ -259,6 +263,7 @@ def test_particles_keep_a_rare_switch_alive(step):
     assert result.mean[-1, 0] == pytest.approx(1 - special.softmax(terms)[-1], abs=0.01)
 
 
+@pytest.mark.slow
 def test_particles_keep_a_rare_jump_that_the_next_row_shows():
     jumpy = zk.Model(
         1,

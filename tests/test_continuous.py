@@ -168,6 +168,7 @@ def test_a_stream_goes_back_over_empty_cells_when_their_sample_comes(tmp_path):
     np.testing.assert_allclose([u.row_loglik for u in updates], np.diff(truth[2], prepend=0), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_paths_that_are_sampled_in_turn_beside_a_reading_and_in_several_series():
     laws = {name: lambda x, t, p: Integrated(x[0], 0.5) for name in "ab"} | {"z": lambda x, t, p: Normal(x[0], 0.7)}
     parts = {"drift": lambda x, t, p: -x, "diffusion": 1, "prior": Normal(0, 1), "observations": laws}
@@ -213,6 +214,7 @@ def test_the_filter_is_continuous_in_the_record_and_converges_as_it_is_sampled_f
     assert np.log(errors[0] / errors[1]) / np.log(16) == pytest.approx(1, abs=0.3)
 
 
+@pytest.mark.slow
 def test_a_fit_recovers_the_parameters_and_leaves_white_innovations():
     known = scalar(
         lambda x, t, p: Integrated(p.g * x[0], 0.5),

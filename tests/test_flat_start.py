@@ -82,6 +82,7 @@ def test_a_curve_that_the_starting_values_make_flat(name):
     assert {estimate.status for estimate in fit.parameters.values()} == {"estimated"}
 
 
+@pytest.mark.slow
 def test_what_is_not_identified_is_still_told_so_at_the_true_maximum(greatest):
     model = zk.Model(
         "x",

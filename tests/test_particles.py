@@ -133,6 +133,7 @@ def test_the_smoother_keeps_many_lineages_far_back():
     assert abs(first.mean() - truth.mean[0, 0]) < truth.sd[0, 0]
 
 
+@pytest.mark.slow
 def test_a_cloud_that_moves_in_blocks_gives_each_particle_its_own_noise(monkeypatch):
     monkeypatch.setattr(propagation, "CACHED", 96)
     model = zk.Model("x", diffusion=lambda x, t, p: x, prior=1.0, observations={"y": lambda x, t, p: Normal(x[0], 1)})
@@ -190,6 +191,7 @@ def test_mass_where_a_formula_is_undefined_is_named():
         zk.filter(model, {"t": [0], "y": [1]}, method="particle")
 
 
+@pytest.mark.slow
 def test_a_stationary_prior_of_one_state_is_drawn():
     cir = dict(drift=lambda x, t, p: 2 - x, diffusion=lambda x, t, p: jnp.sqrt(x), prior="stationary")
     model = zk.Model({"x": zk.State(min=0)}, observations={"y": lambda x, t, p: Poisson(x[0])}, **cir)

@@ -336,6 +336,7 @@ def command(capsys, *arguments):
     return status, *capsys.readouterr()
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_gives_the_local_result_and_outlives_a_worker(line, dask, tmp_path, capsys, monkeypatch):
     from distributed import Client
 

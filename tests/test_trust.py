@@ -46,6 +46,7 @@ def test_a_stream_that_rests_on_a_few_lineages_is_honest_or_refused(y, fewest):
     assert len(ratios) >= fewest and np.all(squares <= stats.chi2.isf(1e-3, max(len(ratios), 1)))
 
 
+@pytest.mark.slow
 def test_a_likelihood_measures_an_error_that_has_grown_large_as_a_fresh_plan_does():
     data = {"t": T, "y": np.full(20, 3.0)}
     errors = []
