@@ -94,5 +94,7 @@ class Particle(ParticleOptions):
     def _worth_twisting(self, problem: Problem, tuner: Tuner) -> bool:
         """From three states on it mostly is, unless noise takes them to a boundary. Otherwise a bootstrap run shows."""
         fk = problem.fk
-        likely = fk.dim > 2 and not self.fixed_size and (fk.structure.affine_noise or not fk.space.bounded.any())
+        if self.fixed_size:  # the user has set the cost, which the twist would multiply
+            return tuner.bootstrap_work() == np.inf
+        likely = fk.dim > 2 and (fk.structure.affine_noise or not fk.space.bounded.any())
         return likely or tuner.bootstrap_work() > WORTH_TWISTING
