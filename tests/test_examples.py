@@ -127,6 +127,11 @@ def test_bearings_are_fitted_by_particles():
     assert -4 * found.loglik_error < found.loglik - 65.7 < 3.3
 
 
+@pytest.mark.slow
+def test_bearings_keep_their_twist_where_the_first_rows_have_no_clear_mode():
+    assert zk.smooth(*example("bearings")).loglik_error < 0.02
+
+
 def heston_filter(returns, count=200_000, steps=8):
     """Particles of the variance alone, by its exact transitions. Given its path, a return is Gaussian."""
     rng, h, total, means = np.random.default_rng(0), 0.004 / steps, 0, []

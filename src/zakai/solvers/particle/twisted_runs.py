@@ -133,6 +133,13 @@ class _ParticleHorizon(Horizon[_Cloud]):
         self.taken = 0  # stages
         self.unavoidable = 0.0  # the largest error of a row that came from the prior
 
+    def _climb(self, window: Window) -> bool:
+        """From the prior, a search that stops short of the mode still gives a proposal. The weights judge it."""
+        if super()._climb(window):
+            return True
+        expanded = self.path.expansion.control.root[window.high - 1].any()
+        return bool(expanded and self.path.stages.starts_series[window.low])
+
     def begin(self, saved: _Cloud | None, window: Window) -> _Cloud:
         if saved is not None:
             return saved
