@@ -233,10 +233,10 @@ def refusal(name, method, command):
         return "the Kalman filter is not exact for this model, as"
     if method == "laplace" and name == "counts":
         return "needs continuous states"
+    if method == "laplace" and name == "bounded":
+        return "stationary law only of linear"
     if method == "laplace" and command == "Stream":
         return "needs earlier rows"
-    if method == "laplace" and name == "circle":
-        return "empty cells in a continuous record"
     if command == "stability" and method in ("laplace", "particle", "enkf"):
         return "would drown it"
     if method == "projection" and name != "linear" and command == "smooth":

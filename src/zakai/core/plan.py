@@ -82,6 +82,11 @@ class Plan:
         return [replace(self, checks=[check]).combine(infos) for check in self.checks]
 
     @property
+    def filter_run(self) -> Run:
+        """The run whose way forwards holds the filter's own laws."""
+        return self.runs[0]
+
+    @property
     def row_steps(self) -> Sequence[np.ndarray]:
         """For each run, the steps that stand for the rows of the table."""
         return [run.row_steps for run in self.runs]

@@ -74,8 +74,8 @@ class NoiseForm:
             return "it needs continuous states, and one has a discrete law"
         if any(isinstance(law, Custom) for law in shapes.priors + shapes.steps):
             return "it needs named laws for the states, and one is Custom"
-        if True in shapes.stationary and not PathSimulator(self.fk).settles:
-            return "it knows the stationary law only of linear dynamics without bounds, or of an SDE in one state"
+        if True in shapes.stationary and not PathSimulator(self.fk).gaussian:
+            return "it knows the stationary law only of linear dynamics without bounds"
         return None
 
     def differentiable(self) -> bool:

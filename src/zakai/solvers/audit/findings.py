@@ -75,8 +75,8 @@ class Audited:
     def nodes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The filter's nodes (n, states) or particles, and their weights, at each of these increasing rows."""
         plan, done = self.solution.plan, 0
-        steps = plan.runs[0].row_steps[slice(None) if plan.rows is None else plan.rows][rows]
-        for chunk in plan.runs[0].in_order(self.problem.params, steps[0]):
+        steps = plan.filter_run.row_steps[slice(None) if plan.rows is None else plan.rows][rows]
+        for chunk in plan.filter_run.in_order(self.problem.params, steps[0]):
             kernel = chunk.kernel
             snapshots = chunk.snapshots if chunk.filtered is None else chunk.filtered
             while steps[done] < chunk.steps.stop:

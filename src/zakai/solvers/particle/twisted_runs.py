@@ -95,6 +95,10 @@ class TwistedPlan(MonteCarloPlan):
 
     mode_bias: Numbers = 0.0  # of each row's moments, as Laplace's approximation shows it
 
+    @property
+    def filter_run(self) -> Run:
+        return next((run for run in self.runs if isinstance(run, FilteringRun)), self.runs[0])
+
     def moment_bias(self, fine: StepInfo, coarse: StepInfo, xp: ModuleType) -> Numbers:
         """Twisted moments are too noisy to compare. A bias of δ sds in each of n rows moves the total by about δ √n."""
         change = abs(fine.loglik.sum() - coarse.loglik.sum())
