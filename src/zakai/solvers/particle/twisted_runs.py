@@ -4,7 +4,7 @@ Both take one stage in each call, so that they share one program.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import NamedTuple, TypeVar
 
@@ -134,15 +134,16 @@ class _ParticleHorizon(Horizon[_Cloud]):
         super().__init__(path)
         self.kernel, self.prior, self.aim = kernel, prior, aim
         self.restarts = bool(path.stages.starts_series[1:].any())
+        self._trusting = kernel
         self.taken = 0  # stages
         self.unavoidable = 0.0  # the largest error of a row that came from the prior
 
     def _climb(self, window: Window) -> bool:
-        """From the prior, a search that stops short of the mode still gives a proposal. The weights judge it."""
-        if super()._climb(window):
-            return True
+        """From the prior, a window that has no clear mode is run without the twist."""
+        found = super()._climb(window)
+        self.kernel = self._trusting if found else replace(self._trusting, defence=0 * self._trusting.defence + 1)
         expanded = self.path.expansion.control.root[window.high - 1].any()
-        return bool(expanded and self.path.stages.starts_series[window.low])
+        return found or bool(expanded and self.path.stages.starts_series[window.low])
 
     def begin(self, saved: _Cloud | None, window: Window) -> _Cloud:
         if saved is not None:
