@@ -73,7 +73,11 @@ def confine(
         z = inward * free.increment / jnp.sqrt(jnp.where(free.var > 0, free.var, 1) * h)
         distance = where_rarely(*_where_noise_dies(at, boundary, before, h, z), distance)
 
-    y = jnp.where(space.bounded, boundary + inward * distance, free.end)
+    return mirrored(jnp.where(space.bounded, boundary + inward * distance, free.end), low, high)
+
+
+def mirrored(y: Array, low: Array | np.ndarray, high: Array | np.ndarray) -> Array:
+    """y, reflected at any boundary that it has passed. If that takes it past the other, it stops there."""
     reflected = jnp.where(y > high, 2 * high - y, jnp.where(y < low, 2 * low - y, y))
     return jnp.clip(reflected, low, high)
 

@@ -22,6 +22,7 @@ from zakai.numerics.matrices import psd_sqrt
 from zakai.numerics.runge_kutta import RK4_TIMES
 from zakai.numerics.trees import Numbers, PyTree, take
 from zakai.transitions import affine
+from zakai.transitions.boundaries import mirrored
 from zakai.transitions.prior_chart import law_chart, prior_chart
 from zakai.transitions.sde import diffusion_increment
 from zakai.transitions.simulate import SMOOTH, PathSimulator, covered
@@ -109,9 +110,7 @@ class NoiseForm:
 
         def settled(y: Array, log_ratio: Numbers = 0.0) -> Drawn:
             low, high = np.array(self.fk.space.low), np.array(self.fk.space.high)
-            inside = y
-            if self.fk.space.bounded.any():
-                inside = jnp.clip(jnp.where(y > high, 2 * high - y, jnp.where(y < low, 2 * low - y, y)), low, high)
+            inside = mirrored(y, low, high) if self.fk.space.bounded.any() else y
             return Drawn(self.fk.space.wrap(inside), jnp.float64(log_ratio), ((y < low) | (y > high)).any())
 
         def by_matrices() -> Drawn:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zakai.numerics.trees import take
 from zakai.solvers.laplace.horizon import Horizon
 from zakai.solvers.laplace.newton import CostToGo
 from zakai.solvers.laplace.path import Path, Window
@@ -29,7 +28,7 @@ class Twisted(NamedTuple):
 
 def before_prior(path: Path, window: Window) -> Twisted:
     """At the start of a window that begins with the prior."""
-    V = _cost_to_go(path, window.low, window)
+    V = path.cost_to_go(window.low, window.high)
     zero, zeros = 0 * V.slope, 0 * V.curvature
     return Twisted(-float(V.value), zero, zeros, V, zero, zero, zeros)
 
@@ -47,7 +46,7 @@ def carried(path: Path, law: Twisted, stages: range, window: Window) -> Twisted:
         if jumps is not None:
             offset, cov = jumps[k] @ offset, jumps[k] @ cov @ jumps[k].T
     centre = line.after[k].copy()
-    V = _cost_to_go(path, stages.stop, window)
+    V = path.cost_to_go(stages.stop, window.high)
     return Twisted(law.log_mass, centre + offset, cov, V, centre, line.end[k] + end_offset, end_cov)
 
 
@@ -105,7 +104,7 @@ class GaussianFilter(Horizon[Twisted]):
         if saved is None:
             return before_prior(path, window)
         centre = path.line.start[window.low].copy()
-        law = retwisted(path, saved, _cost_to_go(path, window.low, window), centre)
+        law = retwisted(path, saved, path.cost_to_go(window.low, window.high), centre)
         if law is None:
             return None
         offset = abs(path.form.fk.space.wrap(law.mean - centre)) - 1e-9 * abs(centre)
@@ -113,10 +112,3 @@ class GaussianFilter(Horizon[Twisted]):
 
     def carry(self, law: Twisted, stages: range, window: Window) -> Twisted:
         return carried(self.path, law, stages, window)
-
-
-def _cost_to_go(path: Path, stage: int, window: Window) -> CostToGo:
-    """A copy, since the expansion changes in place."""
-    if stage == window.high:
-        return CostToGo.zero(path.form.fk.dim)
-    return CostToGo(*map(np.copy, take(path.expansion.cost_to_go, stage)))

@@ -107,6 +107,12 @@ class Path:
     def cost(self, window: Window) -> float:
         return self.line.cost[slice(*window)].sum()
 
+    def cost_to_go(self, stage: int, end: int) -> CostToGo:
+        """From this stage to the end of the window that was climbed. A copy, since the expansion changes in place."""
+        if stage == end:
+            return CostToGo.zero(self.form.fk.dim)
+        return CostToGo(*map(np.copy, take(self.expansion.cost_to_go, stage)))
+
     def saved(self, window: Window) -> PyTree:
         """What `restore` needs to undo any change within the window."""
         return jax.tree.map(np.copy, take((self.line, self.expansion), slice(*window)))

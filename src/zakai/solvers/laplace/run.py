@@ -164,7 +164,7 @@ def _rows(path: Path, laws: Iterable[Twisted]) -> Rows:
             total[row], mean[row], cov[row] = law.log_mass, law.end_mean, law.end_cov
             if tell:
                 tell(row + 1, count)
-    starts_series = path.steps.starts_series[np.append(0, np.flatnonzero(path.steps.is_row)[:-1] + 1)]
+    starts_series = path.steps.starts_series[_firsts(path.steps)]
     return Rows(total - np.where(starts_series, 0, np.roll(total, 1)), mean, cov)
 
 
@@ -176,8 +176,12 @@ def _smoothed(path: Path) -> Rows:
 
 def _by_row(onward: Numbers, stages: Steps, xp: Numbers) -> Numbers:
     """Each row's part of a sum over the stages, from the sum from each stage onwards."""
-    firsts = np.append(0, np.flatnonzero(stages.is_row)[:-1] + 1)
-    return -xp.diff(xp.append(onward[firsts], 0))
+    return -xp.diff(xp.append(onward[_firsts(stages)], 0))
+
+
+def _firsts(steps: Steps) -> np.ndarray:
+    """The first step that leads to each row."""
+    return np.append(0, np.flatnonzero(steps.is_row)[:-1] + 1)
 
 
 def _factors(cov: np.ndarray) -> UDFactor:

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.nn import logsumexp
 
 from zakai.model.table import Steps
 from zakai.numerics import noise
+from zakai.numerics.precision import namespace
 from zakai.numerics.trees import Numbers
 from zakai.solvers.laplace.newton import Control, CostToGo, Expansion, Line
 from zakai.solvers.particle import importance
@@ -49,7 +49,7 @@ def with_twist(stages: Steps, linear: Affine | None, line: Line, expansion: Expa
     """Consecutive stages, with what was found for them. `later` is the cost-to-go after the last."""
 
     def shifted(own: Numbers, last: Numbers) -> Numbers:
-        return (np if isinstance(own, np.ndarray) else jnp).concatenate([own[1:], last[None]])
+        return namespace(own).concatenate([own[1:], last[None]])
 
     onward = jax.tree.map(shifted, expansion.cost_to_go, later)
     return stages._replace(solver_data=Twist(linear, line, expansion.control, onward))

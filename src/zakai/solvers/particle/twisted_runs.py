@@ -170,6 +170,5 @@ class _ParticleHorizon(Horizon[_Cloud]):
 
 def _twisted(path: Path, low: int, high: int, end: int) -> Steps:
     """These stages with their twist, which was found for a window that has this end."""
-    later = take(path.expansion.cost_to_go, high) if high < end else CostToGo.zero(path.form.fk.dim)
     stages, linear, line, expansion = take((path.stages, path.linear, path.line, path.expansion), slice(low, high))
-    return with_twist(stages, linear, line, expansion, later)
+    return with_twist(stages, linear, line, expansion, path.cost_to_go(high, end))
